@@ -1,0 +1,1 @@
+"""The verbs that notebooks, the command and Python users share."""

@@ -1,0 +1,1 @@
+"""The frozen types that every other layer speaks in, and the errors."""

@@ -1,0 +1,24 @@
+"""What all records share."""
+
+import hashlib
+from typing import Annotated
+
+import msgspec
+
+FORMAT = 1
+
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e15)]
+PositiveCount = Annotated[int, msgspec.Meta(ge=1)]
+Name = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, forbid_unknown_fields=True):
+    """Immutable, strict about unknown keys, and written without its defaults."""
+
+
+def fingerprint(value: object) -> str:
+    """A short hash of anything JSON can hold. Baselines store it, so it must never change."""
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]

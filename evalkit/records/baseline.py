@@ -1,0 +1,35 @@
+"""A baseline: how each case did on main."""
+
+from typing import Literal
+
+from evalkit.records.base import Amount, Record, Share
+from evalkit.records.score import JudgeIdentity
+
+
+class BaselineEntry(Record, frozen=True, kw_only=True):
+    """Each list has one value a draw, so that passes can be counted again when a rule changes.
+
+    `checks` is 0 for a crash too. `None` is a judge that skipped the draw, or a cost that was not recorded.
+    """
+
+    fingerprint: str
+    checks: list[Literal[0, 1]]
+    judges: dict[str, list[Share | None]] = {}
+    cost_usd: list[Amount | None] = []
+    latency_s: list[Amount | None] = []
+
+
+class Lowering(Record, frozen=True, kw_only=True):
+    """A baseline that was accepted although the ratchet would have blocked it."""
+
+    date: str
+    reason: str
+    case_ids: list[str] = []
+
+
+class Baseline(Record, frozen=True, kw_only=True):
+    recorded: str = ""
+    commit: str | None = None
+    judge: JudgeIdentity | None = None
+    lowerings: list[Lowering] = []
+    cases: dict[str, BaselineEntry]

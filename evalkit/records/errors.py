@@ -1,0 +1,35 @@
+"""The errors that end a run with a message and no traceback."""
+
+
+class EvalkitError(Exception):
+    """evalkit could not run. This says nothing about the agent."""
+
+
+class InputError(EvalkitError):
+    """Every problem found in the user's input, each naming its place and the way out."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(self.problems)
+
+
+class Unavailable(EvalkitError):
+    """Something an agent or judge depends on failed. Raise it so that the failure is not scored.
+
+    `retry=False` marks a fault that another try cannot cure, such as a wrong key.
+    """
+
+    def __init__(
+        self, message: str = "", *, retry: bool = True, throttled: bool = False, retry_after_s: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.retry = retry
+        self.throttled = throttled
+        self.retry_after_s = retry_after_s
+
+
+class SpendCapReached(EvalkitError):
+    """The run has spent what it was allowed to."""

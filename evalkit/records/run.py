@@ -1,0 +1,86 @@
+"""A run: everything that was observed, before any rule is applied to it."""
+
+from typing import Literal
+
+from evalkit.records.base import Record
+from evalkit.records.case import Case
+from evalkit.records.score import JudgeIdentity, Score
+from evalkit.records.trace import Draw
+
+
+class Finding(Record, frozen=True, kw_only=True):
+    """One thing the user should know, in a plain sentence, and what to do about it."""
+
+    level: Literal["blocked", "error", "inconclusive", "warning", "note"]
+    message: str
+    remedy: str = ""
+    case_ids: list[str] = []
+
+
+class Cost(Record, frozen=True, kw_only=True, omit_defaults=False):
+    """What the gate itself spent. `None` is unknown."""
+
+    agent_calls: int = 0
+    judge_calls: int = 0
+    agent_input_tokens: int | None = None
+    agent_output_tokens: int | None = None
+    judge_input_tokens: int | None = None
+    judge_output_tokens: int | None = None
+    agent_usd: float | None = None
+    judge_usd: float | None = None
+    runtime_minutes: float | None = None
+    polling_minutes: float | None = None
+
+
+class CanaryGroup(Record, frozen=True, kw_only=True, omit_defaults=False):
+    """One judge's scores on the passing or the failing frozen traces, then and now."""
+
+    judge: str
+    group: Literal["passing", "failing"]
+    traces: int
+    before: float
+    after: float
+    standard_error: float
+    margin: float
+    drifted: bool
+
+
+class SuiteChange(Record, frozen=True, kw_only=True):
+    """One difference between the suite in a pull request and the suite at its base."""
+
+    kind: Literal["rule", "baseline", "case", "judge", "code"]
+    description: str
+    weakens: bool
+
+
+class RunInfo(Record, frozen=True, kw_only=True):
+    """`live` is false for recorded traces, where no further draw can be had."""
+
+    started: str = ""
+    suite: str = ""
+    commit: str | None = None
+    base: str | None = None
+    tier: str | None = None
+    agent: str = ""
+    agent_simulated: bool = False
+    judge: JudgeIdentity | None = None
+    no_judges: bool = False
+    live: bool = False
+
+
+class Run(Record, frozen=True, kw_only=True):
+    """`findings` are those made outside the policy, such as a spend cap, an unready agent or a weakened suite."""
+
+    info: RunInfo = RunInfo()
+    cases: list[Case] = []
+    draws: list[Draw] = []
+    scores: list[Score] = []
+    canary: list[CanaryGroup] = []
+    suite_changes: list[SuiteChange] = []
+    findings: list[Finding] = []
+    cost: Cost = Cost()
+    fingerprints: dict[str, str] = {}
+
+    def fingerprint(self, case: Case) -> str:
+        """The case's fingerprint as it ran. Redacting a prompt afterwards must not make the case look edited."""
+        return self.fingerprints.get(case.id) or case.fingerprint

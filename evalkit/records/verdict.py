@@ -1,0 +1,75 @@
+"""A verdict: the status, the reasons for it, and the figures behind them."""
+
+from typing import Literal
+
+from evalkit.records.base import Record
+from evalkit.records.policy import OnMiss
+from evalkit.records.run import Cost, Finding
+
+Status = Literal["pass", "blocked", "error", "inconclusive"]
+DrawOutcome = Literal["pass", "fail", "crash", "error"]
+
+EXIT_CODES: dict[Status, int] = {"pass": 0, "blocked": 1, "error": 2, "inconclusive": 3}
+
+
+class CaseResult(Record, frozen=True, kw_only=True):
+    """`outcomes` maps each draw to how it went; an `error` is left out of `passes` and `draws`.
+
+    `summary` says it in words: "passed 10 of 10 on main and 1 of 6 here".
+    """
+
+    case_id: str
+    change: Literal["regressed", "dipped", "error", "fixed", "new", "same"]
+    outcomes: dict[int, DrawOutcome]
+    passes: int
+    draws: int
+    baseline_passes: int | None = None
+    baseline_draws: int | None = None
+    hard: bool = False
+    summary: str
+
+
+class RuleResult(Record, frozen=True, kw_only=True, omit_defaults=False):
+    """A row of the rules table. `interval` is the 95% interval of `mean`.
+
+    `paired_mean` and `baseline_mean` cover only the `paired_cases` that both sides scored; the delta compares them.
+    `case_means` and `baseline_case_means` are the distributions behind the means.
+    """
+
+    evaluator: str
+    outcome: Literal["held", "missed", "warned", "error", "not compared"]
+    mean: float | None
+    interval: tuple[float, float] | None
+    paired_mean: float | None
+    baseline_mean: float | None
+    paired_cases: int
+    floor: float | None
+    ceiling: float | None
+    delta: float | None
+    margin: float
+    on_miss: OnMiss
+    planned: int
+    scored: int
+    errored: int
+    skipped: int
+    case_means: list[float]
+    baseline_case_means: list[float]
+
+
+class Verdict(Record, frozen=True, kw_only=True, omit_defaults=False):
+    """`reasons` and `warnings` are the messages of `findings`. `score` and `baseline_score` are both pass^`k`."""
+
+    status: Status
+    exit_code: int
+    reasons: list[str] = []
+    warnings: list[str] = []
+    score: float | None = None
+    baseline_score: float | None = None
+    k: int | None = None
+    regressed: list[str] = []
+    fixed: list[str] = []
+    flaky: list[str] = []
+    cost: Cost = Cost()
+    findings: list[Finding] = []
+    rules: list[RuleResult] = []
+    cases: list[CaseResult] = []

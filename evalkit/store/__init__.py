@@ -1,0 +1,1 @@
+"""Our own files: strict reading, redaction and atomic writing."""

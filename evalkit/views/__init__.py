@@ -1,0 +1,1 @@
+"""Figures, tables, Markdown and JUnit. Nothing here computes a score."""
