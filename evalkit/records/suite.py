@@ -1,7 +1,7 @@
 """A suite: its `evalkit.toml` and the files that names."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from evalkit.records.agent_settings import AgentSettings
@@ -60,3 +60,9 @@ class Suite:
     cases: list[Case]
     baseline: Baseline | None = None
     frozen: Iterable[FrozenTrace] = ()
+    case_places: dict[str, str] = field(default_factory=dict)
+
+    def place(self, case: Case) -> str:
+        """Where the case is written, for messages."""
+        name = f'case "{case.id}"'
+        return f"{self.case_places[case.id]} ({name})" if case.id in self.case_places else name

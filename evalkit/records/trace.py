@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from msgspec import field
+
 from evalkit.records.base import Amount, Count, Record
+from evalkit.records.score import Score
 
 
 class ToolCall(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, gc=False):
@@ -22,6 +25,13 @@ class CommandResult(Record, frozen=True, kw_only=True):
     output: str = ""
 
 
+class OriginalChecks(Record, frozen=True, kw_only=True):
+    """What a case's checks made of a trace before a secret was redacted from it. A leak must still fail later."""
+
+    fingerprint: str
+    scores: list[Score]
+
+
 class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit_defaults=True, gc=False):
     """`case_id` is empty until another tool's trace has been matched to a case.
 
@@ -30,7 +40,7 @@ class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit
     """
 
     case_id: str = ""
-    draw: Count = 0
+    draw: Count = field(default_factory=int)  # unlike a plain default, a factory's 0 is written out
     output: str | None = None
     tool_calls: list[ToolCall] | None = None
     files: dict[str, str | list[str]] | None = None
@@ -46,6 +56,8 @@ class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit
     model: str | None = None
     command: CommandResult | None = None
     round: Count | None = None
+    shard: str | None = None
+    original_checks: OriginalChecks | None = None
 
 
 class FrozenTrace(Trace, frozen=True, kw_only=True):

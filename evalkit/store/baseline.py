@@ -1,0 +1,53 @@
+"""`baseline.json` and `frozen.jsonl`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from evalkit.records.baseline import Baseline
+from evalkit.records.errors import InputError
+from evalkit.records.trace import FrozenTrace
+from evalkit.store.documents import LinesFile, read_document, stamped, write_lines
+from evalkit.store.files import write_atomic
+from evalkit.store.redaction import redacted
+from evalkit.store.strict import raise_problems
+
+BASELINE_FILE = "baseline.json"
+FROZEN_FILE = "frozen.jsonl"
+
+
+def read_baseline(path: Path | str) -> Baseline:
+    try:
+        baseline = read_document(Path(path), Baseline)
+    except InputError as error:
+        raise InputError(
+            *error.problems, f"{path}: restore it from git, or delete it and run evalkit baseline"
+        ) from None
+    raise_problems(
+        [
+            f'{path} (case "{case_id}"): its lists should have one value for each draw; restore the file from git'
+            for case_id, entry in baseline.cases.items()
+            if not entry.checks
+            or any(len(values) != len(entry.checks) for values in entry.judges.values())
+            or any(len(values) not in (0, len(entry.checks)) for values in (entry.cost_usd, entry.latency_s))
+        ]
+    )
+    return baseline
+
+
+def read_frozen(path: Path) -> Iterable[FrozenTrace]:
+    return LinesFile(path, FrozenTrace)
+
+
+def write_baseline(folder: Path, baseline: Baseline, frozen: Iterable[FrozenTrace]) -> None:
+    """One line a case, so that a diff shows which cases moved."""
+    write_lines(folder / FROZEN_FILE, frozen)
+    table = msgspec.to_builtins(redacted(baseline))
+    entries = [b"    %s: %s" % (_spaced(case_id), _spaced(entry)) for case_id, entry in table.pop("cases").items()]
+    head = msgspec.json.format(stamped(msgspec.json.encode(table)), indent=2).removesuffix(b"\n}")
+    write_atomic(folder / BASELINE_FILE, b'%s,\n  "cases": {\n%s\n  }\n}\n' % (head, b",\n".join(entries)))
+
+
+def _spaced(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value), indent=0)

@@ -1,0 +1,131 @@
+"""The JSON values in a file, with their line numbers, however the file lays them out."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from evalkit.records.errors import InputError
+from evalkit.store.files import read_text, reading
+
+MAX_LINE_CHARACTERS = 256 * 2**20
+MAX_NESTING = 200
+
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
+_TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels; flatten it"
+
+
+def read_json_values(path: Path | str) -> Iterator[tuple[int, Any]]:
+    """Each line of JSON Lines, each item of one array, or each of one or more indented objects."""
+    for line, text in json_texts(Path(path)):
+        try:
+            yield line, parse_json(text)
+        except InputError as error:
+            raise InputError(f"{path}:{line}: {error}") from None
+
+
+def parse_json(text: str, *, unique_keys: bool = False) -> Any:
+    """Parse as Python and JavaScript write it, which includes NaN and halves of surrogate pairs."""
+    try:
+        value = json.loads(text, object_pairs_hook=_refuse_repeated_keys if unique_keys else None)
+    except json.JSONDecodeError as error:
+        raise InputError(_not_json(error)) from None
+    except RecursionError:
+        raise InputError(_TOO_DEEP) from None
+    except ValueError:
+        raise InputError("a number has too many digits; put it in quotes") from None
+    if may_nest_deeply(text) and _depth(value) > MAX_NESTING:
+        raise InputError(_TOO_DEEP)
+    return value
+
+
+def may_nest_deeply(text: str) -> bool:
+    return text.count("[") + text.count("{") > MAX_NESTING
+
+
+def json_texts(path: Path) -> Iterator[tuple[int, str]]:
+    """The text of each value. JSON Lines are streamed, and a bad line is passed on for the caller to report."""
+    lines = _filled_lines(path)
+    head = list(islice(lines, 2))
+    if _are_json_lines([text for _, text in head]):
+        yield from chain(head, lines)
+    else:
+        yield from _document_texts(path)
+
+
+def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
+    with reading(path), path.open(encoding="utf-8-sig") as file:
+        for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
+            if len(text) == MAX_LINE_CHARACTERS:
+                raise InputError(f"{path}:{number}: longer than the limit of {MAX_LINE_CHARACTERS >> 20} MiB; split it")
+            if not text.isspace():
+                yield number, text
+
+
+def _are_json_lines(head: list[str]) -> bool:
+    if len(head) < 2:
+        return not any(text.lstrip().startswith("[") for text in head)
+    first, second = head
+    if not first.lstrip().startswith("["):
+        return second.startswith("{") or first.rstrip().endswith("}")
+    try:
+        msgspec.json.decode(first, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
+
+
+def _document_texts(path: Path) -> Iterator[tuple[int, str]]:
+    text = read_text(path)
+    spans = list(_value_spans(path, text, 0, len(text)))
+    if len(spans) == 1 and text[spans[0][0]] == "[":
+        spans = list(_value_spans(path, text, spans[0][0] + 1, spans[0][1] - 1))
+    line, counted = 1, 0
+    for start, end in spans:
+        line, counted = line + text.count("\n", counted, start), start
+        yield line, text[start:end]
+
+
+def _value_spans(path: Path, text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    decoder = json.JSONDecoder(parse_int=str)
+    while (gap := _BETWEEN_VALUES.match(text, start)) and gap.end() < stop:
+        try:
+            _, start = decoder.raw_decode(text, gap.end())
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}:{error.lineno}: {_not_json(error)}") from None
+        except RecursionError:
+            raise InputError(f"{path}: {_TOO_DEEP}") from None
+        yield gap.end(), start
+
+
+def _not_json(error: json.JSONDecodeError) -> str:
+    if "\0" in error.doc[:8]:
+        return "not UTF-8 text; save it again with the encoding UTF-8"
+    if "escape" in error.msg:
+        advice = "write each backslash twice"
+    elif error.pos >= len(error.doc.rstrip()):
+        advice = "it ends too soon, so close every bracket and quote"
+    else:
+        advice = "JSON takes straight double quotes, no comments and no trailing comma"
+    return f"not JSON ({error.msg.removesuffix(' at')} at column {error.colno}); {advice}"
+
+
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise InputError(f'the key "{key}" is written twice; keep one, with a list if it needs several values')
+        table[key] = value
+    return table
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+        depth += 1
+    return depth

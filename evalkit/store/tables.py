@@ -1,0 +1,53 @@
+"""CSV files as spreadsheets save them."""
+
+import csv
+import io
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+
+from evalkit.records.errors import InputError
+from evalkit.store.files import MAX_TEXT_BYTES, read_text
+
+MAX_TITLE_ROWS = 20
+_DELIMITERS = ",;\t|"
+
+
+def read_csv_rows(path: Path | str, known_columns: Iterable[str]) -> list[tuple[int, dict[str, str]]]:
+    """Each filled row with its line, as text under lower-case headers.
+
+    The header is the row, and the delimiter the one, that gives the most of `known_columns`.
+    """
+    text = read_text(path)
+    known = {column.lower() for column in known_columns}
+    csv.field_size_limit(MAX_TEXT_BYTES)
+    found, delimiter, title_rows = max((_header(text, each, known) for each in _DELIMITERS), key=lambda best: best[0])
+    if not found:
+        raise InputError(f"{path}: no header row; the first row should name columns such as {', '.join(sorted(known))}")
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    rows, line = [], 1
+    try:
+        columns = _column_names(next(islice(reader, title_rows, None)))
+        if repeated := sorted({column for column in columns if column and columns.count(column) > 1}):
+            raise InputError(f'{path}:{reader.line_num}: the column "{repeated[0]}" is there twice; keep one')
+        line = reader.line_num + 1
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(columns) :]):
+                raise InputError(f"{path}:{line}: more cells than columns; put text that holds {delimiter!r} in quotes")
+            if any(cell.strip() for cell in cells):
+                cells += [""] * (len(columns) - len(cells))
+                rows.append((line, {column: cell for column, cell in zip(columns, cells, strict=False) if column}))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}:{line}: not CSV ({error}); check the quotes in this row") from None
+    return rows
+
+
+def _header(text: str, delimiter: str, known: set[str]) -> tuple[int, str, int]:
+    rows = islice(csv.reader(io.StringIO(text), delimiter=delimiter), MAX_TITLE_ROWS + 1)
+    found = [len(known.intersection(_column_names(cells))) for cells in rows] or [0]
+    return max(found), delimiter, found.index(max(found))
+
+
+def _column_names(cells: list[str]) -> list[str]:
+    return [cell.strip().lower() for cell in cells]
