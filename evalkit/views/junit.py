@@ -1,0 +1,85 @@
+"""A result as JUnit XML: one test for each case, and one for the verdict."""
+
+import re
+from collections import defaultdict
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from evalkit.records.result import Result
+from evalkit.records.run import Finding
+from evalkit.records.verdict import CaseResult, Status
+
+_ILLEGAL_IN_XML = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_COUNTED_AS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
+
+
+def junit_xml(result: Result) -> str:
+    """Only a `blocked` verdict has failures, and a `pass` has no errors either: a flaky case is not a red test."""
+    suite = Element("testsuite", name="evalkit")
+    _add_verdict(suite, result)
+    seconds: dict[str, float] = defaultdict(float)
+    for draw in result.run.draws:
+        seconds[draw.case_id] += draw.latency_s or 0
+    misses = _first_misses(result)
+    for case in result.verdict.cases:
+        test = SubElement(suite, "testcase", classname="evalkit.cases", name=case.case_id)
+        test.set("time", f"{seconds[case.case_id]:.3f}")
+        tag = _case_tag(case, result.verdict.status)
+        _add_outcome(test, tag, case.summary, misses.get(case.case_id, []))
+    counts = {name: str(len(suite.findall(f"testcase/{tag}"))) for tag, name in _COUNTED_AS.items()}
+    suite.attrib.update(counts, tests=str(len(suite)), time=f"{sum(seconds.values()):.3f}")
+    root = Element("testsuites", suite.attrib)
+    root.append(suite)
+    indent(root)
+    return '<?xml version="1.0" encoding="UTF-8"?>\n' + _ILLEGAL_IN_XML.sub("", tostring(root, "unicode")) + "\n"
+
+
+def _add_verdict(suite: Element, result: Result) -> None:
+    """Floors, a weakened suite and bad input belong to no one case, so the verdict is a test of its own."""
+    verdict = result.verdict
+    tag = {"pass": "system-out", "blocked": "failure"}.get(verdict.status, "error")
+    label = verdict.status if tag != "error" else f"{verdict.status} (not a regression)"
+    details = [_finding_text(finding) for finding in verdict.findings]
+    if result.run.info.no_judges:
+        details.append("No judge was asked (--no-judges): only the code checks ran.")
+    if result.run.info.agent_simulated:
+        details.append("The agent is simulated.")
+    test = SubElement(suite, "testcase", classname="evalkit.gate", name="verdict", time="0")
+    _add_outcome(test, tag, ": ".join([label, *verdict.reasons[:1]]), details)
+
+
+def _finding_text(finding: Finding) -> str:
+    return f"{finding.level}: {finding.message} {finding.remedy}".strip()
+
+
+def _case_tag(case: CaseResult, status: Status) -> str:
+    if case.change == "regressed" and status == "blocked":
+        return "failure"
+    if case.change == "error":
+        return "skipped" if status == "pass" else "error"
+    return "system-out"
+
+
+def _add_outcome(test: Element, tag: str, message: str, details: list[str]) -> None:
+    """GitLab shows only the text and Jenkins leads with the message, so the message goes in both."""
+    outcome = SubElement(test, tag, {} if tag == "system-out" else {"message": message})
+    outcome.text = "\n".join([message, *details])
+
+
+def _first_misses(result: Result) -> dict[str, list[str]]:
+    """What went wrong on the first bad draw of each regressed or errored case."""
+    first_bad = {
+        case.case_id: next((draw for draw, outcome in case.outcomes.items() if outcome != "pass"), None)
+        for case in result.verdict.cases
+        if case.change in ("regressed", "error")
+    }
+    misses = defaultdict(list)
+    for draw in result.run.draws:
+        if draw.error and first_bad.get(draw.case_id) == draw.draw:
+            misses[draw.case_id].append(f"draw {draw.draw}: {draw.error}")
+    for score in result.run.scores:
+        if first_bad.get(score.case_id) == score.draw and not score.repeat:
+            misses[score.case_id] += [f"draw {score.draw}: {miss}" for miss in score.misses]
+            low = score.value is not None and score.value < result.policy.rule(score.evaluator).pass_at
+            if score.reason and not score.misses and (low or score.status == "error"):
+                misses[score.case_id].append(f"draw {score.draw}: {score.evaluator}: {score.reason}")
+    return misses

@@ -1,0 +1,191 @@
+"""A result as GitHub-flavoured Markdown: `summary.md`, the job summary and the pull-request comment."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from evalkit.records.policy import COST, LATENCY
+from evalkit.records.result import Result
+from evalkit.records.run import Cost, Finding, RunInfo, SuiteChange
+from evalkit.records.verdict import CaseResult, RuleResult, Status, Verdict
+
+HEADLINES: dict[Status, str] = {
+    "pass": "✅ evalkit: pass",
+    "blocked": "❌ evalkit: blocked",
+    "error": "⚠️ evalkit: error (could not run; not a regression)",
+    "inconclusive": "⚠️ evalkit: inconclusive (the judge moved; not a regression)",
+}
+
+# There are six lists, so the whole stays well within the 65,536 characters of a comment.
+_LIST_CHARACTERS = 9_000
+_LIST_LINES = 50
+_TEXT_CHARACTERS = 700
+_BARS = "▁▂▃▄▅▆▇█"
+_BINS = 10
+
+_COMMAND = re.compile(r"(`(?:evalkit|git) [\w ./=-]+`)")
+_PLAIN_NAME = re.compile(r"[\w./-]{1,200}")
+_UNPRINTABLE = re.compile(r"[\s\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]+")
+_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")
+_BLOCK_START = re.compile(r"^(?=[-+#])|^\d+(?=[.)](?: |$))")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+# GitHub finds mentions, references, links, emoji and maths in the rendered text, where a backslash is already gone,
+# and a runner finds its commands in the raw text. A zero-width space at these places breaks them all.
+_ACTIVE = re.compile(r"(?<=[@#])|(?<=:)(?=//|:|[\w+-]+:)|(?<=www)(?=\.)|(?<=gh)(?=-\d)|(?=\$)", re.IGNORECASE)
+
+
+def summary_markdown(result: Result) -> str:
+    verdict = result.verdict
+    changed = [case for case in verdict.cases if case.change in ("regressed", "fixed")]
+    changed.sort(key=lambda case: case.change == "fixed")
+    blocks = [
+        f"## {HEADLINES[verdict.status]}",
+        _score(verdict),
+        _caveats(result.run.info),
+        _findings("Why", verdict.findings, ("blocked", "error", "inconclusive")),
+        _listing("Cases regressed and fixed", map(_case_line, changed), len(changed)),
+        _rules(verdict.rules),
+        _suite_changes(result.run.suite_changes),
+        _findings("Warnings", verdict.findings, ("warning",)),
+        _findings("Notes", verdict.findings, ("note",)),
+        _cost(verdict.cost),
+    ]
+    return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def literal(text: str) -> str:
+    """Anyone's text as one line that shows as written and does nothing. Only our own commands are set as code."""
+    line = _UNPRINTABLE.sub(" ", text).strip()
+    if len(line) > _TEXT_CHARACTERS:
+        line = line[:_TEXT_CHARACTERS] + "…"
+    escaped = "".join(part if index % 2 else _escape(part) for index, part in enumerate(_COMMAND.split(line)))
+    return _BLOCK_START.sub(r"\g<0>\\", escaped)
+
+
+def code(name: str) -> str:
+    """A name set as code, if it is plain enough to be safe there."""
+    return f"`{name}`" if _PLAIN_NAME.fullmatch(name) else literal(name)
+
+
+def _escape(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", _ACTIVE.sub("\u200b", text)).translate(_ENTITIES)
+
+
+def _listing(title: str, lines: Iterable[str], count: int, header: Sequence[str] = ()) -> str:
+    """A titled list or table, cut where it gets too long for a comment."""
+    if not count:
+        return ""
+    shown: list[str] = []
+    room = _LIST_CHARACTERS
+    for line in lines:
+        room -= len(line) + 1
+        if room < 0 or len(shown) == _LIST_LINES:
+            break
+        shown.append(line)
+    rest = [f"\n… and {count - len(shown):,} more in the report."] if count > len(shown) else []
+    return "\n".join([f"### {title}\n", *header, *shown, *rest])
+
+
+def _score(verdict: Verdict) -> str:
+    if verdict.score is None:
+        return ""
+    if verdict.baseline_score is None:
+        score = f"**{verdict.score:.2f}**, with no baseline to compare"
+    else:
+        score = f"{verdict.baseline_score:.2f} → **{verdict.score:.2f}**"
+    return (
+        f"Score (pass^{verdict.k}): {score}. Cases: {len(verdict.cases):,} run, {len(verdict.regressed):,} regressed, "
+        f"{len(verdict.fixed):,} fixed, {len(verdict.flaky):,} flaky."
+    )
+
+
+def _caveats(info: RunInfo) -> str:
+    caveats = {
+        "The agent is simulated.": info.agent_simulated,
+        "The judge is simulated.": info.judge is not None and info.judge.simulated,
+        "No judge was asked (`--no-judges`): only the code checks ran.": info.no_judges,
+        f"Only the {code(info.tier or '')} tier ran.": info.tier is not None,
+    }
+    said = " ".join(sentence for sentence, applies in caveats.items() if applies)
+    return f"> {said}" if said else ""
+
+
+def _findings(title: str, findings: list[Finding], levels: Sequence[str]) -> str:
+    chosen = [finding for level in levels for finding in findings if finding.level == level]
+    return _listing(title, map(_finding_line, chosen), len(chosen))
+
+
+def _finding_line(finding: Finding) -> str:
+    remedy = f"<br>{literal(finding.remedy)}" if finding.remedy else ""
+    return f"- {literal(finding.message)}{remedy}"
+
+
+def _case_line(case: CaseResult) -> str:
+    return f"- **{case.change}** {code(case.case_id)}: {literal(case.summary)}"
+
+
+def _suite_changes(changes: list[SuiteChange]) -> str:
+    lines = (
+        f"- {'**weakens:** ' if change.weakens else ''}{literal(change.description)}"
+        for change in sorted(changes, key=lambda change: not change.weakens)
+    )
+    return _listing("Changes to the suite", lines, len(changes))
+
+
+def _rules(rules: list[RuleResult]) -> str:
+    header = [
+        "| Evaluator | Outcome | Mean (95% interval) | Baseline → now | Rule | Scored | Cases, low to high |",
+        "|---|---|---|---|---|---|---|",
+    ]
+    return _listing("Rules", (f"| {' | '.join(_rule_cells(rule))} |" for rule in rules), len(rules), header)
+
+
+def _rule_cells(rule: RuleResult) -> Iterator[str]:
+    yield code(rule.evaluator)
+    yield rule.outcome if rule.outcome == "held" else f"**{rule.outcome}**"
+    interval = f" ({_figure(rule, rule.interval[0])} to {_figure(rule, rule.interval[1])})" if rule.interval else ""
+    yield _figure(rule, rule.mean) + interval
+    yield f"{_figure(rule, rule.baseline_mean)} → {_figure(rule, rule.paired_mean)}" if rule.paired_cases else "–"
+    limits = {"floor": rule.floor, "ceiling": rule.ceiling, "delta": rule.delta}
+    terms = [f"{name} {limit:g}" for name, limit in limits.items() if limit is not None]
+    yield ", ".join([*terms, rule.on_miss]) if terms or rule.on_miss != "rerun" else "–"
+    unscored = {"errored": rule.errored, "skipped": rule.skipped}
+    yield ", ".join([f"{rule.scored:,} of {rule.planned:,}", *(f"{n:,} {why}" for why, n in unscored.items() if n)])
+    yield _distributions(rule)
+
+
+def _figure(rule: RuleResult, value: float | None) -> str:
+    if value is None:
+        return "–"
+    return {COST: f"{value:.4f} USD", LATENCY: f"{value:.2f} s"}.get(rule.evaluator, f"{value:.2f}")
+
+
+def _distributions(rule: RuleResult) -> str:
+    sides = {"now": rule.case_means, "baseline": rule.baseline_case_means}
+    top = 1.0
+    if rule.evaluator in (COST, LATENCY):
+        top = max([*rule.case_means, *rule.baseline_case_means], default=0) or 1.0
+    return "<br>".join(f"`{_histogram(means, top)}` {side}" for side, means in sides.items() if means) or "–"
+
+
+def _histogram(values: list[float], top: float) -> str:
+    """Ten bins from 0 to `top`. An empty bin is a dot, so that a single outlier still shows."""
+    counts = [0] * _BINS
+    for value in values:
+        counts[min(int(value / top * _BINS), _BINS - 1)] += 1
+    return "".join(_BARS[count * (len(_BARS) - 1) // max(counts)] if count else "·" for count in counts)
+
+
+def _cost(cost: Cost) -> str:
+    parts = [
+        f"{cost.agent_calls:,} agent calls{_price(cost.agent_calls, cost.agent_usd)}",
+        f"{cost.judge_calls:,} judge calls{_price(cost.judge_calls, cost.judge_usd)}",
+    ]
+    minutes = {"runtime": cost.runtime_minutes, "polling": cost.polling_minutes}
+    parts += [f"{spent:.1f} {kind} minutes" for kind, spent in minutes.items() if spent is not None]
+    return f"**Cost of this gate:** {', '.join(parts)}."
+
+
+def _price(calls: int, usd: float | None) -> str:
+    if not calls:
+        return ""
+    return " (price unknown)" if usd is None else f" ({usd:,.4f} USD)"
