@@ -1,0 +1,40 @@
+"""An agent that is a program, started once for each draw."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from evalkit.agents.process import Finished, run_process
+from evalkit.agents.replies import trace_from_text
+from evalkit.agents.session import Session
+from evalkit.agents.templates import fill
+from evalkit.records.agent_settings import AgentSettings
+from evalkit.records.errors import Unavailable
+from evalkit.records.trace import Trace
+
+
+async def invoke_command(settings: AgentSettings, cwd: Path, session: Session) -> Trace:
+    argv, stdin = with_prompt(settings.command or [], session)
+    env = settings.env | session.env
+    finished = await run_process(argv, cwd=cwd, env=env, stdin=stdin, timeout_s=settings.timeout_s)
+    trace = trace_from_process(finished, settings.timeout_s)
+    return replace(trace, session_id=trace.session_id or session.id)
+
+
+def with_prompt(command: Sequence[str], session: Session) -> tuple[list[str], str]:
+    """The arguments and the standard input. The prompt goes to exactly one of them."""
+    prompt = session.case.prompt
+    argv = fill(list(command), {"prompt": prompt, "session_id": session.id})
+    return argv, "" if any("{prompt}" in argument for argument in command) else prompt
+
+
+def trace_from_process(finished: Finished, timeout_s: float) -> Trace:
+    if finished.timed_out:
+        return Trace(error=f"the command gave no answer within timeout_s = {timeout_s:g} and {finished.failure}")
+    if finished.exit_code == os.EX_TEMPFAIL:
+        raise Unavailable(f"the agent's command {finished.failure}")
+    if finished.failure:
+        return Trace(error=f"the command {finished.failure}")
+    return trace_from_text(finished.stdout)

@@ -1,0 +1,58 @@
+"""Telling an agent's own crash from a fault in what it depends on."""
+
+from collections.abc import Iterator
+
+from evalkit.records.errors import Unavailable
+from evalkit.store.user_code import describe_exception
+
+# By class name, so that no provider's SDK has to be imported: the standard library, requests and botocore,
+# the OpenAI and Anthropic SDKs and their relatives, httpx, aiohttp and urllib3.
+CONNECTION_ERRORS = frozenset(
+    {
+        *("ConnectionError", "gaierror", "HTTPClientError", "APIConnectionError"),
+        *("NetworkError", "ConnectTimeout", "RemoteProtocolError", "ProxyError"),
+        *("ClientConnectionError", "NewConnectionError"),
+    }
+)
+
+
+def infrastructure_fault(error: BaseException) -> Unavailable | None:
+    """The fault behind `error`, looking through its causes. None if the agent has only itself to blame."""
+    for cause in _causes(error, set()):
+        if isinstance(cause, Unavailable):
+            return cause
+        if fault := _http_fault(cause):
+            return fault
+        names = {kind.__name__ for kind in type(cause).__mro__}
+        if names & CONNECTION_ERRORS and not isinstance(cause, BrokenPipeError):
+            return Unavailable(describe_exception(cause))
+    return None
+
+
+def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        if isinstance(error, BaseExceptionGroup):
+            for member in error.exceptions:
+                yield from _causes(member, seen)
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+
+
+def _http_fault(error: BaseException) -> Unavailable | None:
+    response = getattr(error, "response", None)
+    statuses = [getattr(holder, name, None) for holder in (error, response) for name in ("status_code", "status")]
+    if isinstance(response, dict):  # botocore
+        statuses.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+    status = next((status for status in statuses if isinstance(status, int)), None)
+    if status is None:
+        return None
+    return status_fault(status, describe_exception(error))
+
+
+def status_fault(status: int, message: str) -> Unavailable | None:
+    if status in (401, 402, 403):
+        return Unavailable(message, retry=False)
+    if status in (408, 424, 429) or 500 <= status < 600:
+        return Unavailable(message, throttled=status == 429)
+    return None

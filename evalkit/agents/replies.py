@@ -1,0 +1,132 @@
+"""What an agent returned or printed, as a trace. A reply that cannot be read fails its draw, saying why."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from evalkit.records.errors import InputError
+from evalkit.records.trace import Trace
+from evalkit.store.json_values import parse_json
+from evalkit.store.strict import convert
+
+# The other fields of a trace are evalkit's to set.
+REPLY_FIELDS = frozenset(Trace.__struct_fields__) - {"case_id", "draw", "round", "command", "prompt"}
+WAY_OUT = 'return a string, a dict of trace fields such as "output" and "tool_calls", or a list of chat messages'
+
+
+def trace_from_value(reply: object) -> Trace:
+    """The return value of a Python agent."""
+    if isinstance(reply, str):
+        return Trace(output=str.__str__(reply))
+    if not isinstance(reply, Mapping | list | tuple | Trace) and not hasattr(reply, "model_dump"):
+        return Trace(error=f"the agent returned {'None' if reply is None else type(reply).__name__}; {WAY_OUT}")
+    try:
+        # Also a copy: an agent may go on changing the list of calls that it returned.
+        value = msgspec.to_builtins(reply, enc_hook=_plain, str_keys=True)
+    except (TypeError, ValueError, RecursionError) as error:
+        return unreadable(error)
+    if isinstance(value, dict) and ("role" not in value and "output" in value and not _is_provider_reply(value)):
+        return trace_from_fields(value)
+    if trace := foreign_trace([value]):
+        return trace
+    if isinstance(value, dict) and value.keys() & REPLY_FIELDS:
+        return trace_from_fields(value)
+    what = f"a dict with the keys {list(value)}" if isinstance(value, dict) else "a list that is not chat messages"
+    return Trace(error=f"the agent returned {what}; {WAY_OUT}")
+
+
+def trace_from_text(text: str) -> Trace:
+    """What a command printed. Text that is JSON, but no trace of any kind we read, is the answer as it stands."""
+    text = text.strip()
+    documents = json_documents(text)
+    if len(documents) == 1 and is_own_trace(documents[0]):
+        return trace_from_fields(documents[0])
+    if documents and (trace := foreign_trace(documents)):
+        return trace
+    # Log lines may come before a trace, but only a full one: an answer, too, may end in a line of JSON.
+    last = json_documents(text.rpartition("\n")[2])
+    if last and is_own_trace(last[0]) and {"output", "tool_calls"} <= last[0].keys():
+        return trace_from_fields(last[0])
+    return Trace(output=text)
+
+
+def trace_from_fields(fields: Mapping[str, Any]) -> Trace:
+    known = {name: value for name, value in fields.items() if name in REPLY_FIELDS and value is not None}
+    if "output" in known:
+        known["output"] = as_text(known["output"])
+    if isinstance(known.get("tool_calls"), list | tuple):
+        known["tool_calls"] = [_call_fields(call) for call in known["tool_calls"]]
+    if not known.get("error"):
+        known.pop("error", None)
+    try:
+        return convert(known, Trace)
+    except InputError as error:
+        return unreadable(error)
+
+
+def foreign_trace(documents: list[Any]) -> Trace | None:
+    from evalkit.formats import trace_from_documents
+
+    try:
+        return trace_from_documents(documents)
+    except InputError as error:
+        return unreadable(error)
+
+
+def is_own_trace(value: Any) -> bool:
+    if not isinstance(value, dict) or "role" in value:
+        return False
+    if isinstance(value.get("output"), str) or isinstance(value.get("tool_calls"), list):
+        return True
+    only_our_keys = value.keys() <= {*Trace.__struct_fields__, "format"}
+    return only_our_keys and ("tool_calls" in value or isinstance(value.get("error"), str))
+
+
+def json_documents(text: str) -> list[Any]:
+    """The one JSON object or array that the text is, or else those among its lines."""
+    whole = _container(text)
+    if whole is not None:
+        return [whole]
+    return [value for line in text.split("\n") if (value := _container(line)) is not None]
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def unreadable(error: Exception) -> Trace:
+    return Trace(error=f"the agent's reply is not a valid trace: {error}")
+
+
+def _container(text: str) -> Any:
+    try:
+        return parse_json(text) if text.startswith(("{", "[")) else None
+    except InputError:
+        return None
+
+
+def _is_provider_reply(value: dict[str, Any]) -> bool:
+    return value.get("object") == "response"
+
+
+def _call_fields(call: Any) -> Any:
+    """A call may also be just a name, or in the shape that a model's API gave it."""
+    if isinstance(call, str):
+        return {"name": call}
+    if not isinstance(call, dict):
+        return call
+    call = call["function"] if isinstance(call.get("function"), dict) else call
+    arguments = next((call[key] for key in ("arguments", "args", "input") if key in call), None)
+    parsed = _container(arguments) if isinstance(arguments, str) else None
+    return {**call, "arguments": arguments if parsed is None else parsed}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    for method in ("model_dump", "tolist"):  # pydantic, numpy
+        if hasattr(value, method):
+            return getattr(value, method)()
+    return str(value)

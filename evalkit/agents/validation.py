@@ -1,0 +1,164 @@
+"""Everything that can be found wrong with `[agent]` before a call is paid for."""
+
+import inspect
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from evalkit.agents.agent import AgentSource
+from evalkit.agents.function import AgentFunction
+from evalkit.agents.templates import TAKE_VARIABLES, expand_variables, fill, unset_variables
+from evalkit.records.agent_settings import AgentSettings
+from evalkit.records.errors import InputError
+from evalkit.store.settings import SETTINGS_FILE
+from evalkit.store.strict import raise_problems
+from evalkit.store.user_code import load_function
+
+KINDS = ("python", "command", "http", "preset", "agentcore")
+PROBES = ("ready_url", "ready_command", "ready_file")
+ONLY_WITH = {
+    **dict.fromkeys(("request", "headers", "answer", "tool_calls"), ("http", "agentcore")),
+    **dict.fromkeys(("repository", "setup"), ("preset", "workspace")),
+    **dict.fromkeys(("args", "model"), ("preset",)),
+    "workspace": ("command", "preset"),
+}
+INTERPRETER = re.compile(r"(ba|da|z|k|fi)?sh|python[\d.]*|node|perl|ruby")
+
+
+def check_agent(source: AgentSource, *, folder: Path, dask: str | None = None) -> None:
+    """Raise InputError with every problem at once."""
+    if isinstance(source, AgentSettings):
+        problems = list(_key_problems(source)) or list(_value_problems(source, folder))
+        raise_problems([f"{folder / SETTINGS_FILE}: [agent] {problem}" for problem in problems])
+        _check_lane(source, folder)
+    else:
+        raise_problems([f"the agent {problem}" for problem in _function_problems(source)])
+    if dask:
+        from evalkit.agents.cluster import check_cluster
+
+        check_cluster(source)
+
+
+def _key_problems(settings: AgentSettings) -> Iterator[str]:
+    kinds = _given(settings, KINDS)
+    if len(kinds) != 1:
+        yield f"has {' and '.join(kinds) or 'no kind of agent'}; give exactly one of {', '.join(KINDS)}"
+        return
+    for key in _given(settings, tuple(ONLY_WITH)):
+        if not _given(settings, ONLY_WITH[key]):
+            yield f"{key} works only with {' or '.join(ONLY_WITH[key])}; remove it"
+    if len(probes := _given(settings, PROBES)) > 1:
+        yield f"has {' and '.join(probes)}; keep one way to tell that the agent is ready"
+    if settings.serve and not (probes or settings.http):
+        yield f"serve needs a way to tell that it is ready; add one of {', '.join(PROBES)}"
+    if settings.spans and settings.is_coding_agent:
+        yield "spans are not read from a coding agent, whose own events make the trace; remove [agent.spans]"
+    if settings.spans and settings.spans.file and settings.spans.port:
+        yield "spans has file and port; keep file to read a collector's output, or port to receive spans"
+
+
+def _value_problems(settings: AgentSettings, folder: Path) -> Iterator[str]:
+    for key in TAKE_VARIABLES:
+        for name in unset_variables(str(getattr(settings, key))):
+            yield f"{key} uses ${{{name}}}, but that environment variable is not set; set it"
+    yield from _program_problems(settings, folder)
+    for key in _given(settings, ("http", "ready_url")):
+        yield from _url_problems(key, settings)
+    if settings.command:
+        yield from _script_problems(settings.command)
+    if settings.http or settings.agentcore:
+        yield from _request_problems(settings)
+    # Otherwise its import may need what the run has yet to set up.
+    if settings.python and not (settings.env or settings.spans or settings.has_lifecycle):
+        try:
+            yield from (f"python {problem}" for problem in _function_problems(load_function(settings.python, folder)))
+        except InputError as error:
+            yield f"python = {error}"
+
+
+def _given(settings: AgentSettings, keys: tuple[str, ...]) -> list[str]:
+    return [key for key in keys if getattr(settings, key)]
+
+
+def _function_problems(function: AgentFunction) -> Iterator[str]:
+    if not callable(function):
+        yield f"is a {type(function).__name__}; pass a function that takes the prompt"
+        return
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # some built-ins have none
+        return
+    try:
+        signature.bind("prompt")
+    except TypeError:
+        yield f"takes {signature}, but is called with the prompt alone; wrap it in a function of one argument"
+
+
+def _program_problems(settings: AgentSettings, folder: Path) -> Iterator[str]:
+    """A deploy may build the other programs, and a workspace has its own paths."""
+    keys = ("deploy",) if settings.deploy else ("command", "serve", "ready_command", "teardown")
+    search_path = expand_variables(settings.env["PATH"]) if "PATH" in settings.env else None
+    for key in _given(settings, keys):
+        program = getattr(settings, key)[0]
+        if key == "command" and settings.workspace:
+            continue
+        if shutil.which(folder.absolute() / program if "/" in program else program, path=search_path):
+            continue
+        if (folder / program).is_file():
+            yield f'{key}: "{program}" cannot be run; write "./{Path(program)}" and chmod +x it, or name its interpreter'
+        elif " " in program:
+            yield f'{key}: no program is called "{program}"; there is no shell, so give each argument its own string'
+        else:
+            yield f'{key}: the program "{program}" was not found; install it, or give its path from the suite\'s folder'
+
+
+def _script_problems(command: list[str]) -> Iterator[str]:
+    for program, flag, script in zip(command, command[1:], command[2:], strict=False):
+        if INTERPRETER.fullmatch(Path(program).name) and re.fullmatch(r"-\w*[ce]", flag) and "{prompt}" in script:
+            yield "command: {prompt} in a script would run as code; pass it as an argument after it, or read stdin"
+
+
+def _url_problems(key: str, settings: AgentSettings) -> Iterator[str]:
+    url = getattr(settings, key)
+    if "{port}" in url.replace("${port}", "") and not (settings.deploy or settings.serve):
+        yield f"{key} has {{port}}, but no deploy or serve command listens on it; write the port's number"
+    elif not unset_variables(url) and not _is_web_address(expand_variables(fill(url, {"port": "1"}))):
+        yield f'{key} is "{url}"; write a whole address, such as "http://localhost:8000/chat"'
+
+
+def _is_web_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+def _request_problems(settings: AgentSettings) -> Iterator[str]:
+    from jmespath.exceptions import JMESPathError
+
+    from evalkit.agents.http_replies import compile_path
+
+    if settings.request and "{prompt}" not in f"{settings.request} {settings.http}":
+        yield 'request never sends the prompt; put "{prompt}" where the agent expects it'
+    for name, value in settings.headers.items():
+        if not f"{name}{expand_variables(value)}".isprintable():
+            yield f'headers: "{name}" holds a line break or other control character; remove it'
+    for key in _given(settings, ("answer", "tool_calls")):
+        try:
+            compile_path(getattr(settings, key))
+        except JMESPathError:
+            yield f'{key} is "{getattr(settings, key)}"; write a JMESPath, such as "choices[0].message.content"'
+
+
+def _check_lane(settings: AgentSettings, folder: Path) -> None:
+    if settings.is_coding_agent:
+        from evalkit.agents.coding import check_coding_agent
+
+        check_coding_agent(settings, folder=folder)
+    elif settings.agentcore:
+        from evalkit.agents.agentcore import check_agentcore
+
+        check_agentcore(settings)

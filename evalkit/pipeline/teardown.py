@@ -1,0 +1,24 @@
+"""Tearing down what a killed run left behind."""
+
+from pathlib import Path
+
+from evalkit.agents.deployment import saved_deployments, tear_down
+from evalkit.records.errors import EvalkitError, InputError
+from evalkit.store.suite import suite_folder
+
+
+def teardown(suite: Path | str) -> int:
+    """How many deployments were torn down. Only their saved state is read, so a broken suite is no obstacle."""
+    folder = suite_folder(suite).absolute()
+    if not folder.is_dir():
+        raise InputError(f"{suite}: no such folder; name the suite that was run")
+    deployments = saved_deployments(folder)
+    failures = []
+    for deployment in deployments:
+        try:
+            tear_down(deployment, folder)
+        except EvalkitError as error:
+            failures.append(f"{error}\nMend that and run this again, or delete {deployment.path(folder)} to give up.")
+    if failures:
+        raise EvalkitError("\n".join(failures))
+    return len(deployments)
