@@ -1,0 +1,63 @@
+"""What a judge's call cost: by the suite's own prices, or else by the table that genai-prices ships."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from evalkit.calls import in_thread
+from evalkit.records.judge_settings import JudgeSettings
+from evalkit.scoring.judges.service import Completion
+
+HEAD_START_S = 0.03
+
+Price = Callable[[Completion], float | None]
+
+
+class Prices:
+    def __init__(self, settings: JudgeSettings, model: str, url: str) -> None:
+        self._input, self._output = settings.input_usd_per_million, settings.output_usd_per_million
+        self._model, self._url = model, url
+        self._listed: asyncio.Task[Price] | None = None
+
+    def problems(self) -> list[str]:
+        if (self._input is None) != (self._output is None):
+            return ["[judge] has only one of input_usd_per_million and output_usd_per_million; set both"]
+        return []
+
+    def start_loading(self) -> None:
+        """The table takes 0.2 s to import, which can pass while the first requests are out."""
+        if self._listed is None and self._input is None:
+            self._listed = asyncio.create_task(self._load())
+
+    async def usd(self, completion: Completion) -> float | None:
+        if completion.input_tokens is None or completion.output_tokens is None:
+            return None
+        if self._input is not None and self._output is not None:
+            return (completion.input_tokens * self._input + completion.output_tokens * self._output) / 1e6
+        return (await asyncio.shield(self._listed))(completion) if self._listed else None
+
+    async def _load(self) -> Price:
+        await asyncio.sleep(HEAD_START_S)
+        return await in_thread(_listed_price, self._model, self._url)
+
+
+def _listed_price(model: str, url: str) -> Price:
+    """The price at that address. Behind a gateway that the table does not know, the maker's own."""
+    from genai_prices import Usage, calc_price
+
+    def price(completion: Completion, provider_id: str) -> float | None:
+        usage = Usage(
+            input_tokens=completion.input_tokens or 0,
+            cache_read_tokens=completion.cached_tokens or 0,
+            output_tokens=completion.output_tokens or 0,
+        )
+        try:
+            return float(calc_price(usage, model, provider_id=provider_id).total_price)
+        except ValueError:  # the counts contradict each other
+            return None
+
+    for address in (url, None):
+        with suppress(LookupError):
+            seller = calc_price(Usage(input_tokens=1), model, provider_api_url=address).provider.id
+            return lambda completion: price(completion, seller)
+    return lambda completion: None
