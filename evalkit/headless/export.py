@@ -1,0 +1,82 @@
+"""Writing an executed notebook, and its outputs as one HTML file that needs no network."""
+
+import copy
+import json
+import threading
+from collections.abc import Iterable
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import nbformat
+from nbformat import NotebookNode
+
+from evalkit.store.files import write_atomic
+from evalkit.store.redaction import redacted
+from evalkit.views.figures import CONFIG, FIGURE_MIME
+from evalkit.views.html import static
+
+if TYPE_CHECKING:
+    from nbconvert import TemplateExporter
+
+REPORT = "report.html"
+LAB_ONLY_TAG = "lab-only"
+
+_loading = threading.Lock()
+
+
+def outputs_cell(outputs: Iterable[dict[str, Any]]) -> NotebookNode:
+    """A cell that shows outputs made outside the kernel."""
+    cell: NotebookNode = nbformat.v4.new_code_cell(outputs=[nbformat.v4.new_output("display_data", o) for o in outputs])
+    return cell
+
+
+def write_notebook(notebook: NotebookNode, path: Path) -> None:
+    write_atomic(path, nbformat.v4.writes(_without_secrets(notebook)) + "\n")
+
+
+def write_report(notebook: NotebookNode, out: Path, *, title: str) -> None:
+    """The report has the notebook's Markdown and rich outputs. It has no code, streams or cells tagged `lab-only`."""
+    notebook = copy.copy(notebook)
+    notebook.cells = [cell for cell in notebook.cells if LAB_ONLY_TAG not in cell.metadata.get("tags", [])]
+    resources = {
+        "title": title,
+        "style": static("evalkit.css") + static("report.css"),
+        "figure_mime": FIGURE_MIME,
+        "figure_config": CONFIG,
+        "plotly": _plotly_js,
+        "draw_figures": static("figures.js"),
+    }
+    with _loading:
+        html, _ = _exporter().from_notebook_node(_without_secrets(notebook), resources)
+    write_atomic(out / REPORT, html)
+
+
+def export_in_background() -> None:
+    """Load nbconvert and compile the template while the kernel works."""
+
+    def load() -> None:
+        with _loading:
+            _exporter().template  # noqa: B018
+
+    threading.Thread(target=load, daemon=True).start()
+
+
+@cache
+def _exporter() -> "TemplateExporter":
+    # HTMLExporter would parse and rewrite the whole page, which takes seconds on a large run.
+    from nbconvert import TemplateExporter
+
+    templates = str(Path(__file__).parent / "templates")
+    return TemplateExporter(template_name="report", template_file="index.html.j2", extra_template_basedirs=[templates])
+
+
+def _without_secrets(notebook: NotebookNode) -> NotebookNode:
+    clean: NotebookNode = nbformat.from_dict(redacted(json.loads(json.dumps(notebook))))
+    clean.metadata.pop("widgets", None)
+    return clean
+
+
+def _plotly_js() -> str:
+    return (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")

@@ -1,0 +1,67 @@
+"""A kernel on this interpreter, in this working directory, that never outlives the command."""
+
+import os
+import signal
+import sys
+import tempfile
+import threading
+from contextlib import ExitStack, suppress
+from types import FrameType
+from typing import Self
+
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import KernelManager
+
+_LONGEST_SOCKET_FOLDER = 80
+_LAUNCH = "import sys; sys.path[:] = {!r}; from evalkit.headless.launcher import launch; launch({!r}, {})"
+
+
+class Kernel:
+    """While it is open, Ctrl-C and SIGTERM interrupt the running cell, which then has time to tear the agent down."""
+
+    def __init__(self) -> None:
+        self.interrupted = False
+        self.manager = KernelManager(
+            kernel_name="python3",
+            kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),
+            client_class="jupyter_client.asynchronous.AsyncKernelClient",
+        )
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        # nbformat loads jsonschema, which spends over a second on this grammar if JupyterLab has installed it.
+        sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._cleanup.callback(signal.signal, number, signal.signal(number, self._interrupt))
+        # If it cannot start now, papermill tries again at a point where the failure becomes a verdict.
+        with suppress(OSError):
+            self._start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._cleanup:
+            self.stop()
+
+    def stop(self) -> None:
+        if self.manager.has_kernel:
+            self.manager.shutdown_kernel(now=True)
+
+    def _start(self) -> None:
+        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="evalkit-", ignore_cleanup_errors=True))
+        self.manager.connection_file = f"{folder}/kernel.json"
+        launch = _LAUNCH.format([str(entry) for entry in sys.path], self.manager.connection_file, os.getpid())
+        if spec := self.manager.kernel_spec:
+            spec.argv = [sys.executable, "-c", launch]
+        if os.name == "posix" and len(os.fsencode(folder)) <= _LONGEST_SOCKET_FOLDER:
+            self.manager.transport = "ipc"
+            self.manager.ip = f"{folder}/socket"
+        self.manager.start_kernel()
+
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        self.interrupted = True
+        # Only the kernel, not its process group: it stops the agent's processes itself, in order.
+        pid = getattr(self.manager.provisioner, "pid", None)
+        if pid and self.manager.has_kernel:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGINT)

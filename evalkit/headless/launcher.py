@@ -1,0 +1,48 @@
+"""The kernel's process: ipykernel, set up so that a run in it is the same as a run in the command."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+_POLL_S = 0.05
+_TEARDOWN_S = 600
+
+
+def launch(connection_file: str, command_pid: int) -> None:
+    from ipykernel.kernelapp import IPKernelApp
+
+    search_path = list(sys.path)
+    idle = threading.Event()
+    idle.set()
+    threading.Thread(target=_follow, args=(command_pid, idle), name="evalkit-launcher", daemon=True).start()
+    app: Any = IPKernelApp.instance()
+    app.initialize(
+        [
+            f"--f={connection_file}",
+            f"--ipython-dir={Path(connection_file).parent}",
+            "--HistoryManager.enabled=False",
+            "--IPKernelApp.log_level=ERROR",
+            "--IPKernelApp.capture_fd_output=False",
+            # Turns off ipykernel's own watch on its parent, which would exit with the agent still deployed.
+            "--IPKernelApp.parent_handle=1",
+        ]
+    )
+    # IPython has added the working directory, whose modules could shadow ours, and any other active virtualenv.
+    sys.path[:] = search_path
+    app.shell.events.register("pre_execute", idle.clear)
+    app.shell.events.register("post_execute", idle.set)
+    app.start()
+
+
+def _follow(command_pid: int, idle: threading.Event) -> None:
+    """If the command is killed: stop spending, let the cell tear the agent down, and exit."""
+    while os.getppid() == command_pid:
+        time.sleep(_POLL_S)
+    if not idle.is_set():
+        os.kill(os.getpid(), signal.SIGINT)
+        idle.wait(_TEARDOWN_S)
+    os.killpg(os.getpid(), signal.SIGKILL)

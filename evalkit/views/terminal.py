@@ -1,0 +1,52 @@
+"""The lines that end a run in the terminal."""
+
+from collections.abc import Iterator
+
+from evalkit.records.result import Result
+from evalkit.records.verdict import Verdict
+from evalkit.views.text import HEADLINES, caveats, counted, listed, log_line, ordered_findings, score_line, shorten
+
+_MOST_FINDINGS = 8
+_MOST_CASES = 8
+_LONGEST_LINE = 1000
+
+
+def closing_lines(result: Result) -> str:
+    """The reasons, then the figures, the status and where to read more, so that the last lines say the most."""
+    verdict = result.verdict
+    findings = list(_finding_lines(verdict))
+    lines = [
+        *findings,
+        *([""] if findings else []),
+        *caveats(result.run.info),
+        *(f"{label + ':':<11}{value}" for label, value in _facts(result) if value),
+    ]
+    return "\n".join(log_line(line) for line in lines)
+
+
+def _finding_lines(verdict: Verdict) -> Iterator[str]:
+    findings = ordered_findings(verdict)
+    # Bad input is reported all at once, however much of it there is.
+    shown = [finding for place, finding in enumerate(findings) if place < _MOST_FINDINGS or finding.level == "error"]
+    for finding, following in zip(shown, [*shown[1:], None], strict=False):
+        first, *rest = finding.message.split("\n")
+        yield f"{finding.level}: {shorten(first, _LONGEST_LINE)}"
+        yield from (f"  {shorten(line, _LONGEST_LINE)}" for line in rest)
+        if finding.remedy and not (following and following.remedy == finding.remedy):
+            yield f"  Next: {finding.remedy}"
+    if len(shown) < len(findings):
+        yield f"{counted(len(findings) - len(shown), 'more finding')} in verdict.json"
+
+
+def _facts(result: Result) -> Iterator[tuple[str, str]]:
+    verdict = result.verdict
+    yield "Score", score_line(verdict)
+    yield "Fixed", listed(verdict.fixed, _MOST_CASES)
+    yield "Regressed", listed(verdict.regressed, _MOST_CASES)
+    yield "Flaky", listed(verdict.flaky, _MOST_CASES)
+    if verdict.cost.agent_calls or verdict.cost.judge_calls:
+        yield "Calls", f"{verdict.cost.agent_calls:,} to the agent, {verdict.cost.judge_calls:,} to the judge"
+    yield "Status", f"{verdict.status} (exit {verdict.exit_code}). {HEADLINES[verdict.status]}"
+    if result.out is not None:
+        report = result.out / "report.html"
+        yield ("Report", str(report)) if report.exists() else ("Summary", str(result.out / "summary.md"))

@@ -1,0 +1,80 @@
+"""The words and numbers that every view shares."""
+
+import re
+from collections.abc import Sequence
+
+from evalkit.records.policy import COST, LATENCY
+from evalkit.records.run import Finding, RunInfo
+from evalkit.records.verdict import Status, Verdict
+
+HEADLINES: dict[Status, str] = {
+    "pass": "No rule blocks this change.",
+    "blocked": "This change should not merge as it is.",
+    "error": "The gate could not run. This is not a regression.",
+    "inconclusive": "The judge drifted or changed, so its scores cannot be compared. This is not a regression.",
+}
+
+_LEVELS = ("blocked", "error", "inconclusive", "warning", "note")
+_LINE_BREAKS = re.compile(r"[\t\n\r\u2028\u2029]+")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CI_COMMANDS = re.compile(r"(?<!\w):(?=:)|##(?=\w*\[)")
+
+
+def visible(text: str) -> str:
+    """Spell out the characters that would move a cursor, reverse the text or not encode. Line breaks stay."""
+    return _CONTROLS.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def log_line(text: str) -> str:
+    """Untrusted text as one line that neither a terminal nor a CI runner takes for a command."""
+    return visible(_CI_COMMANDS.sub(r"\g<0> ", _LINE_BREAKS.sub(" ", text)))
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str], limit: int) -> str:
+    """The first few names, and how many more there are."""
+    shown = ", ".join(shorten(name, 80) for name in names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def amount(value: float | None, evaluator: str = "") -> str:
+    """A value in its evaluator's unit: dollars, seconds, or a score from 0 to 1."""
+    if value is None:
+        return "unknown"
+    if evaluator == COST:
+        return f"${value:,.2f}" if value >= 1 or value == 0 else f"${value:.4f}"
+    if evaluator == LATENCY:
+        return f"{value:,.2f} s"
+    return f"{value:.3f}"
+
+
+def score_line(verdict: Verdict) -> str:
+    """The score before and after, or nothing when there is none."""
+    if verdict.score is None:
+        return ""
+    if verdict.baseline_score is None:
+        return f"pass^{verdict.k} {amount(verdict.score)}, with no baseline to compare"
+    return f"pass^{verdict.k} {amount(verdict.baseline_score)} before, {amount(verdict.score)} after"
+
+
+def ordered_findings(verdict: Verdict) -> list[Finding]:
+    """What decided the status first, then warnings, then notes."""
+    return sorted(verdict.findings, key=lambda finding: _LEVELS.index(finding.level))
+
+
+def caveats(info: RunInfo) -> list[str]:
+    """What a reader must know before trusting the figures."""
+    said = [
+        (info.agent_simulated, "The agent is simulated."),
+        (info.judge and info.judge.simulated and not info.no_judges, "The judge is simulated."),
+        (info.no_judges, "Code checks only: no judge was run (--no-judges)."),
+        (info.tier, f'Only the cases of tier "{info.tier}" ran.'),
+    ]
+    return [sentence for applies, sentence in said if applies]
