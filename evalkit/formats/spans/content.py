@@ -1,0 +1,126 @@
+"""The messages, arguments and results that a span holds, freed from each dialect's wrapping."""
+
+from typing import Any
+
+from evalkit.formats.parts import Message, Outcome, plain_result, read_message, read_messages, read_parts
+from evalkit.formats.spans import dialects
+from evalkit.formats.spans.span import Event
+from evalkit.formats.values import Json, as_list, as_object, at, decoded, first, objects_in
+
+CHOICE = "gen_ai.choice"
+MESSAGE_EVENTS = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
+MAX_FLAT_DEPTH = 12
+
+
+def input_messages(attributes: Json, events: list[Event]) -> list[Message]:
+    listed = _listed(first(attributes, *dialects.INPUT_MESSAGES), "user")
+    messages = listed or _flattened(attributes, dialects.FLAT_INPUT_MESSAGES, "user")
+    return messages or [
+        message
+        for event in events
+        if event.name in MESSAGE_EVENTS
+        for message in _event_messages(event.attributes, MESSAGE_EVENTS[event.name])
+    ]
+
+
+def output_messages(attributes: Json, events: list[Event]) -> list[Message]:
+    listed = _listed(first(attributes, *dialects.OUTPUT_MESSAGES), "assistant")
+    messages = listed or _flattened(attributes, dialects.FLAT_OUTPUT_MESSAGES, "assistant")
+    for event in [] if messages else events:
+        if event.name == CHOICE:
+            reply = first(event.attributes, "message", "content")
+            messages += _event_messages(as_object(reply) or {"content": reply}, "assistant")
+    return messages
+
+
+def tool_arguments(attributes: Json, events: list[Event]) -> Any:
+    value = first(attributes, *dialects.TOOL_ARGUMENTS)
+    if value is None:
+        for message in _listed(first(attributes, *dialects.INPUT_MESSAGES), "tool"):
+            if message.requests:
+                return message.requests[0].arguments
+        value = next((event.attributes.get("content") for event in events if event.name in MESSAGE_EVENTS), None)
+    arguments = decoded(value)
+    fields = as_object(arguments)
+    if "input_str" in fields and fields.keys() & {"tags", "metadata", "kwargs"}:
+        return decoded(first(fields, "inputs", "input_str") or at(fields, "kwargs", "inputs"))
+    if isinstance(fields.get("args"), list) and isinstance(fields.get("kwargs"), dict):
+        return _python_arguments(fields["args"], fields["kwargs"], attributes)
+    return arguments
+
+
+def tool_outcome(attributes: Json, events: list[Event]) -> Outcome:
+    value = first(attributes, *dialects.TOOL_RESULT)
+    if value is None:
+        for message in _listed(first(attributes, *dialects.OUTPUT_MESSAGES), "tool"):
+            if message.outcomes:
+                return message.outcomes[0]
+        value = next((event.attributes.get("message") for event in events if event.name == CHOICE), None)
+    result = decoded(value)
+    if as_object(result).keys() == {"output", "kwargs"}:
+        value = result = result["output"]
+    if (wrapped := read_message(result)) and wrapped.outcomes:
+        return wrapped.outcomes[0]
+    text = plain_result(result)
+    return Outcome(None, None, text if isinstance(text, str) else value, at(result, "isError") is True or None)
+
+
+def _python_arguments(positional: list[Any], named: Json, attributes: Json) -> Any:
+    """A decorator records `args` and `kwargs`. The tool's schema, if it was recorded, names the positional ones."""
+    if not positional:
+        return named
+    schema = as_object(decoded(attributes.get("tool.parameters")))
+    names = list(as_object(schema.get("properties", schema)))
+    if len(positional) == 1 and isinstance(positional[0], dict) and len(names) != 1:
+        return positional[0] | named
+    if len(names) >= len(positional):
+        return dict(zip(names, positional, strict=False)) | named
+    return {"args": positional} | named
+
+
+def _listed(value: Any, role: str) -> list[Message]:
+    content = decoded(value)
+    if isinstance(content, str):
+        return [Message(role, [content])]
+    if isinstance(content, dict):
+        return read_messages(first(content, "contents", "messages") or [content.get("content")])
+    return read_messages(content)
+
+
+def _event_messages(fields: Json, role: str) -> list[Message]:
+    """Strands writes an event's content blocks, or whole messages, as JSON text."""
+    content = decoded(fields.get("content"))
+    if messages := read_messages(content) or read_messages([content]):
+        return messages
+    if objects_in(content) and read_parts(content):
+        fields = fields | {"content": content}
+    return read_messages([fields | {"role": role}])
+
+
+def _flattened(attributes: Json, prefixes: tuple[str, ...], role: str) -> list[Message]:
+    """Rebuild messages from keys such as `gen_ai.prompt.0.tool_calls.1.name`."""
+    tree: Json = {}
+    for key, value in attributes.items():
+        if key.startswith(prefixes):
+            *path, leaf = key.split(".", MAX_FLAT_DEPTH)[2:]
+            branch = tree
+            for name in path:
+                if name not in dialects.FLAT_FILLERS:
+                    branch = as_object(branch.setdefault(name, {}))
+            branch[leaf] = value
+    rebuilt = objects_in(_with_lists(tree))
+    return [message for fields in rebuilt for message in _event_messages(fields, str(fields.get("role") or role))]
+
+
+def _with_lists(tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    if indices := sorted((key for key in tree if key.isdecimal()), key=lambda key: (len(key), key)):
+        return [_with_lists(tree[index]) for index in indices]
+    return {key: _with_lists(value) for key, value in tree.items()}
+
+
+def listed_events(attributes: Json) -> list[Event]:
+    """Older pydantic-ai keeps a span's events in an attribute."""
+    events = as_list(decoded(first(attributes, "events", "all_messages_events")))
+    return [Event(str(event.get("event.name")), event) for event in objects_in(events)]

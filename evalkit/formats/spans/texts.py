@@ -1,0 +1,83 @@
+"""Finds a run's prompt and its answer among the many texts that its spans hold."""
+
+import re
+from typing import Any
+
+from evalkit.formats.messages import user_texts
+from evalkit.formats.parts import Message, read_messages
+from evalkit.formats.spans import dialects
+from evalkit.formats.spans.activity import Activity
+from evalkit.formats.values import as_text, decoded, written
+
+PROMPT_KEYS = ("messages", "new_message", "task", "prompt", "query", "question", "input", "inputs", "args", "kwargs")
+ANSWER_KEYS = ("messages", "final_output", "answer", "response", "output", "outputs", "result", "raw", "content")
+# Some instrumentations record a Python object's repr, or JSON that was cut short.
+NOT_PROSE = re.compile(r"""\s*(\w+\(\w+=|<\w+(\.\w+)* object|\[*\{["']|None$|null$)""")
+MAX_UNWRAPPING = 4
+
+
+def prompt_of(wrappers: list[Activity], models: list[Activity]) -> str | None:
+    """What the first turn was asked. A model sees it inside a template, so an agent span's version is better."""
+    seen = next((texts[-1] for model in models if (texts := user_texts(model.inputs))), None)
+    for wrapper in wrappers:
+        if models and wrapper.span.start_ns > models[0].span.start_ns:
+            break
+        value = decoded(wrapper.get(dialects.INPUT))
+        if text := _last_said(wrapper.inputs, "user") or _prose(value):
+            return text
+        text = _unwrapped(value, PROMPT_KEYS, "user")
+        if text and (seen is None or text in seen):
+            return text
+    return seen
+
+
+def answer_of(wrappers: list[Activity], last_model: Activity | None) -> str | None:
+    """What the last turn answered: an agent span's text, else the last model call's, else an agent span's data."""
+    ended = last_model.span.end_ns if last_model else 0
+    closing = [wrapper for wrapper in wrappers if wrapper.span.end_ns >= ended]
+    closing.sort(key=lambda wrapper: wrapper.span.end_ns, reverse=True)
+    values = [decoded(wrapper.get(dialects.OUTPUT)) for wrapper in closing]
+    for wrapper, value in zip(closing, values, strict=True):
+        if text := _prose(value) or _prose(_last_said(wrapper.outputs, "assistant")):
+            return text
+    if last_model and (text := _reply(last_model)) is not None:
+        return text
+    for wrapper, value in zip(closing, values, strict=True):
+        if text := _last_said(wrapper.outputs, "assistant"):
+            return text
+        if value and wrapper.kind == "agent" and "final_result" in wrapper.attributes:
+            return written(value)
+        if value:
+            return _unwrapped(value, ANSWER_KEYS, "assistant") or (None if last_model else written(value))
+    return None
+
+
+def _reply(model: Activity) -> str | None:
+    if model.outputs:
+        return None if model.requests else _last_said(model.outputs, "assistant")
+    value = model.get(dialects.OUTPUT)
+    # `output.value` on a model span may be the provider's whole response; the other names hold only the reply.
+    return _prose(value) if "output.value" in model.attributes else as_text(value)
+
+
+def _last_said(messages: list[Message], role: str) -> str | None:
+    if role == "user":
+        return next(reversed(user_texts(messages)), None)
+    return next((message.text for message in reversed(messages) if message.role == role), None)
+
+
+def _prose(value: Any) -> str | None:
+    return value if isinstance(value, str) and not NOT_PROSE.match(value) else None
+
+
+def _unwrapped(value: Any, keys: tuple[str, ...], role: str, depth: int = MAX_UNWRAPPING) -> str | None:
+    """The text inside a function's arguments or a graph's state."""
+    if isinstance(value, str) or depth == 0:
+        return _prose(value)
+    if messages := read_messages(value if isinstance(value, list) else [value]):
+        return _last_said(messages, role)
+    if isinstance(value, dict):
+        inner = [value[key] for key in keys if key in value] or (list(value.values()) if len(value) == 1 else [])
+    else:
+        inner = value[-1:] if isinstance(value, list) else []
+    return next((text for item in inner if (text := _unwrapped(item, keys, role, depth - 1))), None)

@@ -1,0 +1,115 @@
+"""The tool calls in a tree of activities, and which of them were issued together."""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable
+from typing import Any
+
+from evalkit.formats.call_log import CallLog
+from evalkit.formats.parts import Outcome, Request
+from evalkit.formats.spans import content, dialects
+from evalkit.formats.spans.activity import Activity
+from evalkit.formats.values import written
+from evalkit.records.trace import ToolCall
+
+
+def tool_calls(activities: list[Activity], models: list[Activity]) -> list[ToolCall] | None:
+    """From the tool spans. Where tools are not instrumented, from what the model calls asked for."""
+    tools = [activity for activity in activities if activity.kind == "tool" and not activity.repeats]
+    if tools:
+        return _from_tool_spans(tools, models)
+    if any(_stopped_for_tools(model) and not model.requests for model in models):
+        return None
+    in_framework = any(activity.kind == "agent" for activity in activities)
+    return _from_requests(models, never_run=dialects.NEVER_RUN if in_framework else ())
+
+
+class _Requests:
+    """The calls that models have asked for and no tool span has run yet."""
+
+    def __init__(self) -> None:
+        self._open: defaultdict[str | None, deque[tuple[Activity, Request]]] = defaultdict(deque)
+
+    def add(self, model: Activity) -> None:
+        for request in model.requests:
+            for key in (request.id, request.name):
+                waiting = self._open[key]
+                if waiting and waiting[-1][0] is not model:
+                    waiting.clear()
+                waiting.append((model, request))
+
+    def claim(self, tool: Activity) -> tuple[Activity, Request] | None:
+        waiting = self._open[tool.call_id or tool.tool_name] or self._open[tool.tool_name]
+        return waiting.popleft() if waiting else None
+
+
+def _from_tool_spans(tools: list[Activity], models: list[Activity]) -> list[ToolCall]:
+    log = CallLog()
+    requests = _Requests()
+    outcomes = _outcomes(models)
+    latest_model: dict[Activity | None, Activity] = {}
+    latest_sibling: dict[str, tuple[Activity, Hashable]] = {}
+    for activity in sorted(models + tools, key=lambda activity: activity.span.start_ns):
+        if activity.kind == "model":
+            requests.add(activity)
+            latest_model[activity.within_tool] = activity
+            continue
+        model, request = requests.claim(activity) or (None, None)
+        group: Hashable = model or _likely_issuer(activity, latest_model.get(activity.within_tool))
+        if group is None:
+            sibling, sibling_group = latest_sibling.get(activity.span.parent_id, (None, None))
+            group = sibling_group if sibling and activity.span.start_ns < sibling.span.end_ns else activity
+        latest_sibling[activity.span.parent_id] = (activity, group)
+        log.request(Request(None, activity.tool_name, _arguments(activity, request)), group)
+        log.answer(_outcome(activity, outcomes.get(activity.call_id or (request and request.id))))
+    return log.calls
+
+
+def _likely_issuer(tool: Activity, model: Activity | None) -> Activity | None:
+    """With no content captured, a call that came from a model came from the latest one."""
+    return model if model and not model.outputs and (tool.call_id or _stopped_for_tools(model)) else None
+
+
+def _stopped_for_tools(model: Activity) -> bool:
+    return "tool" in written(model.get(dialects.FINISH_REASON)).lower()
+
+
+def _records(tool: Activity) -> list[Activity]:
+    return [tool, *(child for child in tool.children if child.repeats)]
+
+
+def _arguments(tool: Activity, request: Request | None) -> Any:
+    """The span's own record, unless that is missing or only a bare value and the model's request is known."""
+    recorded = (content.tool_arguments(record.attributes, record.events) for record in _records(tool))
+    arguments = next((value for value in recorded if value is not None), None)
+    if request and request.arguments is not None and not isinstance(arguments, dict):
+        return request.arguments
+    return arguments
+
+
+def _outcome(tool: Activity, seen_by_model: Outcome | None) -> Outcome:
+    known = [content.tool_outcome(record.attributes, record.events) for record in _records(tool)]
+    known += [seen_by_model] if seen_by_model else []
+    outcome = next((outcome for outcome in known if outcome.result is not None), known[0])
+    failed = tool.get(dialects.TOOL_STATUS) == "error"
+    return Outcome(None, None, outcome.result, tool.error or outcome.error or failed or None)
+
+
+def _outcomes(models: list[Activity]) -> dict[Any, Outcome]:
+    """Tool results as later model calls were shown them, by call id."""
+    messages = (message for model in models for message in model.inputs)
+    return {outcome.id: outcome for message in messages for outcome in message.outcomes if outcome.id}
+
+
+def _from_requests(models: list[Activity], never_run: tuple[str, ...]) -> list[ToolCall]:
+    log = CallLog()
+    logged: set[str | None] = set()
+    for model in models:
+        shown = [outcome for message in model.inputs + model.outputs for outcome in message.outcomes]
+        for request in model.requests:
+            # With only log records, the spans around a model call look like model calls and repeat its requests.
+            if not request.name.startswith(never_run) and not (model.span.is_log and request.id in logged):
+                log.request(request, model)
+        logged.update(request.id for request in model.requests if request.id)
+        for outcome in shown:
+            log.answer(outcome)
+    return log.calls
