@@ -16,7 +16,7 @@ from evalkit.records.run import CanaryGroup, Finding
 from evalkit.records.score import Score
 from evalkit.records.trace import FrozenTrace, Trace
 from evalkit.stats.drift import FEWEST_FROZEN_CALLS, MOST_CALLS, DriftTest
-from evalkit.store.redaction import redacted
+from evalkit.store.redaction import current_redactor
 
 Scorer = Callable[[str, Case, Trace, int], Awaitable[Score]]
 
@@ -59,7 +59,8 @@ async def freeze(
     """The candidates with their judges' scores: one each, and as many more on a sample as the judge's noise needs."""
     by_id = {case.id: case for case in cases}
     # What is scored now must be what is read back from the file later.
-    traces = [replace(trace, case_fingerprint=by_id[trace.case_id].fingerprint) for trace in redacted(list(candidates))]
+    clean = map(current_redactor().record, candidates)
+    traces = [replace(trace, case_fingerprint=by_id[trace.case_id].fingerprint) for trace in clean]
     watched = [
         [_Watched(name, by_id[trace.case_id], trace, []) for name in by_id[trace.case_id].judge_names]
         for trace in traces

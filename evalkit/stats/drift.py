@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import NormalDist, fmean
 
-from evalkit.stats.noise import Repeats, pooled_variance
+from evalkit.stats.noise import TOLERANCE, Repeats, pooled_variance
 
 FALSE_ALARM_RATE = 0.006
 # In standard errors: how far a shift of twice the margin stays clear of each pass's threshold.
@@ -17,7 +17,6 @@ CLEARANCE = 2.3
 FEWEST_FROZEN_CALLS = 40
 FEWEST_SECOND_CALLS = 20
 MOST_CALLS = 240
-TOLERANCE = 1e-9
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,15 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from statistics import fmean
 
+from evalkit.stats.intervals import Z_95
+
 Repeats = Sequence[Sequence[float]]
 
-Z_95 = 1.959964
+TOLERANCE = 1e-9
+
+
+def reaches(value: float, line: float) -> bool:
+    return value >= line - TOLERANCE
 
 
 def variance(values: Sequence[float]) -> float | None:

@@ -10,6 +10,8 @@ from evalkit.scoring.judges.grade import CannotGrade
 from evalkit.store.files import read_text
 
 RUBRICS_FOLDER = "rubrics"
+BUILT_IN_RUBRICS = Path(__file__).parents[1] / RUBRICS_FOLDER
+BUILT_IN_JUDGES = tuple(sorted(path.stem for path in BUILT_IN_RUBRICS.glob("*.txt")))
 TOOL_JUDGES = ("ToolSelectionAccuracy", "ToolParameterAccuracy")
 
 # This text is part of every model judge's fingerprint: an edit makes every user record a new baseline.
@@ -34,7 +36,7 @@ REPLY_SCHEMA = {
 
 def rubric_files(folder: Path) -> dict[str, Path]:
     """Each judge's rubric: ours, unless the suite has a file of that name."""
-    folders = (Path(__file__).parents[1] / RUBRICS_FOLDER, folder / RUBRICS_FOLDER)
+    folders = (BUILT_IN_RUBRICS, folder / RUBRICS_FOLDER)
     return {path.stem: path for each in folders for pattern in ("*.md", "*.txt") for path in each.glob(pattern)}
 
 

@@ -1,0 +1,182 @@
+"""Measuring a judge's noise: the same traces, scored again and again with real calls."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from operator import attrgetter
+from pathlib import Path
+from statistics import fmean
+
+from msgspec.structs import replace
+
+from evalkit.calls import Budget, finish_all, run_sync
+from evalkit.pipeline.cost import cost_of
+from evalkit.pipeline.noise_traces import Subjects, subjects_for
+from evalkit.pipeline.progress import progress
+from evalkit.pipeline.study import NoiseStudy
+from evalkit.records.errors import InputError, SpendCapReached
+from evalkit.records.judge_settings import JudgeSettings
+from evalkit.records.noise import JudgeNoise, StudiedTrace, Study, trace_id
+from evalkit.records.run import Finding
+from evalkit.records.score import JudgeIdentity, Score
+from evalkit.records.suite import Suite
+from evalkit.scoring.judges import check_judge, identify, open_judge
+from evalkit.stats.noise_summary import agent_sd, scores_by_case, summarize
+from evalkit.store.files import locked, scratch_folder
+from evalkit.store.labels import suite_labels
+from evalkit.store.redaction import current_redactor, redacted
+from evalkit.store.studies import study_path, write_study
+from evalkit.store.suite import judge_names, read_suite
+from evalkit.store.user_code import forget_user_code
+
+NOTEBOOK = "judge_noise"
+DEFAULT_REPEATS = 10
+
+# By a trace's place among the subjects, then by judge.
+Scores = defaultdict[tuple[int, str], list[Score]]
+
+
+def measure_noise(
+    suite: Path | str,
+    *,
+    traces: Iterable[Path | str] = (),
+    repeats: int = DEFAULT_REPEATS,
+    out: Path | str | None = None,
+) -> NoiseStudy:
+    """Score `traces`, or else the frozen ones, or else fresh draws, and write noise.json.
+
+    A study that a fault, the spend cap or Ctrl-C cut short is saved too, with an error among its findings.
+    """
+    if type(repeats) is not int or repeats < 2:
+        raise InputError(f"repeats is {repeats!r}; give 2 or more, as one score has no spread")
+    forget_user_code()
+    loaded = read_suite(suite)
+    judge, names = _judge_of(loaded), judge_names(loaded.cases)
+    identity = identify(judge, names=names, folder=loaded.folder)
+    suite_labels(loaded)  # a bad file is better found before the calls are paid for
+    path = study_path(loaded.folder, out)
+    if out is None:
+        scratch_folder(loaded.folder)
+    with locked(path, wait_s=0):
+        started = datetime.now(UTC).isoformat(timespec="seconds")
+        subjects = subjects_for(loaded, traces)
+        scores: Scores = defaultdict(list)
+        findings = list(subjects.findings)
+        try:
+            run_sync(_score_all(loaded, judge, subjects, repeats, scores))
+        except (SpendCapReached, KeyboardInterrupt) as stop:
+            findings.append(Finding(level="error", message=str(stop) or "The study was interrupted."))
+        studied = _studied(subjects, scores)
+        every = [score for each in scores.values() for score in each]
+        study = Study(
+            started=started,
+            suite=str(loaded.folder),
+            source=subjects.source,
+            repeats=repeats,
+            judge=identity,
+            judges={name: _noise(name, loaded, identity, subjects, studied, repeats) for name in names},
+            findings=[*findings, *_findings(names, every, studied)],
+            cost=cost_of(subjects.paid_draws, every, agent_calls=subjects.agent_calls),
+            traces=studied,
+        )
+        result = NoiseStudy(redacted(study), path=path, suite=loaded)
+        _remove_old_report(path.parent)
+        write_study(path, replace(result.study, agreement=result.agreement))
+    return result
+
+
+def _judge_of(suite: Suite) -> JudgeSettings:
+    if not (names := judge_names(suite.cases)):
+        raise InputError(f'{suite.folder}: no case names a judge, so there is no noise to measure; add "judges" to one')
+    if suite.settings.judge is None:
+        raise InputError(f"{suite.folder}: no judge is set; add a [judge] table to evalkit.toml")
+    check_judge(suite.settings.judge, names=names, folder=suite.folder)
+    return suite.settings.judge
+
+
+async def _score_all(suite: Suite, source: JudgeSettings, subjects: Subjects, repeats: int, scores: Scores) -> None:
+    """A trace's repeats go back to back, so that a server's prompt cache can serve them."""
+    settings = suite.settings.run
+    budget = Budget(settings.max_usd, settings.max_calls)
+    budget.calls = subjects.agent_calls
+    budget.spend(math.fsum(draw.cost_usd or 0 for draw in subjects.paid_draws))
+    pairs = [(place, name) for place, (case, _) in enumerate(subjects.traces) for name in case.judge_names]
+    queue = ((place, name, repeat) for place, name in pairs for repeat in range(repeats))
+
+    async def work() -> None:
+        for place, name, repeat in queue:
+            score = await judge.score(name, *subjects.traces[place], repeat)
+            scores[place, name].append(score)
+            bar.update()
+
+    names, concurrency = {name for _, name in pairs}, min(settings.concurrency, len(pairs) * repeats)
+    async with open_judge(source, names=names, folder=suite.folder, concurrency=concurrency, budget=budget) as judge:
+        with progress(len(pairs) * repeats, "judging") as bar:
+            await finish_all(work() for _ in range(concurrency))
+
+
+def _studied(subjects: Subjects, scores: Scores) -> list[StudiedTrace]:
+    clean = current_redactor().record
+    studied = []
+    for place, (case, trace) in enumerate(subjects.traces):
+        by_judge = {name: sorted(scores[place, name], key=attrgetter("repeat")) for name in case.judge_names}
+        studied.append(
+            StudiedTrace(
+                id=trace_id(clean(case), trace),
+                prompt=case.prompt,
+                trace=trace,
+                scores={name: [each.value for each in own if each.value is not None] for name, own in by_judge.items()},
+                reasons={name: reasons for name, own in by_judge.items() if (reasons := _extreme_reasons(own))},
+            )
+        )
+    return studied
+
+
+def _extreme_reasons(scores: Sequence[Score]) -> list[str]:
+    explained = sorted((score.value, score.reason) for score in scores if score.value is not None and score.reason)
+    return [explained[0][1], explained[-1][1]] if explained else []
+
+
+def _noise(
+    name: str, suite: Suite, identity: JudgeIdentity, subjects: Subjects, studied: list[StudiedTrace], repeats: int
+) -> JudgeNoise:
+    rule, weights = suite.settings.policy.rule(name), {case.id: case.weight for case in suite.cases}
+    noise = summarize(name, studied, repeats=repeats, rule=rule, weights=weights, judges=len(identity.fingerprints))
+    if noise.sd is None:
+        return noise
+    # Frozen traces were picked for passing or failing, so their spread says nothing about the agent.
+    drawn = [] if subjects.source == "frozen" else scores_by_case(name, studied).values()
+    spread = agent_sd([list(map(fmean, draws)) for draws in drawn], judge_sd=noise.sd, repeats=repeats)
+    if spread is None:
+        spread = agent_sd(_baseline_scores(name, suite, identity), judge_sd=noise.sd, repeats=1)
+    return replace(noise, agent_sd=spread)
+
+
+def _baseline_scores(name: str, suite: Suite, identity: JudgeIdentity) -> list[list[float]]:
+    """Each case's draws, if this same judge scored them."""
+    baseline = suite.baseline
+    if not baseline or not baseline.judge or baseline.judge.fingerprints.get(name) != identity.fingerprints[name]:
+        return []
+    entries = [entry for case in suite.cases if (entry := baseline.cases.get(case.id))]
+    return [[score for score in entry.judges.get(name, []) if score is not None] for entry in entries]
+
+
+def _findings(names: list[str], scores: list[Score], studied: list[StudiedTrace]) -> Iterable[Finding]:
+    for name in names:
+        own = [score for score in scores if score.evaluator == name]
+        if failed := [score for score in own if score.value is None]:
+            yield Finding(
+                level="error",
+                message=f"{name} gave no score {len(failed)} of {len(own)} times: {failed[0].reason}",
+                remedy="Check the judge and run the study again.",
+                case_ids=list(dict.fromkeys(score.case_id for score in failed)),
+            )
+        if not any(name in each.scores for each in studied):
+            yield Finding(level="warning", message=f"No trace belongs to a case that names {name}.")
+
+
+def _remove_old_report(out: Path) -> None:
+    """It would show another study's figures. An executed notebook beside it tells that the report is a study's."""
+    if (out / f"{NOTEBOOK}.ipynb").exists() and not (out / "gate.ipynb").exists():
+        (out / "report.html").unlink(missing_ok=True)

@@ -1,0 +1,39 @@
+"""What judge_noise.ipynb opens: a saved study, a new one, or the recording that ships with evalkit."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from evalkit.pipeline.noise import measure_noise
+from evalkit.pipeline.notebook import check_parameters, find_suite, flag_parameter, is_headless, text_parameter
+from evalkit.pipeline.study import NoiseStudy
+from evalkit.records.errors import EvalkitError
+from evalkit.store.packaged import packaged
+from evalkit.store.studies import STUDY_FILE, read_study, study_path
+from evalkit.store.suite import read_suite
+
+RECORDING = "data/noise"
+
+
+def open_study(
+    suite: str | Path | None = None,
+    *,
+    traces: str | Sequence[str] = (),
+    repeats: int = 10,
+    out: str | Path | None = None,
+    measure: bool | str | None = None,
+) -> NoiseStudy:
+    """Calls cost money: unless `measure` decides, only a headless run that names its input makes them."""
+    check_parameters()
+    folder = find_suite(suite)
+    paths = [text_parameter("traces", each) for each in (traces if isinstance(traces, list | tuple) else [traces])]
+    out = None if out is None else text_parameter("out", out)
+    is_told_what = suite is not None or bool(paths)
+    if (is_headless() and is_told_what) if measure is None else flag_parameter("measure", measure):
+        study = measure_noise(folder, traces=paths, repeats=repeats, out=out)
+        if is_headless() and study.exit_code:
+            raise EvalkitError(repr(study))
+        return study
+    if (saved := study_path(folder, out)).exists():
+        return NoiseStudy(read_study(saved), saved, read_suite(folder))
+    recording = packaged(RECORDING) / STUDY_FILE
+    return NoiseStudy(read_study(recording), recording, None)
