@@ -8,6 +8,7 @@ from evalkit.records.run import Cost, Finding
 
 Status = Literal["pass", "blocked", "error", "inconclusive"]
 DrawOutcome = Literal["pass", "fail", "crash", "error"]
+RuleOutcome = Literal["held", "missed", "warned", "error", "not compared"]
 
 EXIT_CODES: dict[Status, int] = {"pass": 0, "blocked": 1, "error": 2, "inconclusive": 3}
 
@@ -37,27 +38,27 @@ class RuleResult(Record, frozen=True, kw_only=True, omit_defaults=False):
     """
 
     evaluator: str
-    outcome: Literal["held", "missed", "warned", "error", "not compared"]
-    mean: float | None
-    interval: tuple[float, float] | None
-    paired_mean: float | None
-    baseline_mean: float | None
-    paired_cases: int
-    floor: float | None
-    ceiling: float | None
-    delta: float | None
+    outcome: RuleOutcome
+    mean: float | None = None
+    interval: tuple[float, float] | None = None
+    paired_mean: float | None = None
+    baseline_mean: float | None = None
+    paired_cases: int = 0
+    floor: float | None = None
+    ceiling: float | None = None
+    delta: float | None = None
     margin: float
     on_miss: OnMiss
     planned: int
-    scored: int
-    errored: int
-    skipped: int
-    case_means: list[float]
-    baseline_case_means: list[float]
+    scored: int = 0
+    errored: int = 0
+    skipped: int = 0
+    case_means: list[float] = []
+    baseline_case_means: list[float] = []
 
 
 class Verdict(Record, frozen=True, kw_only=True, omit_defaults=False):
-    """`reasons` and `warnings` are the messages of `findings`. `score` and `baseline_score` are both pass^`k`."""
+    """`reasons` and `warnings` are `findings` as text, remedies included. Both scores are pass^`k`."""
 
     status: Status
     exit_code: int

@@ -1,0 +1,133 @@
+"""What to draw and what to score again, given the run so far."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from evalkit.policy.limits import standing
+from evalkit.policy.observed import Observed
+from evalkit.policy.rules import CAREFUL_DRAWS, RESCORES, Rules, named_judges
+from evalkit.policy.ruling import draws_for_a_mean, rule_on
+from evalkit.policy.sheet import Tally
+from evalkit.policy.terms import Terms
+from evalkit.records.baseline import Baseline
+from evalkit.records.case import Case
+from evalkit.records.policy import Policy
+from evalkit.records.run import Run
+from evalkit.stats.evidence import ROUNDS, Counts
+
+REDRAWS = 3  # the most extra draws that a case gets in place of crashes
+
+
+class Repeat(NamedTuple):
+    """One more score of a trace. The first score is repeat 0."""
+
+    case_id: str
+    draw: int
+    judge: str
+    repeat: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`draws` says how many more each case needs, and `round` what to stamp on them. Falsy when nothing is left."""
+
+    draws: dict[str, int] = field(default_factory=dict)
+    repeats: list[Repeat] = field(default_factory=list)
+    round: int | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.draws or self.repeats)
+
+
+@dataclass(frozen=True)
+class PlannedCalls:
+    """The least is for a run in which every draw passes. Neither figure counts retries or the canary."""
+
+    least_agent_calls: int
+    most_agent_calls: int
+    least_judge_calls: int
+    most_judge_calls: int
+
+
+def plan_next(run: Run, baseline: Baseline | None, policy: Policy) -> Plan:
+    """The next calls to make, once every draw in `run` has been scored.
+
+    It depends on nothing but the run so far, so a run that was interrupted picks up where it stopped.
+    """
+    if not run.cases:
+        return Plan()
+    terms = Terms.of_run(run, baseline, policy)
+    seen = Observed(run, terms.rules)
+    rescoring = _repeats(seen, seen.hard_misses, range(1, RESCORES + 1))
+    if run.info.live and (owed := draws_owed(terms, seen)).any():
+        return Plan(_by_case(terms, owed), rescoring, seen.last_round if terms.draws_adaptively else None)
+    if rescoring:
+        return Plan(repeats=rescoring)
+    totals = seen.totals()
+    if run.info.live and terms.draws_adaptively:
+        wanted = rule_on(terms, totals, seen.last_round).next_draws
+        if wanted.any():
+            return Plan(_by_case(terms, wanted), round=seen.last_round + 1)
+    return Plan(repeats=_repeats(seen, {name: seen.scored_rows(name) for name in near_misses(terms, totals)}, [1]))
+
+
+def draws_owed(terms: Terms, seen: Observed) -> Counts:
+    """The draws that the run's last round still lacks."""
+    made = seen.count(seen.rounds == seen.last_round)
+    if seen.last_round > 1:
+        before = seen.last_round - 1
+        return np.maximum(rule_on(terms, seen.totals(before), before).next_draws - made, 0)
+    first, crashes = terms.first_draws, seen.count(seen.sheet.crashed)
+    due = first + np.minimum(crashes, REDRAWS) * terms.rules.under_hard_rule
+    if crashes.any() and not seen.answered.any() and first.sum() < CAREFUL_DRAWS:
+        due = np.maximum(due, CAREFUL_DRAWS)  # one or two crashes do not show that the agent never answers
+    return np.maximum(due - made, 0)
+
+
+def near_misses(terms: Terms, totals: Tally) -> list[str]:
+    """The judges to ask once more, because their mean missed by no more than their margin."""
+    return [name for name in terms.blocking_means if standing(terms, name, totals.sums[name]).near_miss]
+
+
+def planned_calls(
+    cases: Sequence[Case], baseline: Baseline | None, policy: Policy, *, no_judges: bool = False
+) -> PlannedCalls:
+    """The calls that a live run will make."""
+    terms = Terms(Rules(cases, policy, named_judges(cases) if no_judges else ()), baseline)
+    rules, least = terms.rules, terms.first_draws
+    most = least + REDRAWS * rules.under_hard_rule
+    if least.sum() < CAREFUL_DRAWS:
+        most = np.maximum(most, CAREFUL_DRAWS)
+    scores_at_least, scores_at_most = np.zeros_like(least), np.zeros_like(least)
+    for name in rules.judges:
+        may_rerun = name in terms.blocking_means and policy.rule(name).on_miss == "rerun"
+        scores_at_least += rules.uses[name]
+        scores_at_most += rules.uses[name] * (1 + np.where(rules.is_hard(name), RESCORES, may_rerun))
+    for_ratchet = 0
+    if terms.draws_adaptively:
+        has_mean = np.any([np.zeros_like(least), *(rules.uses[name] for name in terms.blocking_means)], axis=0)
+        most = most + has_mean * sum(map(draws_for_a_mean, range(1, ROUNDS)))
+        for_ratchet = (ROUNDS - 1) * 10 * int(terms.has_entry.sum())
+    return PlannedCalls(
+        least_agent_calls=int(least.sum()),
+        most_agent_calls=int(most.sum()) + for_ratchet,
+        least_judge_calls=int(least @ scores_at_least),
+        most_judge_calls=int(most @ scores_at_most + for_ratchet * scores_at_most.max(initial=0)),
+    )
+
+
+def _by_case(terms: Terms, counts: Counts) -> dict[str, int]:
+    return {case_id: count for case_id, count in zip(terms.rules.ids, counts.tolist(), strict=True) if count}
+
+
+def _repeats(seen: Observed, rows_by_judge: dict[str, list[int]], numbers: Sequence[int]) -> list[Repeat]:
+    return [
+        Repeat(seen.draws[row].case_id, seen.draws[row].draw, judge, number)
+        for judge, rows in rows_by_judge.items()
+        for row in rows
+        for number in numbers
+        if number not in seen.repeats[judge].get(row, {})
+    ]

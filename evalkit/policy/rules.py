@@ -1,0 +1,118 @@
+"""A policy applied to a list of cases: which evaluators count for each case, and which of them are hard."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from evalkit.records.baseline import Baseline
+from evalkit.records.case import Case
+from evalkit.records.policy import COST, LATENCY, Policy
+from evalkit.records.run import Run
+from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS, JudgeIdentity
+from evalkit.stats.evidence import Flags, Floats
+
+TOLERANCE = 1e-9
+USAGE = (COST, LATENCY)
+CAREFUL_DRAWS = 3  # under the strict ratchet, under a hard rule, and with no baseline entry
+RESCORES = 5
+
+
+def shortfall(evaluator: str, value: Floats | float, line: Floats | float) -> Floats:
+    """How far a value is on the wrong side of a line. Lower is better for cost and latency, higher for the rest."""
+    gap: Floats = np.subtract(value, line) if evaluator in USAGE else np.subtract(line, value)
+    return gap
+
+
+def misses(evaluator: str, value: Floats | float, line: Floats | float) -> Flags:
+    """False where either is NaN: no value misses nothing, and no line cannot be missed."""
+    return shortfall(evaluator, value, line) > TOLERANCE
+
+
+class Rules:
+    """Arrays have one item a case. Judges in `left_out` are treated as if no case named them."""
+
+    def __init__(self, cases: Sequence[Case], policy: Policy, left_out: Collection[str] = ()) -> None:
+        self.cases, self.policy = cases, policy
+        self.ids = [case.id for case in cases]
+        self.weights = np.array([case.weight for case in cases])
+        self.uses = _users(cases, left_out)
+        self.judges = [name for name in self.uses if name not in (CHECKS, FORBIDDEN_TOOLS, *USAGE)]
+        self.pass_lines = {CHECKS: 1.0, FORBIDDEN_TOOLS: 1.0} | {
+            name: policy.rule(name).pass_at for name in self.judges if not self.warns_only(name)
+        }
+        self._critical = np.array([case.critical for case in cases], dtype=bool)
+        self.hard_lines = {name: line for name in self.uses if not np.isnan(line := self._hard_line(name)).all()}
+        self.under_hard_rule: Flags = np.any([np.zeros(len(cases)), *map(self.is_hard, self.hard_lines)], axis=0)
+        self.wholly_hard: Flags = np.all([self._guards(name) for name in self.pass_lines], axis=0)
+
+    def warns_only(self, evaluator: str) -> bool:
+        return self.policy.rule(evaluator).on_miss == "warn"
+
+    def is_hard(self, evaluator: str) -> Flags:
+        """The cases on which one miss of the evaluator blocks."""
+        return ~np.isnan(self.hard_lines.get(evaluator, np.full(len(self.cases), np.nan)))
+
+    def bound(self, evaluator: str) -> float | None:
+        """The floor or ceiling of the evaluator's mean. A hard rule has none: its line is for each trace."""
+        return None if self.policy.is_hard(evaluator) else self._stated_bound(evaluator)
+
+    def can_block_on_mean(self, evaluator: str) -> bool:
+        has_line = self.bound(evaluator) is not None or self.policy.rule(evaluator).delta is not None
+        return has_line and not self.warns_only(evaluator) and bool(self.uses[evaluator].any())
+
+    def _stated_bound(self, evaluator: str) -> float | None:
+        rule = self.policy.rule(evaluator)
+        return rule.ceiling if evaluator in USAGE else rule.floor
+
+    def _hard_line(self, evaluator: str) -> Floats:
+        """The line that each trace of a case must keep to; NaN where there is none."""
+        lines = np.full(len(self.cases), np.nan)
+        usual = self.pass_lines.get(evaluator, np.nan)
+        if self.policy.is_hard(evaluator):
+            stated = self._stated_bound(evaluator)
+            lines[:] = usual if stated is None else stated
+        always_hard = self._critical | (evaluator == FORBIDDEN_TOOLS)
+        if evaluator == CHECKS and self.policy.is_hard("Refusal"):
+            always_hard |= np.array(["Refusal" in case.judges for case in self.cases], dtype=bool)
+        lines[always_hard] = np.fmax(lines[always_hard], usual)
+        return np.where(self.uses[evaluator], lines, np.nan)
+
+    def _guards(self, evaluator: str) -> Flags:
+        """The cases that cannot fail on this evaluator without breaking a hard rule."""
+        covered = self.hard_lines.get(evaluator, np.nan) >= self.pass_lines[evaluator]
+        return ~self.uses[evaluator] | covered
+
+
+def _users(cases: Sequence[Case], left_out: Collection[str]) -> dict[str, Flags]:
+    judged: dict[str, list[int]] = {}
+    for index, case in enumerate(cases):
+        for name in case.judge_names:
+            judged.setdefault(name, []).append(index)
+    everyone = np.ones(len(cases), dtype=bool)
+    uses = {CHECKS: everyone, FORBIDDEN_TOOLS: np.array([bool(case.forbidden_tools) for case in cases], dtype=bool)}
+    for name in sorted(judged.keys() - left_out):
+        uses[name] = np.bincount(judged[name], minlength=len(cases)) > 0
+    return uses | dict.fromkeys(USAGE, everyone)
+
+
+def named_judges(cases: Sequence[Case]) -> set[str]:
+    return {name for case in cases for name in case.judge_names}
+
+
+def changed_judges(now: JudgeIdentity | None, before: JudgeIdentity | None) -> set[str]:
+    if now is None or before is None:
+        return set()
+    return {name for name, mark in now.fingerprints.items() if before.fingerprints.get(name, mark) != mark}
+
+
+def untrusted_judges(run: Run, baseline: Baseline | None) -> set[str]:
+    """The run's judges that drifted or changed, so that their scores cannot be compared with the baseline's."""
+    if run.info.no_judges:
+        return set()
+    drifted = {group.judge for group in run.canary if group.drifted}
+    changed = changed_judges(run.info.judge, baseline.judge if baseline else None)
+    return (drifted | changed) & named_judges(run.cases)
+
+
+def rules_of_run(run: Run, baseline: Baseline | None, policy: Policy) -> Rules:
+    return Rules(run.cases, policy, named_judges(run.cases) if run.info.no_judges else untrusted_judges(run, baseline))

@@ -1,0 +1,47 @@
+"""The pieces that messages are made of. They stay short however many cases fail and whatever an agent wrote."""
+
+import shlex
+from collections.abc import Sequence
+
+from evalkit.records.policy import COST, LATENCY
+from evalkit.records.run import Run
+
+NAMED = 8
+_QUOTE_CHARACTERS = 300
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str]) -> str:
+    """ "a, b and c", with a count in place of all but the first few."""
+    shown = list(names) if len(names) <= NAMED else [*names[: NAMED - 1], f"{len(names) - NAMED + 1:,} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def quoted(text: str) -> str:
+    """Someone else's text as the end of one of our sentences."""
+    line = " ".join(text.split())
+    if len(line) > _QUOTE_CHARACTERS:
+        return line[:_QUOTE_CHARACTERS] + "…"
+    return line if line.endswith((".", "!", "?", "…")) else line + "."
+
+
+def command(run: Run, verb: str, options: str = "") -> str:
+    suite = shlex.quote(run.info.suite) if run.info.suite else "SUITE"
+    return "`" + f"evalkit {verb} {suite} {options}".strip() + "`"
+
+
+def figure(evaluator: str, value: float, unlike: float | None = None) -> str:
+    """A score, cost or latency, with digits enough to tell it from the one it is compared with."""
+
+    def shown(number: float, digits: int) -> str:
+        if evaluator in (COST, LATENCY):
+            rounded = float(f"{number:.{digits + 1}g}")
+            amount = f"{rounded:,.12f}".rstrip("0").rstrip(".")
+            return f"${amount}" if evaluator == COST else f"{amount} s"
+        return f"{number:.{digits}f}"
+
+    telling = (digits for digits in range(2, 10) if unlike is None or shown(value, digits) != shown(unlike, digits))
+    return shown(value, next(telling, 2))
