@@ -1,42 +1,126 @@
-"""The gate by way of its notebook. Whatever happens in the kernel, the verdict and the report agree."""
+"""The gate by way of its notebook. Whatever happens in the kernel, the verdict, the exit code and the report agree."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import nbformat
+from msgspec.structs import replace
 from nbformat import NotebookNode
 
-from evalkit.headless.execution import Failure, execute, prepare, refuse_overwriting
+from evalkit.headless.execution import Failure, execute, prepare
 from evalkit.headless.export import REPORT, outputs_cell, write_notebook, write_report
 from evalkit.headless.kernel import Kernel
-from evalkit.pipeline.gate import could_not_run, default_out
+from evalkit.pipeline.faults import findings_for
+from evalkit.pipeline.gate import could_not_run, default_out, error_result
+from evalkit.pipeline.gate_notebook import GateFailed
 from evalkit.pipeline.notebook import notebook_path
-from evalkit.pipeline.result import GateResult, open_result
+from evalkit.pipeline.result import GateResult, open_result, write_verdict
 from evalkit.records.errors import EvalkitError
-from evalkit.views.overview import overview_html
+from evalkit.records.run import Finding
+from evalkit.records.verdict import EXIT_CODES, Status
+from evalkit.store.files import locked
+from evalkit.store.packaged import packaged
+from evalkit.store.run_folder import RunFolder
+from evalkit.store.suite import suite_folder
+from evalkit.views.report import overview, shows_verdict, whole_report
 
 NOTEBOOK = "gate.ipynb"
 
 
 def run_gate(kernel: Kernel, suite: Path, options: Mapping[str, Any]) -> GateResult:
-    out = Path(options.get("out") or default_out(suite))
-    path = notebook_path("gate", suite)
-    refuse_overwriting(path, out)
-    for name in ("verdict.json", NOTEBOOK, REPORT):
-        (out / name).unlink(missing_ok=True)
-    notebook: NotebookNode = nbformat.v4.new_notebook()
+    folder = RunFolder(options.get("out") or options.get("saved") or default_out(suite))
+    with ExitStack() as stack:
+        try:
+            if not folder.path.is_file():
+                stack.enter_context(locked(folder.path / REPORT, wait_s=0))
+            with folder.claimed():
+                pass  # Claiming removes any earlier verdict, so one that is there afterwards is this run's.
+        except (EvalkitError, OSError) as error:
+            return error_result(findings_for(error), suite=str(suite), out=None)
+        notebook, failure = _execute(kernel, suite, {**options, "suite": suite, "out": folder.path})
+        result, failure = _settle(folder, suite, failure)
+        if result.out is None:
+            return result
+        try:
+            _publish(notebook, result, folder, is_whole=failure is None)
+        except OSError as error:
+            return _with_error(result, folder, f"The report could not be written: {error}.")
+        return result
+
+
+def _execute(kernel: Kernel, suite: Path, parameters: Mapping[str, Any]) -> tuple[NotebookNode, Failure | None]:
+    base = None if parameters.get("accept_suite_change") else parameters.get("base")
     try:
-        notebook = prepare(path, {**options, "suite": suite, "out": out})
-        failure = execute(kernel, notebook, NOTEBOOK)
+        with _trusted_folder(suite, base) as folder:
+            notebook = prepare(notebook_path("gate", folder), parameters)
     except EvalkitError as error:
-        failure = Failure(type(error).__name__, str(error))
-    if (out / "verdict.json").exists() and (failure is None or failure.exception == "GateFailed"):
-        result = open_result(out)
-        write_notebook(notebook, out / NOTEBOOK)
-    else:
-        result = could_not_run(failure.message if failure else f"{NOTEBOOK} wrote no verdict", suite=suite, out=out)
-        write_notebook(notebook, out / NOTEBOOK)
-        notebook.cells = [outputs_cell([{"text/html": overview_html(result)}])]
-    write_report(notebook, out, title=result.status.capitalize())
+        return nbformat.v4.new_notebook(), Failure(type(error).__name__, str(error))
+    return notebook, execute(kernel, notebook, NOTEBOOK)
+
+
+@contextmanager
+def _trusted_folder(suite: Path, base: str | None) -> Iterator[Path]:
+    """Where to look for the notebook. A change must not be judged by one that it has edited."""
+    if base is None:
+        yield suite
+        return
+    from evalkit.pipeline.base import suite_at_base
+
+    with ExitStack() as stack:
+        folder = packaged("notebooks")
+        with suppress(EvalkitError):  # the gate meets the same fault, and reports it
+            folder = stack.enter_context(suite_at_base(suite_folder(suite), base, accept_change=False))[0].folder
+        yield folder
+
+
+def _settle(folder: RunFolder, suite: Path, failure: Failure | None) -> tuple[GateResult, Failure | None]:
+    """The result that stands, and the failure unless it is only the last cell reporting that result."""
+    try:
+        if not folder.verdict.exists():
+            raise EvalkitError(
+                f"{NOTEBOOK} ended without writing a verdict; delete the suite's copy to use evalkit's own"
+            )
+        result = open_result(folder.path)
+    except EvalkitError as error:
+        failure = failure or Failure(type(error).__name__, str(error))
+        return could_not_run(failure.message, suite=suite, out=folder.path), failure
+    if failure is None or (failure.exception == GateFailed.__name__ and result.status != "pass"):
+        return result, None
+    if failure.exception == KeyboardInterrupt.__name__ and result.status == "error":
+        return result, failure
+    return _with_error(result, folder, failure.message), failure
+
+
+def _with_error(result: GateResult, folder: RunFolder, message: str) -> GateResult:
+    """Add an error to a verdict that is already written. A block still stands, and so does the saved run."""
+    verdict = result.verdict
+    status: Status = "blocked" if verdict.status == "blocked" else "error"
+    remedy = f"The run itself is saved: `evalkit gate --from` on {folder.path} decides it again with no calls."
+    verdict = replace(
+        verdict,
+        status=status,
+        exit_code=EXIT_CODES[status],
+        reasons=[*verdict.reasons, message],
+        findings=[*verdict.findings, Finding(level="error", message=message, remedy=remedy if verdict.cases else "")],
+    )
+    result = dataclasses.replace(result, verdict=verdict)
+    folder.verdict.unlink(missing_ok=True)
+    with suppress(OSError):  # on a full disk, the exit code and the terminal still tell
+        write_verdict(folder, result)
     return result
+
+
+def _publish(notebook: NotebookNode, result: GateResult, folder: RunFolder, *, is_whole: bool) -> None:
+    """The notebook's outputs are the report only if it ran to its end, and they show the verdict."""
+    executed = notebook.cells
+    if not is_whole:
+        notebook.cells = [outputs_cell(overview(result).outputs), *executed]
+    write_notebook(notebook, folder.path / NOTEBOOK)
+    if not is_whole:
+        notebook.cells = [outputs_cell(whole_report(result).outputs)]
+    elif not any(shows_verdict(output.get("data", {})) for cell in executed for output in cell.get("outputs", [])):
+        notebook.cells = [outputs_cell(whole_report(result).outputs), *executed]
+    write_report(notebook, folder.path, title=result.status.capitalize())

@@ -59,6 +59,9 @@ class Kernel:
         self.manager.start_kernel()
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        # A second interrupt abandons the teardown. That is the user's to ask for, not a CI runner's later SIGTERM.
+        if self.interrupted and number != signal.SIGINT:
+            return
         self.interrupted = True
         # Only the kernel, not its process group: it stops the agent's processes itself, in order.
         pid = getattr(self.manager.provisioner, "pid", None)

@@ -7,8 +7,9 @@ from typing import Any
 
 from evalkit.records.errors import InputError
 from evalkit.store.packaged import packaged
+from evalkit.store.settings import SETTINGS_FILE
 from evalkit.store.strict import did_you_mean, raise_problems
-from evalkit.store.suite import SETTINGS_FILE, suite_folder
+from evalkit.store.suite import suite_folder
 
 EXAMPLE_SUITE = "data/support"
 

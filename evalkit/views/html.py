@@ -51,5 +51,6 @@ def _environment() -> "Environment":
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(amount=text.amount, counted=text.counted, shorten=text.shorten, listed=text.listed)
+    for function in (text.amount, text.counted, text.listed, text.moment, text.shorten):
+        environment.filters[function.__name__] = function
     return environment

@@ -15,6 +15,7 @@ HEADLINES: dict[Status, str] = {
 }
 
 _LEVELS = ("blocked", "error", "inconclusive", "warning", "note")
+_UTC_TIME = re.compile(r"^([\d-]+)T(\d\d:\d\d)[\d:.]*(?:Z|\+00:00)$")
 _LINE_BREAKS = re.compile(r"[\t\n\r\u2028\u2029]+")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _CI_COMMANDS = re.compile(r"(?<!\w):(?=:)|##(?=\w*\[)")
@@ -53,6 +54,11 @@ def amount(value: float | None, evaluator: str = "") -> str:
     if evaluator == LATENCY:
         return f"{value:,.2f} s"
     return f"{value:.3f}"
+
+
+def moment(timestamp: str) -> str:
+    """An ISO time in UTC to the minute. Anything else, such as a bare date, stays as it is."""
+    return _UTC_TIME.sub(r"\1 \2 UTC", timestamp)
 
 
 def score_line(verdict: Verdict) -> str:
