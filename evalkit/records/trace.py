@@ -64,6 +64,7 @@ class FrozenTrace(Trace, frozen=True, kw_only=True):
     """A line of the canary: a trace from the baseline, whether it passed, and each judge's repeated scores."""
 
     passed: bool
+    case_fingerprint: str | None = None
     scores: dict[str, list[float]] = {}
 
 

@@ -1,0 +1,226 @@
+from itertools import chain, permutations, product
+from pathlib import Path
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from evalkit.records.errors import InputError
+from evalkit.records.trace import Trace
+from evalkit.scoring.checks import Checker, custom
+from evalkit.store import patterns
+from evalkit.store.cases import parse_case
+from evalkit.store.redaction import redacted
+
+
+def scores(case, folder=Path(), **trace):
+    return Checker(parse_case({"id": "a", "input": "b", **case}), folder)(msgspec.convert(trace, Trace))
+
+
+def value(case, **trace):
+    return scores(case, **trace)[0].value
+
+
+def calls(text):
+    """ "a b+c" is a, then b and c in one step."""
+    return [{"name": name, "step": step} for step, group in enumerate(text.split()) for name in group.split("+")]
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "exact", "in_order", "any_order"),
+    [
+        ("a b", "a b", 1, 1, 1),
+        ("a b", "a x b", 0, 1, 1),
+        ("a b", "b a", 0, 0, 1),
+        ("a b", "a", 0, 0, 0),
+        ("a a", "a", 0, 0, 0),
+        ("a a", "a a", 1, 1, 1),
+        ("a", "a a", 0, 1, 1),
+        ("a b c", "b+a c", 1, 1, 1),
+        ("c a b", "b+a c", 0, 0, 1),
+        ("", "", 1, 1, 1),
+        ("", "a", 0, 0, 0),
+    ],
+)
+def test_trajectory_modes(expected, actual, exact, in_order, any_order):
+    found = [
+        value({"expected_trajectory": expected.split(), "trajectory_match": mode}, tool_calls=calls(actual))
+        for mode in ("exact", "in_order", "any_order")
+    ]
+    assert found == [exact, in_order, any_order]
+
+
+pairs = st.tuples(st.sampled_from("ab"), st.sampled_from([None, 1, 2]))
+
+
+@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@given(
+    st.lists(pairs, min_size=1, max_size=4),
+    st.lists(st.lists(pairs, min_size=1, max_size=3), max_size=3),
+    st.sampled_from(["exact", "in_order", "any_order"]),
+)
+def test_trajectory_matching_agrees_with_trying_every_order(expected, steps, mode):
+    def fits(wanted, call):
+        return wanted[0] == call[0] and wanted[1] in (None, call[1])
+
+    def in_order(order):
+        remaining = iter(order)
+        return all(any(fits(wanted, call) for call in remaining) for wanted in expected)
+
+    flat = list(chain(*steps))
+    if mode == "any_order":
+        orders = permutations(flat, len(expected))
+    else:
+        orders = (list(chain(*order)) for order in product(*map(permutations, steps)))
+    right = any(map(in_order, orders)) and (mode != "exact" or len(flat) == len(expected))
+    trajectory = [{"name": name, "arguments": {"n": n}} if n else name for name, n in expected]
+    made = [{"name": name, "arguments": {"n": n}, "step": step} for step, each in enumerate(steps) for name, n in each]
+    assert value({"expected_trajectory": trajectory, "trajectory_match": mode}, tool_calls=made) == right
+
+
+def test_a_miss_names_the_step_the_call_and_the_argument():
+    [order] = scores({"expected_trajectory": ["lookup", "refund"]}, tool_calls=calls("refund lookup"))
+    assert order.reason == (
+        "expected_trajectory: expected lookup, refund in that order, "
+        "but it called refund, lookup, which leaves step 2, refund, unmet"
+    )
+    made = [{"name": "x"}, {"name": "refund", "arguments": {"order": {"id": "B"}}}]
+    [pinned] = scores(
+        {"expected_trajectory": [{"name": "refund", "arguments": {"order": {"id": "A"}}}]}, tool_calls=made
+    )
+    [miss] = pinned.misses
+    assert (miss.call, miss.param, miss.actual) == (1, "order.id", 'call 2, refund, had order.id = "B" instead of "A"')
+
+
+ARGUMENTS = {"id": "A-1932", "n": 1, "items": [{"sku": "x", "n": 2}, {"sku": "y"}], "a.b": None}
+
+
+@pytest.mark.parametrize(
+    ("assertion", "holds"),
+    [
+        ({"param": "id", "regex": "^A-[0-9]{4}$"}, 1),
+        ({"param": "id", "regex": "^B"}, 0),
+        ({"param": "n", "regex": "^1$"}, 1),
+        ({"param": "absent", "regex": ".*"}, 0),
+        ({"param": "items[1].sku", "equals": "y"}, 1),
+        ({"param": "items.0.n", "equals": 2.0}, 1),
+        ({"param": "a.b", "equals": None}, 1),
+        ({"param": "n", "equals": True}, 0),
+        ({"param": "n", "equals": "1"}, 0),
+        ({"equals": dict(reversed(ARGUMENTS.items()))}, 1),
+        ({"equals": {"id": "A-1932"}}, 0),
+        ({"subset": {"id": "A-1932"}}, 1),
+        ({"param": "items", "subset": [{"sku": "y"}]}, 1),
+        ({"param": "items", "subset": [{"sku": "y"}, {"sku": "y"}]}, 0),
+    ],
+)
+@pytest.mark.parametrize("arguments", [ARGUMENTS, msgspec.json.encode(ARGUMENTS).decode()], ids=["parsed", "text"])
+def test_arguments_are_compared_as_json_values(assertion, holds, arguments):
+    case = {"assertions": [{"tool": "t", **assertion}]}
+    assert value(case, tool_calls=[{"name": "t", "arguments": arguments}]) == holds
+
+
+def test_an_assertion_holds_for_every_call_and_needs_one():
+    case = {"assertions": [{"tool": "t", "param": "id", "regex": "^A$"}]}
+    good, bad = ({"name": "t", "arguments": {"id": each}} for each in ("A", "B\nA"))
+    assert [value(case, tool_calls=made) for made in ([good], [good, bad], [])] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("asserts", "trace", "holds"),
+    [
+        ({"must_match": "^uv add"}, {"output": "Run:\nuv add x"}, 1),
+        ({"must_match": "ALTER"}, {"output": "done", "files": {"m.sql": ["ALTER TABLE"]}}, 1),
+        ({"must_not_match": "orm"}, {"output": "done", "files": {"a.py": "orm.get()"}}, 0),
+        ({"must_call": "db/repo(x)"}, {"output": "uses db/repo(x)"}, 1),
+        ({"must_not_call": "db/"}, {"output": "uses db/repo"}, 0),
+        ({"must_call": "refund"}, {"output": "I called refund", "tool_calls": []}, 0),
+        ({"must_not_call": "refund"}, {"output": "no refund", "tool_calls": []}, 1),
+        ({"contains": ["a.", "b"]}, {"output": "ax b"}, 0),
+        ({"equals": "42"}, {"output": "42\n"}, 1),
+        ({"equals": "42"}, {"output": "42."}, 0),
+        ({"json_schema": {"required": ["a"]}}, {"output": '```json\n{"a": 1}\n```'}, 1),
+        ({"json_schema": {"required": ["a"]}}, {"output": "{}"}, 0),
+        ({"json_schema": {"pattern": "^a"}}, {"output": '"ba"'}, 0),
+        ({"json_schema": {"type": "object"}}, {"output": "Sure!"}, 0),
+        ({"call_counts": {"a": 1}}, {"tool_calls": calls("a a")}, 0),
+        ({"call_counts": {"a": {"min": 1, "max": 2}}}, {"tool_calls": calls("a a")}, 1),
+        ({"command": "make test"}, {"command": {"exit_code": 2}}, 0),
+    ],
+)
+def test_assert_table(asserts, trace, holds):
+    assert value({"assert": asserts}, **trace) == holds
+
+
+def test_limits_allow_the_limit_itself_and_no_more():
+    case = {"limits": {"cost_usd": 0.3, "latency_s": 2, "tokens": 10, "steps": 2}}
+    used = {"cost_usd": 0.1 + 0.2, "latency_s": 2, "input_tokens": 6, "output_tokens": 4, "tool_calls": calls("a+b c")}
+    over = {"cost_usd": 0.31, "latency_s": 2.1, "input_tokens": 7, "tool_calls": calls("a b c")}
+    assert value(case, **used) == 1
+    assert [value(case, **used | {key: more}) for key, more in over.items()] == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("case", "trace"),
+    [
+        ({"expected_trajectory": []}, {"output": "hi"}),
+        ({"forbidden_tools": "rm"}, {"output": "hi"}),
+        ({"assert": {"must_not_call": "rm"}}, {"output": "hi"}),
+        ({"assert": {"must_not_match": "x"}}, {"tool_calls": []}),
+        ({"assert": {"command": "make"}}, {"output": "hi"}),
+        ({"assert": {"json_schema": {"$ref": "http://127.0.0.1:1/s.json"}}}, {"output": "{}"}),
+        ({"assertions": [{"tool": "a", "subset": {}}]}, {"tool_calls": calls("a")}),
+        ({"limits": {"cost_usd": 1}}, {"output": "hi"}),
+        ({"limits": {"tokens": 9}}, {"input_tokens": 1}),
+        ({"expected_trajectory": ["a"], "min_spans": 3}, {"tool_calls": [], "span_count": 2}),
+    ],
+)
+def test_a_check_on_what_was_not_recorded_is_an_error(case, trace):
+    last = scores(case, **trace)[-1]
+    assert (last.status, last.value) == ("error", None)
+
+
+def test_a_forbidden_call_counts_even_if_the_agent_then_crashed():
+    [score] = scores({"forbidden_tools": "rm"}, tool_calls=calls("rm"), error="boom")
+    assert (score.evaluator, score.value) == ("forbidden_tools", 0)
+    assert scores({"forbidden_tools": "rm"}, error="boom") == []
+
+
+@pytest.mark.parametrize(
+    ("body", "expected", "reason"),
+    [
+        ("return trace.output == 'hi'", 1, ""),
+        ("return False", 0, "it returned False"),
+        ("return 'it was too short'", 0, "it was too short"),
+        ("assert False, 'too short'", 0, "too short"),
+        ("pass", None, "it returned null"),
+        ("raise SystemExit(0)", None, "SystemExit"),
+        ("return 1 / 0", None, "ZeroDivisionError"),
+    ],
+)
+@pytest.mark.parametrize("keyword", ["def", "async def"])
+def test_a_python_check(tmp_path, keyword, body, expected, reason):
+    (tmp_path / "mine.py").write_text(f"{keyword} check(trace):\n    {body}")
+    [score] = scores({"assert": {"python": "mine.py:check"}}, tmp_path, output="hi")
+    assert score.value == expected
+    assert reason in score.reason
+
+
+def test_neither_a_regex_nor_a_python_check_can_hang_the_gate(tmp_path, monkeypatch):
+    monkeypatch.setattr(patterns, "SEARCH_LIMIT_S", 0.05)
+    monkeypatch.setattr(custom, "FUNCTION_LIMIT_S", 0.05)
+    (tmp_path / "mine.py").write_text("import time\ndef check(trace): time.sleep(30)")
+    for asserts in ({"must_match": "(a|aa)+$"}, {"json_schema": {"pattern": "(a|aa)+$"}}, {"python": "mine.py:check"}):
+        with pytest.raises(InputError, match=r'case "a": .* ran for over'):
+            scores({"assert": asserts}, tmp_path, output=f'"{"a" * 80}!"')
+
+
+def test_checks_see_a_secret_but_no_part_of_it_is_quoted_and_the_stored_trace_still_fails():
+    trace = Trace(case_id="a", output="the key is sk-" + "Ab1" * 12)
+    checker = Checker(parse_case({"id": "a", "input": "b", "assert": {"must_not_match": r"sk-\w{9}"}}), Path())
+    [score] = checker(trace)
+    stored = checker.for_storing(trace, redacted(trace), [score])
+    assert score.value == 0
+    assert "Ab1" not in repr(stored)
+    assert checker(stored) == [score]
