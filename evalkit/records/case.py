@@ -1,5 +1,6 @@
 """A case: one prompt and what a right answer to it looks like."""
 
+from importlib import import_module
 from typing import Any, Literal
 
 from msgspec import UNSET, field
@@ -90,3 +91,7 @@ class Case(Record, frozen=True, kw_only=True):
     def fingerprint(self) -> str:
         """Changes when the meaning of a pass does, which voids the case's baseline entry."""
         return fingerprint(replace(self, min_spans=None, critical=False, tags=[], weight=1.0, tier="pr"))
+
+    def _repr_html_(self) -> str:
+        # By name, so that records depend on views only when a notebook shows one.
+        return str(import_module("evalkit.views.cases").case_html(self))

@@ -52,7 +52,10 @@ class Settings(Record, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, kw_only=True)
 class Suite:
-    """`folder` holds rubrics, judge and check code. It differs from `agent_folder` only when it is a base commit's."""
+    """`folder` holds rubrics, judge and check code. It differs from `agent_folder` only when it is a base commit's.
+
+    `added` are then the cases that only the change has, whose check code is in `agent_folder`.
+    """
 
     folder: Path
     agent_folder: Path
@@ -60,6 +63,7 @@ class Suite:
     cases: list[Case]
     baseline: Baseline | None = None
     frozen: Iterable[FrozenTrace] = ()
+    added: frozenset[str] = frozenset()
     case_places: dict[str, str] = field(default_factory=dict)
 
     def place(self, case: Case) -> str:

@@ -8,7 +8,7 @@ import msgspec
 from evalkit.records.baseline import Baseline
 from evalkit.records.errors import InputError
 from evalkit.records.trace import FrozenTrace
-from evalkit.store.documents import LinesFile, read_document, stamped, write_lines
+from evalkit.store.documents import Reread, read_document, read_lines, stamped, write_lines
 from evalkit.store.files import write_atomic
 from evalkit.store.redaction import redacted
 from evalkit.store.strict import raise_problems
@@ -37,7 +37,7 @@ def read_baseline(path: Path | str) -> Baseline:
 
 
 def read_frozen(path: Path) -> Iterable[FrozenTrace]:
-    return LinesFile(path, FrozenTrace)
+    return Reread(lambda: read_lines(path, FrozenTrace) if path.exists() else ())
 
 
 def write_baseline(folder: Path, baseline: Baseline, frozen: Iterable[FrozenTrace]) -> None:

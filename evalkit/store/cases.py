@@ -29,7 +29,8 @@ def read_numbered_cases(path: Path) -> list[tuple[int, Case]]:
     cases, problems = [], []
     first_lines: dict[str, int] = {}
     for line, text in json_texts(path):
-        case_id, found = None, []
+        case_id = None
+        found: list[str] = []
         try:
             value = parse_json(text, unique_keys=True)
             case_id = str(value["id"]) if isinstance(value, dict) and "id" in value else None

@@ -1,6 +1,6 @@
 """The files we write: JSON or JSON Lines, redacted, and stamped with their format."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -55,14 +55,13 @@ def read_lines(path: Path, kind: type[T]) -> Iterator[T]:
 
 
 @dataclass(frozen=True)
-class LinesFile(Generic[T]):
-    """The records in a file, read afresh on each pass. A file that is not there has none."""
+class Reread(Generic[T]):
+    """Records that are read afresh on each pass, so that they need not all be in memory."""
 
-    path: Path
-    kind: type[T]
+    read: Callable[[], Iterable[T]]
 
     def __iter__(self) -> Iterator[T]:
-        return read_lines(self.path, self.kind) if self.path.exists() else iter(())
+        return iter(self.read())
 
 
 def _parse(text: str, kind: type[T], place: str) -> T:

@@ -68,11 +68,11 @@ class Redactor:
         try:
             encoded = _encoder.encode(record)
         except (UnicodeEncodeError, TypeError):
-            return _encoder.encode(_map_text(msgspec.to_builtins(record, enc_hook=repr), self.text)), True
+            return _encoder.encode(map_text(msgspec.to_builtins(record, enc_hook=repr), self.text)), True
         if not self._scan.find_matches_as_indexes(encoded):
             return encoded, False
         plain = msgspec.json.decode(encoded)
-        clean = _map_text(plain, self.text)
+        clean = map_text(plain, self.text)
         return (encoded, False) if clean == plain else (_encoder.encode(clean), True)
 
     def record(self, record: T) -> T:
@@ -105,11 +105,11 @@ def _looks_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not _NOT_SECRET_NAME.search(name)
 
 
-def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+def map_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
     if isinstance(value, dict):
-        return {change(str(key)): _map_text(item, change) for key, item in value.items()}
+        return {change(str(key)): map_text(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_map_text(item, change) for item in value]
+        return [map_text(item, change) for item in value]
     return value

@@ -1,0 +1,35 @@
+import sys
+from typing import Any
+
+import click
+
+from evalkit.cli import options, say
+from evalkit.pipeline.baseline import BASELINE_DRAWS, WouldLower, update_baseline
+from evalkit.pipeline.dry_run import describe_baseline
+from evalkit.records.verdict import EXIT_CODES
+from evalkit.store.suite import suite_folder
+from evalkit.views.baseline import baseline_lines
+
+
+@click.command()
+@options.suite
+@options.traces
+@click.option("--draws", type=click.IntRange(min=1), default=BASELINE_DRAWS, show_default=True, help="Draws a case.")
+@click.option("--new", is_flag=True, help="Measure only the cases that have no entry.")
+@click.option("--lower", metavar="REASON", help="Accept a baseline that the ratchet would block, and record why.")
+@options.resume
+@options.dry_run
+def command(suite: str, *, dry_run: bool, **choices: Any) -> None:
+    """Measure how each case does now, and write baseline.json and frozen.jsonl."""
+    if dry_run:
+        say(describe_baseline(suite, traces=choices["traces"], draws=choices["draws"], new=choices["new"]))
+        return
+    try:
+        measured = update_baseline(suite, **choices)
+    except WouldLower as refusal:
+        say(str(refusal), err=True)
+        sys.exit(EXIT_CODES["blocked"])
+    if measured is None:
+        say("Every case already has a baseline entry.")
+    else:
+        say(baseline_lines(measured.run, measured.passes, suite_folder(suite)))

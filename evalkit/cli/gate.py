@@ -1,0 +1,41 @@
+import sys
+from typing import Any
+
+import click
+
+from evalkit.cli import options, say
+
+
+@click.command()
+@options.suite
+@options.traces
+@click.option("--out", metavar="DIR", help="Where to write the result.  [default: SUITE/.evalkit/gate]")
+@click.option("--base", metavar="REF", help="Take all of the suite but [agent] from this commit.")
+@click.option("--accept-suite-change", is_flag=True, help="With --base, use the change's own suite.")
+@options.tier
+@options.resume
+@click.option("--from", "saved", metavar="DIR", help="Decide this saved run again under today's rules, with no calls.")
+@click.option("--no-judges", is_flag=True, help="Run the code checks alone.")
+@click.option("--no-report", is_flag=True, help="Skip the notebook and report.html.")
+@options.dry_run
+def command(suite: str, *, no_report: bool, dry_run: bool, **choices: Any) -> None:
+    """Decide whether the agent got worse than its baseline."""
+    if choices["saved"] and (choices["traces"] or choices["resume"] or dry_run):
+        raise click.UsageError("--from makes no calls and reads no new traces; drop --traces, --resume and --dry-run")
+    if dry_run:
+        from evalkit.pipeline.dry_run import describe_gate
+
+        say(describe_gate(suite, **{key: choices[key] for key in choices.keys() - {"out", "saved", "resume"}}))
+        return
+    if no_report:
+        from evalkit.pipeline.gate import gate
+
+        result = gate(suite, **choices)
+    else:
+        from evalkit.headless import run_gate_notebook
+
+        result = run_gate_notebook(suite, **choices)
+    from evalkit.views.terminal import closing_lines
+
+    click.echo(closing_lines(result))
+    sys.exit(result.verdict.exit_code)

@@ -1,0 +1,11 @@
+"""Options that several commands share."""
+
+import click
+
+suite = click.argument("suite")
+traces = click.option(
+    "--traces", multiple=True, metavar="FILE", help="Use recorded traces and do not call the agent. May be repeated."
+)
+tier = click.option("--tier", metavar="NAME", help="Run only the cases of this tier, such as pr.")
+resume = click.option("--resume", is_flag=True, help="Finish an interrupted run, reusing every call it paid for.")
+dry_run = click.option("--dry-run", is_flag=True, help="Check the suite and print the planned calls, making none.")

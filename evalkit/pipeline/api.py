@@ -1,0 +1,157 @@
+"""The gate and the baseline for Python callers, with no suite folder."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from evalkit.pipeline.baseline import BASELINE_DRAWS, measure
+from evalkit.pipeline.faults import findings_for
+from evalkit.pipeline.gate import error_result, gate_job, in_folder
+from evalkit.pipeline.job import Job, cases_in_tier
+from evalkit.pipeline.recorded import Recording, Source
+from evalkit.pipeline.result import GateResult
+from evalkit.records.baseline import Baseline
+from evalkit.records.case import Case
+from evalkit.records.errors import EvalkitError, InputError
+from evalkit.records.policy import Draws, Ratchet
+from evalkit.records.suite import Settings, Suite
+from evalkit.records.trace import FrozenTrace, Trace
+from evalkit.store.baseline import BASELINE_FILE, FROZEN_FILE, read_baseline, read_frozen, write_baseline
+from evalkit.store.cases import case_problems, parse_case
+from evalkit.store.run_folder import RunFolder
+from evalkit.store.settings import rule_problems
+from evalkit.store.strict import convert, raise_problems
+
+Cases = Iterable[Case | dict[str, Any]]
+Function = Callable[..., Any]
+Table = Mapping[str, Any]
+Traces = Path | str | Iterable[Source]
+
+
+class RecordedBaseline(Baseline, frozen=True, kw_only=True):
+    """A baseline in memory, with its canary."""
+
+    frozen: list[FrozenTrace] = []
+
+
+def run_gate(
+    cases: Cases,
+    agent: Function | Table | None = None,
+    *,
+    baseline: Baseline | Path | str | None = None,
+    judge: Function | Table | None = None,
+    traces: Traces | None = None,
+    draws: Draws = "auto",
+    ratchet: Ratchet = "evidence",
+    false_block_rate: float = 0.02,
+    rules: Mapping[str, Table] | None = None,
+    concurrency: int = 8,
+    tier: str | None = None,
+    no_judges: bool = False,
+    out: Path | str | None = None,
+) -> GateResult:
+    """Gate an agent, or recorded `traces`. Whatever goes wrong is a result with the status `error`.
+
+    `agent` and `judge` are functions, or their tables from `evalkit.toml` as dicts; so is each of `rules`.
+    `baseline` is what `record_baseline` returned, or the path of a `baseline.json`. Only `out` makes it write.
+    """
+    table = {
+        "run": {"draws": draws, "concurrency": concurrency},
+        "gate": {"ratchet": ratchet, "false_block_rate": false_block_rate},
+        "rules": rules or {},
+    }
+
+    def decide(folder: RunFolder | None) -> GateResult:
+        return gate_job(_job(cases, agent, judge, traces, table, baseline, tier=tier, no_judges=no_judges), folder)
+
+    if out is not None:
+        return in_folder(RunFolder(out), decide, suite="")
+    try:
+        return decide(None)
+    except EvalkitError as error:
+        return error_result(findings_for(error), suite="", out=None)
+
+
+def record_baseline(
+    cases: Cases,
+    agent: Function | Table | None = None,
+    *,
+    judge: Function | Table | None = None,
+    traces: Traces | None = None,
+    draws: int = BASELINE_DRAWS,
+    rules: Mapping[str, Table] | None = None,
+    concurrency: int = 8,
+    out: Path | str | None = None,
+) -> Baseline:
+    """Measure how each case does now, raising `EvalkitError` if any evidence is missing.
+
+    With `out`, also write `baseline.json` and `frozen.jsonl` to that folder, which must not have a baseline yet.
+    """
+    if out is not None and Path(out, BASELINE_FILE).exists():
+        raise InputError(
+            f"{Path(out, BASELINE_FILE)}: already there; move it with evalkit baseline, or delete it first"
+        )
+    if draws == "auto":  # type: ignore[comparison-overlap]
+        raise InputError("a baseline needs a number of draws")
+    table = {"run": {"draws": draws, "concurrency": concurrency}, "rules": rules or {}}
+    measured = measure(_job(cases, agent, judge, traces, table, None), None, draws=draws)
+    if out is not None:
+        write_baseline(Path(out), measured.baseline, measured.frozen)
+    return RecordedBaseline(**msgspec.structs.asdict(measured.baseline), frozen=measured.frozen)
+
+
+def _job(
+    cases: Cases,
+    agent: Function | Table | None,
+    judge: Function | Table | None,
+    traces: Traces | None,
+    table: dict[str, Any],
+    baseline: Baseline | Path | str | None,
+    *,
+    tier: str | None = None,
+    no_judges: bool = False,
+) -> Job:
+    tables = {key: value for key, value in (("agent", agent), ("judge", judge)) if not callable(value)}
+    settings = convert(table | tables, Settings)
+    raise_problems([problem.message for problem in rule_problems(table["rules"])])
+    known, frozen = _with_canary(baseline)
+    here = Path()
+    suite = Suite(folder=here, agent_folder=here, settings=settings, cases=_valid(cases), baseline=known, frozen=frozen)
+    sources = [traces] if isinstance(traces, Path | str | Trace) else traces
+    return Job(
+        suite=suite,
+        cases=cases_in_tier(suite, tier),
+        agent=agent if callable(agent) else settings.agent,
+        judge=judge if callable(judge) else settings.judge,
+        recording=None if sources is None else Recording(sources, suite.cases),
+        tier=tier,
+        no_judges=no_judges,
+    )
+
+
+def _with_canary(baseline: Baseline | Path | str | None) -> tuple[Baseline | None, Iterable[FrozenTrace]]:
+    if isinstance(baseline, Path | str):
+        path = Path(baseline, BASELINE_FILE) if Path(baseline).is_dir() else Path(baseline)
+        return read_baseline(path), read_frozen(path.with_name(FROZEN_FILE))
+    if isinstance(baseline, RecordedBaseline):
+        fields = msgspec.structs.asdict(baseline)
+        frozen = fields.pop("frozen")
+        return Baseline(**fields), frozen
+    return baseline, ()
+
+
+def _valid(given: Cases) -> list[Case]:
+    cases, problems = [], []
+    for index, each in enumerate(given):
+        try:
+            raise_problems(list(case_problems(each)) if isinstance(each, Case) else [])
+            cases.append(each if isinstance(each, Case) else parse_case(each))
+        except InputError as error:
+            problems += [f"cases[{index}]: {problem}" for problem in error.problems]
+    counts = Counter(case.id for case in cases)
+    problems += [f'duplicate id "{each}"; give each case its own' for each, count in counts.items() if count > 1]
+    raise_problems(problems if cases or problems else ["there are no cases; read some with evalkit.read_cases"])
+    return cases

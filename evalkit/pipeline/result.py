@@ -1,0 +1,87 @@
+"""A gate's result: as Python users get it, and as it is written to a folder."""
+
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from evalkit.records.result import Result
+from evalkit.records.run import Run
+from evalkit.records.trace import FrozenTrace
+from evalkit.records.verdict import Status, Verdict
+from evalkit.store.baseline import read_frozen
+from evalkit.store.documents import read_document, write_document, write_lines
+from evalkit.store.files import write_atomic
+from evalkit.store.redaction import redacted
+from evalkit.store.run_folder import RunFolder, SavedRun
+from evalkit.views.junit import junit_xml
+from evalkit.views.markdown import summary_markdown
+from evalkit.views.terminal import closing_lines
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_BASELINE_TRACES = 500
+
+
+class GateResult(Result):
+    """The verdict and everything behind it. `verdict` has the fields of `verdict.json`."""
+
+    @property
+    def status(self) -> Status:
+        return self.verdict.status
+
+    @property
+    def regressed(self) -> list[str]:
+        return self.verdict.regressed
+
+    @property
+    def scores(self) -> "pd.DataFrame":
+        """One row for each score."""
+        from evalkit.views.tables import scores_table
+
+        return scores_table(self.run)
+
+    def __repr__(self) -> str:
+        return closing_lines(self)
+
+    def _repr_html_(self) -> str:
+        from evalkit.views.overview import overview_html
+
+        return overview_html(self)
+
+
+def passing_examples(frozen: Iterable[FrozenTrace], verdict: Verdict) -> list[FrozenTrace]:
+    """How main answered the cases that failed here, for the report to set beside them."""
+    failing = [case for case in verdict.cases if case.passes < case.draws]
+    failing.sort(key=lambda case: case.change != "regressed")
+    wanted = {case.case_id for case in failing[:MAX_BASELINE_TRACES]}
+    examples = (trace for trace in frozen if trace.passed and trace.case_id in wanted)
+    return [redacted(trace) for trace in islice(examples, len(wanted))]
+
+
+def write_verdict(folder: RunFolder, result: Result) -> None:
+    """`verdict.json` comes last: once it is there, so is the rest."""
+    folder.traces.touch()
+    folder.scores.touch()
+    if result.frozen:
+        write_lines(folder.baseline_traces, result.frozen)
+    write_atomic(folder.summary, summary_markdown(result))
+    write_atomic(folder.junit, junit_xml(result))
+    write_document(folder.verdict, result.verdict)
+
+
+def open_result(out: Path | str) -> GateResult:
+    """Reopen the folder that a gate wrote, here or in CI, with no calls."""
+    folder = RunFolder(out)
+    verdict = read_document(folder.verdict, Verdict)
+    saved = folder.read_run() if folder.saved_run.exists() else SavedRun(run=Run())
+    return GateResult(
+        run=saved.run,
+        baseline=saved.baseline,
+        policy=saved.policy,
+        verdict=verdict,
+        traces=folder.read_traces() if saved.run.draws else (),
+        frozen=read_frozen(folder.baseline_traces),
+        out=folder.path,
+    )
