@@ -57,7 +57,6 @@ async def open_agent(
     source: AgentSource,
     *,
     folder: Path,
-    out: Path | None = None,
     dask: str | None = None,
     findings: list[Finding] | None = None,
 ) -> AsyncIterator[Agent]:
@@ -99,7 +98,12 @@ async def open_drawer(
         async with open_agentcore(source, folder=folder, clock=clock) as drawer:
             yield drawer
     else:
-        async with _open_invoker(source, folder) as invoke:
+        async with AsyncExitStack() as stack:
+            invoke = await stack.enter_async_context(_open_invoker(source, folder))
+            if telemetry and source.python:
+                from evalkit.agents.telemetry.in_process import capturing
+
+                invoke = stack.enter_context(capturing(invoke, telemetry.inbox))
             yield partial(telemetry.draw, invoke) if telemetry else lambda case, draw: invoke(Session(case, draw))
 
 
@@ -109,12 +113,12 @@ async def _set_up(
     telemetry = None
     ports = {"port": str(_free_port())} if written.deploy or written.serve else {}
     added = {"EVALKIT_PORT": ports["port"]} if ports else {}
-    if written.spans:
+    if written.spans and not written.agentcore:
         from evalkit.agents.telemetry import open_telemetry
 
-        telemetry = await stack.enter_async_context(open_telemetry(written.spans, folder, clock))
+        telemetry = await stack.enter_async_context(open_telemetry(written.spans, folder, clock, findings))
         added |= telemetry.exporter_env()
-    written = replace(written, env=fill(written.env, ports) | added)
+    written = replace(written, env=added | fill(written.env, ports))
     settings = resolved(written, ports)
     if settings.has_lifecycle:
         from evalkit.agents.lifecycle import deployed

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from evalkit.agents.process import Finished, run_process
-from evalkit.agents.replies import trace_from_text
+from evalkit.agents.replies import timed_out, trace_from_text
 from evalkit.agents.session import Session
 from evalkit.agents.templates import fill
 from evalkit.records.agent_settings import AgentSettings
@@ -32,7 +32,7 @@ def with_prompt(command: Sequence[str], session: Session) -> tuple[list[str], st
 
 def trace_from_process(finished: Finished, timeout_s: float) -> Trace:
     if finished.timed_out:
-        return Trace(error=f"the command gave no answer within timeout_s = {timeout_s:g} and {finished.failure}")
+        return timed_out(timeout_s, finished.stderr)
     if finished.exit_code == os.EX_TEMPFAIL:
         raise Unavailable(f"the agent's command {finished.failure}")
     if finished.failure:

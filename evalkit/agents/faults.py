@@ -1,7 +1,8 @@
 """Telling an agent's own crash from a fault in what it depends on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from evalkit.calls import http_fault
 from evalkit.records.errors import Unavailable
 from evalkit.store.user_code import describe_exception
 
@@ -21,7 +22,7 @@ def infrastructure_fault(error: BaseException) -> Unavailable | None:
     for cause in _causes(error, set()):
         if isinstance(cause, Unavailable):
             return cause
-        if fault := _http_fault(cause):
+        if fault := _status_fault(cause):
             return fault
         names = {kind.__name__ for kind in type(cause).__mro__}
         if names & CONNECTION_ERRORS and not isinstance(cause, BrokenPipeError):
@@ -39,7 +40,7 @@ def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseExcepti
         error = error.__cause__ if error.__suppress_context__ else error.__context__
 
 
-def _http_fault(error: BaseException) -> Unavailable | None:
+def _status_fault(error: BaseException) -> Unavailable | None:
     response = getattr(error, "response", None)
     statuses = [getattr(holder, name, None) for holder in (error, response) for name in ("status_code", "status")]
     if isinstance(response, dict):  # botocore
@@ -47,12 +48,5 @@ def _http_fault(error: BaseException) -> Unavailable | None:
     status = next((status for status in statuses if isinstance(status, int)), None)
     if status is None:
         return None
-    return status_fault(status, describe_exception(error))
-
-
-def status_fault(status: int, message: str) -> Unavailable | None:
-    if status in (401, 402, 403):
-        return Unavailable(message, retry=False)
-    if status in (408, 424, 429) or 500 <= status < 600:
-        return Unavailable(message, throttled=status == 429)
-    return None
+    headers = getattr(response, "headers", None) or getattr(error, "headers", None)
+    return http_fault(status, describe_exception(error), headers if isinstance(headers, Mapping) else None)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from evalkit.agents.faults import infrastructure_fault
-from evalkit.agents.replies import trace_from_value
+from evalkit.agents.replies import timed_out, trace_from_value
 from evalkit.calls import in_thread
 from evalkit.records.trace import Trace
 from evalkit.store.user_code import describe_exception
@@ -32,7 +32,3 @@ async def invoke_function(function: AgentFunction, prompt: str, timeout_s: float
             raise fault from None
         return Trace(error=describe_exception(error))
     return trace_from_value(reply)
-
-
-def timed_out(timeout_s: float) -> Trace:
-    return Trace(error=f"timed out: no answer within timeout_s = {timeout_s:g}")

@@ -9,12 +9,12 @@ from urllib.parse import quote, urlsplit
 import aiohttp
 from msgspec.structs import replace
 
-from evalkit.agents.faults import status_fault
-from evalkit.agents.function import timed_out
 from evalkit.agents.http_replies import trace_from_body
 from evalkit.agents.process import MAX_OUTPUT_BYTES, with_tail
+from evalkit.agents.replies import timed_out
 from evalkit.agents.session import Invoker, Session
 from evalkit.agents.templates import fill, request_body
+from evalkit.calls import http_fault
 from evalkit.records.agent_settings import AgentSettings
 from evalkit.records.errors import Unavailable
 from evalkit.records.trace import Trace
@@ -67,6 +67,6 @@ async def _post(client: aiohttp.ClientSession, url: str, settings: AgentSettings
         place = response.headers.get("Location")
         raise Unavailable(f"the agent's URL redirects to {place}; set [agent] http to the final address", retry=False)
     message = with_tail(f"the agent answered HTTP {response.status}", reply.decode(errors="replace"))
-    if fault := status_fault(response.status, message):
+    if fault := http_fault(response.status, message, response.headers):
         raise fault
     return Trace(error=message)

@@ -11,7 +11,6 @@ from jmespath.parser import ParsedResult
 
 from evalkit.agents.process import with_tail
 from evalkit.agents.replies import (
-    as_text,
     foreign_trace,
     is_own_trace,
     json_documents,
@@ -19,6 +18,7 @@ from evalkit.agents.replies import (
     trace_from_text,
     unreadable,
 )
+from evalkit.formats.values import written
 from evalkit.records.agent_settings import AgentSettings
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
@@ -55,15 +55,15 @@ def _from_json(documents: list[Any], text: str, settings: AgentSettings) -> Trac
         return Trace(error=with_tail(f'the reply has nothing at answer = "{path}"', text))
     if isinstance(answer, list) and (conversation := foreign_trace([answer])):
         return conversation
-    known = document if is_own_trace(document) else {}
-    calls = {"tool_calls": _calls(documents, settings.tool_calls)} if settings.tool_calls else {}
+    known = documents[0] if is_own_trace(document) else {}
+    calls = {"tool_calls": compile_path(settings.tool_calls).search(document)} if settings.tool_calls else {}
     return trace_from_fields({**known, "output": answer, **calls})
 
 
 def _from_stream(events: list[Any], settings: AgentSettings) -> Trace:
     objects = [event for event in events if isinstance(event, dict)]
     if failure := next((event for event in objects if _is_failure(event)), None):
-        return Trace(error=with_tail("the stream reported an error", as_text(failure)))
+        return Trace(error=with_tail("the stream reported an error", written(failure)))
     if settings.answer:
         pieces = _found(objects, settings.answer)
     elif objects and is_own_trace(objects[-1]) and "tool_calls" in objects[-1]:
@@ -72,9 +72,9 @@ def _from_stream(events: list[Any], settings: AgentSettings) -> Trace:
         pieces = [event for event in events if isinstance(event, str)] or _found(objects, CHAT_CHUNK_TEXT)
     if not pieces:
         message = "no event of the stream holds an answer; set [agent] answer to its path in an event"
-        return Trace(error=with_tail(message, "\n".join(map(as_text, events[-3:]))))
+        return Trace(error=with_tail(message, "\n".join(map(written, events[-3:]))))
     calls = _calls(objects, settings.tool_calls) if settings.tool_calls else None
-    return trace_from_fields({"output": "".join(map(as_text, pieces)), "tool_calls": calls})
+    return trace_from_fields({"output": "".join(map(written, pieces)), "tool_calls": calls})
 
 
 def _is_failure(event: dict[str, Any]) -> bool:

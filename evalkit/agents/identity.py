@@ -13,30 +13,8 @@ from evalkit.agents.agent import AgentSource
 from evalkit.records.agent_settings import AgentSettings
 from evalkit.records.base import fingerprint
 
-SOURCE_SUFFIXES = frozenset(
-    [
-        ".py",
-        ".js",
-        ".mjs",
-        ".cjs",
-        ".ts",
-        ".go",
-        ".rs",
-        ".java",
-        ".rb",
-        ".sh",
-        ".md",
-        ".mdc",
-        ".txt",
-        ".prompt",
-        ".j2",
-        ".jinja",
-        ".json",
-        ".yaml",
-        ".yml",
-        ".toml",
-    ]
-)
+CODE_SUFFIXES = {".py", ".js", ".mjs", ".cjs", ".ts", ".go", ".rs", ".java", ".rb", ".sh"}
+SOURCE_SUFFIXES = CODE_SUFFIXES | {".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".toml"}
 NOT_THE_AGENT = frozenset({"evalkit.toml", "baseline.json", "node_modules", "__pycache__"})
 WRITTEN_AS_IT_RUNS = re.compile(r"(?<![a-z])(logs?|calls|count|counter|cache)\.(txt|json)$")
 MAX_SOURCE_BYTES = 2**22

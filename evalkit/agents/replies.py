@@ -6,6 +6,9 @@ from typing import Any
 
 import msgspec
 
+from evalkit.agents.process import with_tail
+from evalkit.formats import trace_from_documents
+from evalkit.formats.values import decoded, first, written
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
 from evalkit.store.json_values import parse_json
@@ -23,13 +26,11 @@ def trace_from_value(reply: object) -> Trace:
     if not isinstance(reply, Mapping | list | tuple | Trace) and not hasattr(reply, "model_dump"):
         return Trace(error=f"the agent returned {'None' if reply is None else type(reply).__name__}; {WAY_OUT}")
     try:
-        # Also a copy: an agent may go on changing the list of calls that it returned.
-        value = msgspec.to_builtins(reply, enc_hook=_plain, str_keys=True)
-    except (TypeError, ValueError, RecursionError) as error:
+        # Through JSON, so that checks see what a recording would hold, whatever the agent later does to its objects.
+        value = parse_json(json.dumps(msgspec.to_builtins(reply, enc_hook=_plain)))
+    except (TypeError, ValueError, RecursionError, InputError) as error:
         return unreadable(error)
-    if isinstance(value, dict) and ("role" not in value and "output" in value and not _is_provider_reply(value)):
-        return trace_from_fields(value)
-    if trace := foreign_trace([value]):
+    if trace := _trace_in(value):
         return trace
     if isinstance(value, dict) and value.keys() & REPLY_FIELDS:
         return trace_from_fields(value)
@@ -40,23 +41,22 @@ def trace_from_value(reply: object) -> Trace:
 def trace_from_text(text: str) -> Trace:
     """What a command printed. Text that is JSON, but no trace of any kind we read, is the answer as it stands."""
     text = text.strip()
-    documents = json_documents(text)
-    if len(documents) == 1 and is_own_trace(documents[0]):
-        return trace_from_fields(documents[0])
-    if documents and (trace := foreign_trace(documents)):
-        return trace
-    # Log lines may come before a trace, but only a full one: an answer, too, may end in a line of JSON.
-    last = json_documents(text.rpartition("\n")[2])
-    if last and is_own_trace(last[0]) and {"output", "tool_calls"} <= last[0].keys():
-        return trace_from_fields(last[0])
+    if (whole := _container(text)) is not None:
+        return _trace_in(whole) or Trace(output=text)
+    # Log lines may come first, but then only a full trace counts: an answer, too, may end in a line of JSON.
+    last = _container(text.rpartition("\n")[2])
+    if is_own_trace(last) and {"output", "tool_calls"} <= last.keys():
+        return trace_from_fields(last)
+    if last is not None and len(documents := json_documents(text)) > 1:
+        return foreign_trace(documents) or Trace(output=text)
     return Trace(output=text)
 
 
 def trace_from_fields(fields: Mapping[str, Any]) -> Trace:
     known = {name: value for name, value in fields.items() if name in REPLY_FIELDS and value is not None}
     if "output" in known:
-        known["output"] = as_text(known["output"])
-    if isinstance(known.get("tool_calls"), list | tuple):
+        known["output"] = written(known["output"])
+    if isinstance(known.get("tool_calls"), list):
         known["tool_calls"] = [_call_fields(call) for call in known["tool_calls"]]
     if not known.get("error"):
         known.pop("error", None)
@@ -67,8 +67,6 @@ def trace_from_fields(fields: Mapping[str, Any]) -> Trace:
 
 
 def foreign_trace(documents: list[Any]) -> Trace | None:
-    from evalkit.formats import trace_from_documents
-
     try:
         return trace_from_documents(documents)
     except InputError as error:
@@ -92,12 +90,19 @@ def json_documents(text: str) -> list[Any]:
     return [value for line in text.split("\n") if (value := _container(line)) is not None]
 
 
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def timed_out(timeout_s: float, last_words: str = "") -> Trace:
+    return Trace(error=with_tail(f"timed out: no answer within timeout_s = {timeout_s:g}", last_words))
 
 
 def unreadable(error: Exception) -> Trace:
     return Trace(error=f"the agent's reply is not a valid trace: {error}")
+
+
+def _trace_in(value: Any) -> Trace | None:
+    """Tool calls that are stated win over those in a conversation that comes with them."""
+    if not is_own_trace(value):
+        return foreign_trace([value])
+    return (None if "tool_calls" in value else foreign_trace([value])) or trace_from_fields(value)
 
 
 def _container(text: str) -> Any:
@@ -107,10 +112,6 @@ def _container(text: str) -> Any:
         return None
 
 
-def _is_provider_reply(value: dict[str, Any]) -> bool:
-    return value.get("object") == "response"
-
-
 def _call_fields(call: Any) -> Any:
     """A call may also be just a name, or in the shape that a model's API gave it."""
     if isinstance(call, str):
@@ -118,9 +119,7 @@ def _call_fields(call: Any) -> Any:
     if not isinstance(call, dict):
         return call
     call = call["function"] if isinstance(call.get("function"), dict) else call
-    arguments = next((call[key] for key in ("arguments", "args", "input") if key in call), None)
-    parsed = _container(arguments) if isinstance(arguments, str) else None
-    return {**call, "arguments": arguments if parsed is None else parsed}
+    return {**call, "arguments": decoded(first(call, "arguments", "args", "input"))}
 
 
 def _plain(value: Any) -> Any:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from evalkit.agents.session import Session
 from evalkit.records.agent_settings import AgentSettings
-from evalkit.store.redaction import _map_text as map_text
+from evalkit.store.redaction import map_text as map_text
 from evalkit.store.redaction import treat_as_secret
 
 PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")

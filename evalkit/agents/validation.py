@@ -4,6 +4,7 @@ import inspect
 import re
 import shutil
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -39,6 +40,8 @@ def check_agent(source: AgentSource, *, folder: Path, dask: str | None = None) -
         from evalkit.agents.cluster import check_cluster
 
         check_cluster(source)
+        if isinstance(source, AgentSettings) and source.spans and not source.agentcore:
+            raise InputError("spans cannot be collected from Dask workers; remove [agent.spans] or [run] dask")
 
 
 def _key_problems(settings: AgentSettings) -> Iterator[str]:
@@ -70,6 +73,8 @@ def _value_problems(settings: AgentSettings, folder: Path) -> Iterator[str]:
         yield from _script_problems(settings.command)
     if settings.http or settings.agentcore:
         yield from _request_problems(settings)
+    if settings.python and settings.spans and not find_spec("opentelemetry.sdk"):
+        yield "spans of a Python agent are read through the OpenTelemetry SDK; install opentelemetry-sdk"
     # Otherwise its import may need what the run has yet to set up.
     if settings.python and not (settings.env or settings.spans or settings.has_lifecycle):
         try:
@@ -107,7 +112,7 @@ def _program_problems(settings: AgentSettings, folder: Path) -> Iterator[str]:
         if shutil.which(folder.absolute() / program if "/" in program else program, path=search_path):
             continue
         if (folder / program).is_file():
-            yield f'{key}: "{program}" cannot be run; write "./{Path(program)}" and chmod +x it, or name its interpreter'
+            yield f'{key}: "{program}" cannot be run; chmod +x, write "./{Path(program)}", or name what runs it'
         elif " " in program:
             yield f'{key}: no program is called "{program}"; there is no shell, so give each argument its own string'
         else:

@@ -1,0 +1,148 @@
+"""Telling an agent where to send its spans, and waiting until a draw's are all there."""
+
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+from msgspec.structs import asdict, replace
+
+from evalkit.agents.clock import Clock
+from evalkit.agents.session import Invoker, Session
+from evalkit.agents.telemetry.inbox import SESSION_RESOURCE, Arrivals, Inbox
+from evalkit.agents.telemetry.span_file import SpanFile
+from evalkit.calls import Rejected
+from evalkit.formats.reading import NO_AGENT_SPANS
+from evalkit.formats.spans import Span, has_agent_spans, trace_from_spans
+from evalkit.records.agent_settings import SpanSettings
+from evalkit.records.case import Case
+from evalkit.records.errors import Unavailable
+from evalkit.records.run import Finding
+from evalkit.records.trace import Trace
+
+POLL_EVERY_S = 0.2
+PROMPT_AND_WHOLE = {
+    "OTEL_SDK_DISABLED": "false",
+    "OTEL_TRACES_SAMPLER": "always_on",
+    "OTEL_BSP_SCHEDULE_DELAY": "200",
+    "OTEL_BLRP_SCHEDULE_DELAY": "200",
+    "OTEL_ATTRIBUTE_COUNT_LIMIT": "4096",
+    "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "true",
+}
+HOW_TO_TIE = "continue the traceparent that evalkit sends, or record the session id in an attribute"
+
+
+class Telemetry:
+    def __init__(self, settings: SpanSettings, clock: Clock, inbox: Inbox, source: str | SpanFile) -> None:
+        """`source` is our receiver's URL, or the collector's file."""
+        self.inbox = inbox
+        self._settings = settings
+        self._clock = clock
+        self._source = source
+        self._has_seen_an_agent = False
+
+    def exporter_env(self) -> dict[str, str]:
+        """For any process of the agent's. A content setting of the user's own stays, as its values vary by library."""
+        kept = {name: os.environ[name] for name in PROMPT_AND_WHOLE if "CAPTURE" in name and name in os.environ}
+        return PROMPT_AND_WHOLE | kept | self._endpoints("")
+
+    async def draw(self, invoke: Invoker, case: Case, draw: int) -> Trace:
+        session = Session(case, draw)
+        session.exporter_env.update(self._session_env(session))
+        with self.inbox.expecting(session) as arrivals:
+            started = time.monotonic()
+            reply = await invoke(session)
+            latency_s = time.monotonic() - started if reply.latency_s is None else reply.latency_s
+            if reply.error:
+                return reply
+            observed = trace_from_spans(await self._wait_for(arrivals))
+        return _merged(replace(reply, latency_s=latency_s, session_id=reply.session_id or session.id), observed)
+
+    def warnings(self) -> list[Finding]:
+        """Spans that went astray, and so may be missing from a trace that looked complete."""
+        messages = []
+        if self.inbox.unreadable:
+            messages.append((f"{self.inbox.unreadable} batches of spans could not be read.", "Export them as OTLP."))
+        strays = sum(has_agent_spans(spans) for spans in self.inbox.unclaimed.values())
+        # A collector's file may well hold other people's traffic.
+        if strays and self._has_seen_an_agent and isinstance(self._source, str):
+            remedy = "Carry the OpenTelemetry context into the agent's threads and services."
+            messages.append((f"Model or tool calls in {strays} trace{'s' * (strays > 1)} belonged to no draw.", remedy))
+        return [Finding(level="warning", message=message, remedy=remedy) for message, remedy in messages]
+
+    async def _wait_for(self, arrivals: Arrivals) -> list[Span]:
+        async def settled() -> bool | None:
+            if isinstance(self._source, SpanFile):
+                self._source.deliver_new_lines()
+            is_quiet = time.monotonic() - max(arrivals.changed_at, answered_at) >= self._settings.quiet_s
+            count = sum(not span.is_log for span in arrivals.spans)
+            enough = count >= (arrivals.session.case.min_spans or 0)
+            return arrivals.tangled or (is_quiet and enough and not self._fault(arrivals)) or None
+
+        answered_at = time.monotonic()
+        await self._clock.poll(settled, cap_s=self._settings.wait_s, every_s=POLL_EVERY_S)
+        # A whole trace that is still short of min_spans goes on to the checks, which report that.
+        if fault := self._fault(arrivals):
+            # Another try would pay for the agent again. If no draw has ever had its spans, none is likely to.
+            raise Rejected(fault) if self._has_seen_an_agent else Unavailable(fault, retry=False)
+        return arrivals.spans
+
+    def _fault(self, arrivals: Arrivals) -> str | None:
+        waited = f"within wait_s = {self._settings.wait_s:g}"
+        if arrivals.tangled:
+            return "one trace holds the spans of several draws; start a new trace for each request"
+        if not arrivals.records and self.inbox.unclaimed:
+            return f"spans arrived, but none with this draw's ids {waited}; {HOW_TO_TIE}"
+        if not arrivals.records:
+            place = self._settings.file or f"{self._source}, which is in OTEL_EXPORTER_OTLP_ENDPOINT"
+            return f"no spans arrived {waited}; have the agent export them, and flush before it exits, to {place}"
+        if not arrivals.is_whole:
+            return f"the trace was not complete {waited}: a parent span never arrived; flush the agent's exporter"
+        # Until one draw proves that model and tool calls are recorded, their absence from another means nothing.
+        self._has_seen_an_agent = self._has_seen_an_agent or has_agent_spans(arrivals.spans)
+        return None if self._has_seen_an_agent else NO_AGENT_SPANS
+
+    def _session_env(self, session: Session) -> dict[str, str]:
+        resource = filter(None, [os.environ.get("OTEL_RESOURCE_ATTRIBUTES"), f"{SESSION_RESOURCE}={session.id}"])
+        ids = {"TRACEPARENT": session.traceparent, "OTEL_RESOURCE_ATTRIBUTES": ",".join(resource)}
+        return ids | self._endpoints(f"/{session.id}")
+
+    def _endpoints(self, path: str) -> dict[str, str]:
+        """An inherited variable for one signal would win over the general one, so each is set."""
+        if isinstance(self._source, SpanFile):
+            return {}
+        url = self._source + path
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}
+        for signal in ("TRACES", "LOGS"):
+            env[f"OTEL_{signal}_EXPORTER"] = "otlp"
+            env[f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT"] = f"{url}/v1/{signal.lower()}"
+            env[f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL"] = "http/protobuf"
+        return env | {"TRACELOOP_BASE_URL": url}
+
+
+@asynccontextmanager
+async def open_telemetry(
+    settings: SpanSettings, folder: Path, clock: Clock, findings: list[Finding]
+) -> AsyncIterator[Telemetry]:
+    inbox = Inbox()
+    async with AsyncExitStack() as stack:
+        if settings.file:
+            telemetry = Telemetry(settings, clock, inbox, SpanFile(folder / settings.file, inbox))
+        else:
+            from evalkit.agents.telemetry.receiver import open_receiver
+
+            url = await stack.enter_async_context(open_receiver(inbox, settings.port))
+            telemetry = Telemetry(settings, clock, inbox, url)
+        yield telemetry
+        findings += telemetry.warnings()
+
+
+def _merged(reply: Trace, observed: Trace) -> Trace:
+    """What the agent said of itself wins, and its spans fill in the rest."""
+    stated = {name: value for name, value in asdict(reply).items() if value is not None}
+    if reply.output:
+        stated["error"] = None
+    elif observed.output or observed.error:
+        stated |= {"output": observed.output, "unavailable": observed.unavailable}
+    return replace(observed, **stated)
