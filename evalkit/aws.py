@@ -48,7 +48,9 @@ def aws_problems(region: str | None, table: str) -> list[str]:
     return []
 
 
-def aws_client(service: str, region: str | None, *, url: str | None = None, timeout_s: float = 60, **config: Any) -> Any:
+def aws_client(
+    service: str, region: str | None, *, url: str | None = None, timeout_s: float = 60, **config: Any
+) -> Any:
     """botocore's own retries would run an agent again, or pay a judge again, without anyone counting it."""
     import boto3
     from botocore.config import Config

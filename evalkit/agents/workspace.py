@@ -1,0 +1,99 @@
+"""A fresh copy of the repository for each draw, and what the draw changed in it."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+from evalkit.agents import git
+from evalkit.agents.repository import Repository
+from evalkit.records.agent_settings import AgentSettings
+from evalkit.records.errors import Unavailable
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """`copy` is where the agent works, and `config` an empty folder for its own settings and state."""
+
+    copy: Path
+    config: Path
+    _start: Path
+    _repository: Repository
+    _threads: Executor
+
+    async def added_lines(self) -> dict[str, str]:
+        """Against a git folder of our own, so that it does not matter what the agent commits or resets."""
+        return await _on(self._threads, git.added_lines, self.copy, self._start)
+
+    async def start_here(self) -> None:
+        """Makes what is in the copy now no change of the agent's."""
+        await _on(self._threads, git.commit_again, self.copy, self._start)
+
+    def locate(self, argv: Sequence[str]) -> list[str]:
+        """`argv` for running in the copy. A file that it names from the suite's folder is still found."""
+        return [self._locate(word, is_program=index == 0) for index, word in enumerate(argv)]
+
+    def _locate(self, word: str, *, is_program: bool) -> str:
+        repository = self._repository
+        path = Path(os.path.normpath(repository.suite / word))
+        name = Path(os.path.relpath(path, repository.root))
+        if Path(word) in repository.files or Path(word).is_absolute() or not _is_file(path):
+            return word
+        if name in repository.files:
+            return str(self.copy / name)
+        is_ours = "/" in word if is_program else repository.is_hidden(path) or not path.is_relative_to(repository.root)
+        return str(path) if is_ours else word
+
+
+class Workspaces:
+    """Copies come from one snapshot, so an edit made during a run reaches none of its draws."""
+
+    def __init__(self, repository: Repository, scratch: Path, threads: Executor) -> None:
+        self._repository, self._scratch, self._threads = repository, scratch, threads
+        self._snapshot = scratch / "snapshot"
+        repository.copy_to(self._snapshot)
+        git.commit_all(self._snapshot, scratch / "objects")
+
+    @asynccontextmanager
+    async def fresh(self) -> AsyncIterator[Workspace]:
+        folder = TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True)
+        try:
+            yield await _on(self._threads, self._fill, Path(folder.name))
+        finally:
+            await _on(self._threads, folder.cleanup)
+
+    def _fill(self, folder: Path) -> Workspace:
+        copy = shutil.copytree(self._snapshot, folder / "work" / self._repository.root.name, symlinks=True)
+        start = shutil.copytree(self._snapshot / ".git", folder / "start.git")
+        (folder / "config").mkdir()
+        return Workspace(copy, folder / "config", start, self._repository, self._threads)
+
+
+@asynccontextmanager
+async def open_workspaces(settings: AgentSettings, folder: Path) -> AsyncIterator[Workspaces]:
+    # The threads end before the folder goes, so that a cancelled draw cannot leave half a copy behind.
+    with TemporaryDirectory(prefix="evalkit-", ignore_cleanup_errors=True) as scratch, ThreadPoolExecutor() as threads:
+        repository = await _on(threads, Repository, settings, folder)
+        yield await _on(threads, Workspaces, repository, Path(scratch).resolve(), threads)
+
+
+async def _on(threads: Executor, function: Callable[..., T], *args: Any) -> T:
+    try:
+        return await asyncio.get_running_loop().run_in_executor(threads, function, *args)
+    except OSError as error:
+        raise Unavailable(f"the repository's copy could not be made or read: {error}", retry=False) from None
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # An argument too long to be a name, such as a script.
+        return False

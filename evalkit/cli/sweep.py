@@ -1,0 +1,43 @@
+"""`evalkit sweep`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from evalkit.cli import COULD_NOT_RUN, say
+from evalkit.pipeline.sweep import sweep
+from evalkit.records.agentcore_settings import Sweep
+from evalkit.store.documents import write_document
+
+
+@click.command("sweep")
+@click.argument("suite", type=click.Path(path_type=Path), default=".")
+@click.option("--delete", is_flag=True, help="Delete the leftovers. Without it they are only listed.")
+@click.option("--json", "json_file", type=click.Path(path_type=Path, dir_okay=False), help="Write the counts here.")
+@click.pass_context
+def command(context: click.Context, suite: Path, delete: bool, json_file: Path | None) -> None:
+    """List the AgentCore runtimes of SUITE whose pull request is closed."""
+    if json_file:
+        json_file.unlink(missing_ok=True)
+    found = sweep(suite, delete=delete)
+    if found is None:
+        say("The suite has no [agent.agentcore], so there is nothing to sweep.")
+        return
+    say("\n".join(_lines(found)))
+    if json_file:
+        write_document(json_file, found)
+    if found.failed:
+        context.exit(COULD_NOT_RUN)
+
+
+def _lines(found: Sweep) -> Iterator[str]:
+    yield (
+        f"Runtimes made for a pull request: {found.runtimes}. Open pull requests: {found.open_pull_requests}. "
+        f"Left over: {len(found.leftover)}."
+    )
+    for name in found.leftover:
+        if name in found.failed:
+            yield f"  {name}: not deleted: {found.failed[name]}"
+        else:
+            yield f"  {name}: {'deleted' if name in found.deleted else 'left over; --delete removes it'}"
