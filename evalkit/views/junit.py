@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from evalkit.records.result import Result
 from evalkit.records.run import Finding
 from evalkit.records.verdict import CaseResult, Status
+from evalkit.views.text import caveats
 
 _ILLEGAL_IN_XML = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _COUNTED_AS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
@@ -38,11 +39,7 @@ def _add_verdict(suite: Element, result: Result) -> None:
     verdict = result.verdict
     tag = {"pass": "system-out", "blocked": "failure"}.get(verdict.status, "error")
     label = verdict.status if tag != "error" else f"{verdict.status} (not a regression)"
-    details = [_finding_text(finding) for finding in verdict.findings]
-    if result.run.info.no_judges:
-        details.append("No judge was asked (--no-judges): only the code checks ran.")
-    if result.run.info.agent_simulated:
-        details.append("The agent is simulated.")
+    details = [*map(_finding_text, verdict.findings), *caveats(result.run.info)]
     test = SubElement(suite, "testcase", classname="evalkit.gate", name="verdict", time="0")
     _add_outcome(test, tag, ": ".join([label, *verdict.reasons[:1]]), details)
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from evalkit.records.policy import COST, LATENCY
 from evalkit.records.result import Result
-from evalkit.records.run import Cost, Finding, RunInfo, SuiteChange
+from evalkit.records.run import Cost, Finding, SuiteChange
 from evalkit.records.verdict import CaseResult, RuleResult, Status, Verdict
+from evalkit.views.text import caveats, counted, shorten
 
 HEADLINES: dict[Status, str] = {
     "pass": "✅ evalkit: pass",
@@ -40,7 +41,7 @@ def summary_markdown(result: Result) -> str:
     blocks = [
         f"## {HEADLINES[verdict.status]}",
         _score(verdict),
-        _caveats(result.run.info),
+        "\n".join(f"> {literal(caveat)}" for caveat in caveats(result.run.info)),
         _findings("Why", verdict.findings, ("blocked", "error", "inconclusive")),
         _listing("Cases regressed and fixed", map(_case_line, changed), len(changed)),
         _rules(verdict.rules),
@@ -54,9 +55,7 @@ def summary_markdown(result: Result) -> str:
 
 def literal(text: str) -> str:
     """Anyone's text as one line that shows as written and does nothing. Only our own commands are set as code."""
-    line = _UNPRINTABLE.sub(" ", text).strip()
-    if len(line) > _TEXT_CHARACTERS:
-        line = line[:_TEXT_CHARACTERS] + "…"
+    line = shorten(_UNPRINTABLE.sub(" ", text).strip(), _TEXT_CHARACTERS)
     escaped = "".join(part if index % 2 else _escape(part) for index, part in enumerate(_COMMAND.split(line)))
     return _BLOCK_START.sub(r"\g<0>\\", escaped)
 
@@ -96,17 +95,6 @@ def _score(verdict: Verdict) -> str:
         f"Score (pass^{verdict.k}): {score}. Cases: {len(verdict.cases):,} run, {len(verdict.regressed):,} regressed, "
         f"{len(verdict.fixed):,} fixed, {len(verdict.flaky):,} flaky."
     )
-
-
-def _caveats(info: RunInfo) -> str:
-    caveats = {
-        "The agent is simulated.": info.agent_simulated,
-        "The judge is simulated.": info.judge is not None and info.judge.simulated,
-        "No judge was asked (`--no-judges`): only the code checks ran.": info.no_judges,
-        f"Only the {code(info.tier or '')} tier ran.": info.tier is not None,
-    }
-    said = " ".join(sentence for sentence, applies in caveats.items() if applies)
-    return f"> {said}" if said else ""
 
 
 def _findings(title: str, findings: list[Finding], levels: Sequence[str]) -> str:
@@ -177,8 +165,8 @@ def _histogram(values: list[float], top: float) -> str:
 
 def _cost(cost: Cost) -> str:
     parts = [
-        f"{cost.agent_calls:,} agent calls{_price(cost.agent_calls, cost.agent_usd)}",
-        f"{cost.judge_calls:,} judge calls{_price(cost.judge_calls, cost.judge_usd)}",
+        counted(cost.agent_calls, "agent call") + _price(cost.agent_calls, cost.agent_usd),
+        counted(cost.judge_calls, "judge call") + _price(cost.judge_calls, cost.judge_usd),
     ]
     minutes = {"runtime": cost.runtime_minutes, "polling": cost.polling_minutes}
     parts += [f"{spent:.1f} {kind} minutes" for kind, spent in minutes.items() if spent is not None]

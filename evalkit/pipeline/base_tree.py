@@ -1,0 +1,96 @@
+"""A commit's files in a temporary folder, and where in them a suite is."""
+
+import shlex
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from evalkit.agents.git import git
+from evalkit.records.errors import InputError, Unavailable
+from evalkit.records.suite import Suite
+from evalkit.store.settings import SETTINGS_FILE
+from evalkit.store.suite import read_suite
+
+
+@dataclass(frozen=True)
+class Tree:
+    """`root` holds the files of `commit`, which belongs to the working tree at `repository`."""
+
+    repository: Path
+    commit: str
+    root: Path
+
+    def suite_before(self, head: Suite) -> Suite | None:
+        """What the working tree's suite was at this commit. Moving a suite does not make it a new one."""
+        place = self.root / head.folder.resolve().relative_to(self.repository)
+        if (place / SETTINGS_FILE).is_file():
+            return self._read(place)
+        ids = {case.id for case in head.cases}
+        vanished = [self._read(path.parent) for path in sorted(self.root.rglob(SETTINGS_FILE)) if self._is_gone(path)]
+        return max(vanished, key=lambda suite: len(ids & {case.id for case in suite.cases}), default=None)
+
+    def _is_gone(self, path: Path) -> bool:
+        now = self.repository / path.relative_to(self.root)
+        return not now.is_file() or (now.resolve() != now and not path.is_symlink())
+
+    def _read(self, folder: Path) -> Suite:
+        try:
+            suite = read_suite(folder)
+        except InputError as error:
+            raise InputError(*map(self._as_git_names_it, error.problems)) from None
+        places = {case_id: self._as_git_names_it(place) for case_id, place in suite.case_places.items()}
+        return replace(suite, case_places=places)
+
+    def _as_git_names_it(self, text: str) -> str:
+        return text.replace(f"{self.root}/", f"{self.commit[:12]}:")
+
+
+def repository_of(folder: Path) -> Path:
+    try:
+        return Path(_output("rev-parse", "--show-toplevel", cwd=folder)).resolve()
+    except (Unavailable, OSError) as error:
+        raise InputError(f"{folder}: --base needs git and a suite inside a repository; {error}") from None
+
+
+def find_commit(repository: Path, ref: str) -> str:
+    """Asked first, because git reports a file of a commit it does not have as a file that the commit lacks."""
+    if not ref.strip():
+        raise InputError("--base is empty; name a branch or a commit")
+    try:
+        return _output("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}", cwd=repository)
+    except Unavailable:
+        raise InputError(f'--base "{ref}": this clone has no such commit; run `{_fetch_command(ref)}`') from None
+
+
+def fork_point(repository: Path, commit: str) -> str:
+    """Where the working tree's branch left the commit's. A shallow clone cannot tell, and gets the commit itself."""
+    with suppress(Unavailable):
+        return _output("merge-base", commit, "HEAD", cwd=repository)
+    return commit
+
+
+@contextmanager
+def exported(repository: Path, commit: str) -> Iterator[Tree]:
+    """The whole tree, since a suite may name files outside its folder. `git archive` would obey `export-ignore`."""
+    with tempfile.TemporaryDirectory(prefix="evalkit-base-", ignore_cleanup_errors=True) as scratch:
+        root = Path(scratch).resolve() / "tree"
+        root.mkdir()
+        env = {"GIT_INDEX_FILE": str(root.with_name("index"))}
+        git("read-tree", "--no-sparse-checkout", commit, cwd=repository, env=env)
+        git("checkout-index", "--all", f"--prefix={root}/", cwd=repository, env=env)
+        yield Tree(repository, commit, root)
+
+
+def _fetch_command(ref: str) -> str:
+    if "~" in ref or "^" in ref:
+        return "git fetch --unshallow origin"
+    if len(ref) in (40, 64) and ref.isalnum():
+        return f"git fetch --depth=1 origin {ref}"
+    local = f"refs/remotes/{ref}" if ref.startswith("origin/") else ref
+    return shlex.join(["git", "fetch", "origin", f"{ref.removeprefix('origin/')}:{local}"])
+
+
+def _output(*args: str, cwd: Path) -> str:
+    return git(*args, cwd=cwd).decode().strip()
