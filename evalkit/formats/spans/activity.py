@@ -1,14 +1,14 @@
 """Spans as a tree of what the agent did, without the plumbing between them."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
 from evalkit.formats.parts import Message, Request
 from evalkit.formats.spans import content, dialects
 from evalkit.formats.spans.dialects import Kind
-from evalkit.formats.spans.span import Span
+from evalkit.formats.spans.span import Span, joined
 from evalkit.formats.values import Json, Number, as_name, as_text, first, total
 
 
@@ -70,6 +70,11 @@ class Activity:
         return self.kind == "model"
 
 
+def has_agent_spans(spans: Iterable[Span]) -> bool:
+    """Whether any is an agent run, a model call or a tool call, rather than plumbing such as HTTP."""
+    return any(not activity.span.is_log for activity in activities_in(joined(spans)))
+
+
 def activities_in(spans: list[Span]) -> list[Activity]:
     """Parents before their children. `spans` must be joined."""
     children = defaultdict(list)
@@ -97,10 +102,10 @@ def measure(activities: list[Activity], amount: Callable[[Activity], Number | No
     totals: dict[Activity, Number | None] = {}
     for activity in reversed(activities):
         # Some frameworks run tools, and so whole sub-agents, inside the span of the model call that asked for them.
-        same = [totals[child] for child in activity.children if activity.kind != "model" or child.repeats]
-        apart = [totals[child] for child in activity.children if activity.kind == "model" and not child.repeats]
-        below = total(same)
-        totals[activity] = total([amount(activity) if below is None else below, *apart])
+        amounts = [totals[child] for child in activity.children]
+        if all(totals[child] is None for child in activity.children if activity.kind != "model" or child.repeats):
+            amounts.append(amount(activity))
+        totals[activity] = total(amounts)
     return total(totals[activity] for activity in activities if activity.parent is None)
 
 
