@@ -2,20 +2,28 @@
 
 from evalkit.policy.baselines import baseline_entries, lowered_cases
 from evalkit.policy.gaps import preflight
+from evalkit.policy.imitation import Drop
 from evalkit.policy.planning import Plan, PlannedCalls, Repeat, plan_next, planned_calls
+from evalkit.policy.rates import ErrorRates, error_rates, trade_off
 from evalkit.policy.rules import untrusted_judges
+from evalkit.policy.suggestion import suggest
 from evalkit.policy.verdict import decide, draw_outcomes
 
 __all__ = [
+    "Drop",
+    "ErrorRates",
     "Plan",
     "PlannedCalls",
     "Repeat",
     "baseline_entries",
     "decide",
     "draw_outcomes",
+    "error_rates",
     "lowered_cases",
     "plan_next",
     "planned_calls",
     "preflight",
+    "suggest",
+    "trade_off",
     "untrusted_judges",
 ]

@@ -1,6 +1,7 @@
 """A run as baseline entries, and whether one baseline is lower than another."""
 
 from collections.abc import Sequence
+from math import isnan
 
 import numpy as np
 
@@ -23,7 +24,7 @@ def baseline_entries(run: Run) -> dict[str, BaselineEntry]:
     sheet = Observed(run, rules).sheet
     sheet = sheet.take(~np.isnan(sheet.values[CHECKS]))
     starts = np.searchsorted(sheet.case, np.arange(len(run.cases) + 1)).tolist()
-    columns = {name: np.where(np.isnan(values), None, values).tolist() for name, values in sheet.values.items()}
+    columns = {name: [None if isnan(v) else v for v in values.tolist()] for name, values in sheet.values.items()}
 
     def amounts(values: list[float | None]) -> list[float | None]:
         rounded = [None if value is None else float(f"{value:.{_DIGITS}g}") for value in values]

@@ -166,7 +166,8 @@ def _unrecorded_on_main(run: Run, terms: Terms) -> Iterator[Finding]:
 
 
 def _answered_without(hearing: Hearing, evaluator: str) -> Flags:
-    return hearing.sheet.missing[evaluator][: len(hearing.seen.draws)] & hearing.seen.answered
+    lacking: Flags = hearing.sheet.missing[evaluator][: len(hearing.seen.draws)] & hearing.seen.answered
+    return lacking
 
 
 def _cases_of(hearing: Hearing, rows: Flags) -> list[str]:

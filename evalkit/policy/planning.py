@@ -76,15 +76,18 @@ def plan_next(run: Run, baseline: Baseline | None, policy: Policy) -> Plan:
 
 def draws_owed(terms: Terms, seen: Observed) -> Counts:
     """The draws that the run's last round still lacks."""
-    made = seen.count(seen.rounds == seen.last_round)
-    if seen.last_round > 1:
-        before = seen.last_round - 1
-        return np.maximum(rule_on(terms, seen.totals(before), before).next_draws - made, 0)
+    before = seen.last_round - 1
+    due = rule_on(terms, seen.totals(before), before).next_draws if before else _first_round(terms, seen)
+    owed: Counts = np.maximum(due - seen.count(seen.rounds == seen.last_round), 0)
+    return owed
+
+
+def _first_round(terms: Terms, seen: Observed) -> Counts:
     first, crashes = terms.first_draws, seen.count(seen.sheet.crashed)
-    due = first + np.minimum(crashes, REDRAWS) * terms.rules.under_hard_rule
+    due: Counts = first + np.minimum(crashes, REDRAWS) * terms.rules.under_hard_rule
     if crashes.any() and not seen.answered.any() and first.sum() < CAREFUL_DRAWS:
         due = np.maximum(due, CAREFUL_DRAWS)  # one or two crashes do not show that the agent never answers
-    return np.maximum(due - made, 0)
+    return due
 
 
 def near_misses(terms: Terms, totals: Tally) -> list[str]:

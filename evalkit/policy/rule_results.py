@@ -6,7 +6,7 @@ import numpy as np
 
 from evalkit.policy.hearing import Hearing
 from evalkit.policy.limits import Limit, Means, Standing, measure, standing
-from evalkit.policy.rules import TOLERANCE, USAGE, misses, named_judges, shortfall
+from evalkit.policy.rules import DIGITS, TOLERANCE, USAGE, misses, named_judges, shortfall
 from evalkit.policy.sheet import violations
 from evalkit.policy.wording import command, counted, figure, listed
 from evalkit.records.policy import LATENCY
@@ -79,9 +79,10 @@ def _miss(hearing: Hearing, name: str, means: Means, stands: Standing, limit: Li
 
     accept = f"accept the new level with {command(hearing.run, 'baseline')}"
     way_out = accept if limit is stands.delta else f"change the line in [rules.{name}]"
-    remedy = "" if warns_only else f"Fix the agent, or if this is intended, {way_out}."
-    level = "warning" if warns_only else "blocked"
-    return Finding(level=level, message=message, remedy=remedy, case_ids=hearing.ids(to_blame))
+    if warns_only:
+        return Finding(level="warning", message=message, case_ids=hearing.ids(to_blame))
+    remedy = f"Fix the agent, or if this is intended, {way_out}."
+    return Finding(level="blocked", message=message, remedy=remedy, case_ids=hearing.ids(to_blame))
 
 
 def _comparison(hearing: Hearing, name: str, means: Means, stands: Standing, limit: Limit) -> str:
@@ -163,9 +164,9 @@ def _left_out_row(hearing: Hearing, name: str) -> RuleResult:
 
 
 def _case_means(sums: Sums) -> list[float]:
-    means: list[float] = sums.means[sums.count > 0].tolist()
+    means: list[float] = sums.means[sums.count > 0].round(DIGITS).tolist()
     return means
 
 
 def _known(value: Floats) -> float | None:
-    return None if np.isnan(value) else float(value)
+    return None if np.isnan(value) else round(float(value), DIGITS)

@@ -11,7 +11,8 @@ from evalkit.records.run import Run
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS, JudgeIdentity
 from evalkit.stats.evidence import Flags, Floats
 
-TOLERANCE = 1e-9
+TOLERANCE = 1e-9  # a value this close to a line is on it
+DIGITS = 12  # reported figures keep these, so that ten scores of 0.94 have a mean of 0.94
 USAGE = (COST, LATENCY)
 CAREFUL_DRAWS = 3  # under the strict ratchet, under a hard rule, and with no baseline entry
 RESCORES = 5

@@ -25,8 +25,11 @@ class Ruling:
     @property
     def blocks(self) -> dict[str, Flags]:
         """Whether each part of the policy blocks."""
-        parts = {"hard rules": self.violated.any(-1), "new cases": self.failed_new.any(-1)}
-        parts["ratchet"] = self.ratchet.blocked
+        parts = {
+            "hard rules": np.asarray(self.violated.any(-1)),
+            "new cases": np.asarray(self.failed_new.any(-1)),
+            "ratchet": self.ratchet.blocked,
+        }
         return parts | {name: standing.missed for name, standing in self.standings.items()}
 
 

@@ -119,8 +119,8 @@ def tally(sheet: Sheet, rules: Rules, evaluators: list[str], run: Counts | None 
     def sums(name: str) -> Sums:
         scored = ~np.isnan(sheet.values[name])
         cells, values = cell[scored], sheet.values[name][scored]
-        total, squares = (np.bincount(cells, terms, prod(shape)).reshape(shape) * 1.0 for terms in (values, values**2))
-        return Sums(count(scored) * 1.0, total, squares, count(sheet.missing[name]) * 1.0)
+        columns = [np.bincount(cells, terms, prod(shape)) for terms in (None, values, values**2)]
+        return Sums(*(column.reshape(shape).astype(np.float64) for column in [*columns, count(sheet.missing[name])]))
 
     grades = grade(sheet, rules)
     counts = (count(slice(None)), count(grades.failed), count(grades.unknown), count(grades.violated))

@@ -134,7 +134,7 @@ def _case_results(hearing: Hearing, regressed: Flags, fixed: Flags) -> Iterator[
     ).tolist()
     outcomes = _outcomes(hearing.seen, hearing.grades)
     passes, draws = totals.passes.tolist(), totals.known.tolist()
-    main_passes, main_draws = (np.where(has_entry, counts, None).tolist() for counts in (main.passes, main.known))
+    main_passes, main_draws = main.passes.tolist(), main.known.tolist()
     for case, case_id in enumerate(hearing.rules.ids):
         yield CaseResult(
             case_id=case_id,
@@ -142,8 +142,8 @@ def _case_results(hearing: Hearing, regressed: Flags, fixed: Flags) -> Iterator[
             outcomes=outcomes[case_id],
             passes=passes[case],
             draws=draws[case],
-            baseline_passes=main_passes[case],
-            baseline_draws=main_draws[case],
+            baseline_passes=main_passes[case] if main_draws[case] else None,
+            baseline_draws=main_draws[case] or None,
             hard=bool(hearing.rules.under_hard_rule[case]),
             summary=hearing.record(case),
         )

@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 
+_ROUNDING = 1e-12  # equal values leave this share of their sum of squares behind
+
 
 @dataclass(frozen=True)
 class Sums:
@@ -28,8 +30,9 @@ class Sums:
     @property
     def variances(self) -> Floats:
         """The variance between draws of each case; 0 where there are too few to tell."""
-        spread = np.maximum(self.squares - self.total * self.means, 0)
-        return ratio(spread, np.where(self.count >= 2, self.count - 1, 0))
+        spread = self.squares - self.total * self.means
+        varies = (self.count >= 2) & (spread > _ROUNDING * self.squares)
+        return ratio(spread, np.where(varies, self.count - 1, 0))
 
     def plus(self, other: "Sums", weight: Floats) -> "Sums":
         return Sums(
@@ -45,6 +48,11 @@ class Sums:
             return self
         total, squares = self.total + value * self.missing, self.squares + value**2 * self.missing
         return Sums(self.count + self.missing, total, squares, np.zeros_like(self.missing))
+
+    def shifted(self, step: Floats) -> "Sums":
+        """As if `step` had been added to every value."""
+        squares = self.squares + 2 * step * self.total + step**2 * self.count
+        return Sums(self.count, self.total + step * self.count, squares, self.missing)
 
     def of_runs(self, runs: NDArray[np.bool_]) -> "Sums":
         return Sums(self.count[runs], self.total[runs], self.squares[runs], self.missing[runs])
