@@ -212,10 +212,11 @@ def _findings(name: str, groups: list[_Group], tests: list[DriftTest], policy: P
     if all(min(each.before) >= rule.pass_at for each in members):
         message = f"No frozen trace fails {name}, so the canary would not see this judge start to pass everything."
         findings.append(Finding(level="note", message=message))
-    if (catches := max(test.catches for test in tests)) > 2 * rule.margin:
+    dearest = max(tests, key=lambda test: (test.second_calls, test.catches))
+    if dearest.second_calls > MOST_CALLS / 2:
         message = (
-            f"{name} is too noisy for its margin of {rule.margin:g}: within {MOST_CALLS} calls a pass, "
-            f"the canary is sure only of a shift of {catches:.2f}."
+            f"{name} is noisy for its margin of {rule.margin:g}: the canary needs {dearest.first_calls} calls or more "
+            f"for each group of frozen traces, and is sure of a shift only from {dearest.catches:.2f}."
         )
         findings.append(Finding(level="note", message=message, remedy="Run `evalkit noise` for a margin that fits."))
     return findings

@@ -59,7 +59,8 @@ def add_label(path: Path, label: Label) -> None:
         if path.exists():
             read_labels(path)
             rows = [row for _, row in _rows(path)]
-        new = msgspec.to_builtins(redacted(label))
+        clean = redacted(label)
+        new = msgspec.to_builtins(clean) | {"note": clean.note}
         same = [row for row in rows if (old := _parse(row | {"label": "pass"})) and old.key == label.key]
         for row in same:
             row.update(new)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 
 from evalkit.calls import in_thread
 from evalkit.records.judge_settings import JudgeSettings
@@ -10,14 +11,14 @@ from evalkit.scoring.judges.service import Completion
 
 HEAD_START_S = 0.03
 
-Price = Callable[[Completion], float | None]
+Price = Callable[[int, int, int], float]
 
 
 class Prices:
     def __init__(self, settings: JudgeSettings, model: str, url: str) -> None:
         self._input, self._output = settings.input_usd_per_million, settings.output_usd_per_million
         self._model, self._url = model, url
-        self._listed: asyncio.Task[Price] | None = None
+        self._listed: asyncio.Task[Price | None] | None = None
 
     def problems(self) -> list[str]:
         if (self._input is None) != (self._output is None):
@@ -34,30 +35,25 @@ class Prices:
             return None
         if self._input is not None and self._output is not None:
             return (completion.input_tokens * self._input + completion.output_tokens * self._output) / 1e6
-        return (await asyncio.shield(self._listed))(completion) if self._listed else None
+        price = await asyncio.shield(self._listed) if self._listed else None
+        cached_tokens = min(completion.cached_tokens or 0, completion.input_tokens)
+        return price(completion.input_tokens, cached_tokens, completion.output_tokens) if price else None
 
-    async def _load(self) -> Price:
+    async def _load(self) -> Price | None:
         await asyncio.sleep(HEAD_START_S)
         return await in_thread(_listed_price, self._model, self._url)
 
 
-def _listed_price(model: str, url: str) -> Price:
+def _listed_price(model: str, url: str) -> Price | None:
     """The price at that address. Behind a gateway that the table does not know, the maker's own."""
     from genai_prices import Usage, calc_price
 
-    def price(completion: Completion, provider_id: str) -> float | None:
-        usage = Usage(
-            input_tokens=completion.input_tokens or 0,
-            cache_read_tokens=completion.cached_tokens or 0,
-            output_tokens=completion.output_tokens or 0,
-        )
-        try:
-            return float(calc_price(usage, model, provider_id=provider_id).total_price)
-        except ValueError:  # the counts contradict each other
-            return None
+    @cache
+    def price(seller: str, input_tokens: int, cached_tokens: int, output_tokens: int) -> float:
+        usage = Usage(input_tokens=input_tokens, cache_read_tokens=cached_tokens, output_tokens=output_tokens)
+        return float(calc_price(usage, model, provider_id=seller).total_price)
 
     for address in (url, None):
         with suppress(LookupError):
-            seller = calc_price(Usage(input_tokens=1), model, provider_api_url=address).provider.id
-            return lambda completion: price(completion, seller)
-    return lambda completion: None
+            return partial(price, calc_price(Usage(input_tokens=1), model, provider_api_url=address).provider.id)
+    return None
