@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from evalkit.formats import read_traces
     from evalkit.pipeline.api import record_baseline, run_gate
     from evalkit.pipeline.gate import gate
+    from evalkit.pipeline.noise import measure_noise
     from evalkit.pipeline.result import GateResult, open_result
     from evalkit.records.case import Case
     from evalkit.records.errors import EvalkitError, Unavailable
@@ -21,6 +22,7 @@ __all__ = [
     "Trace",
     "Unavailable",
     "gate",
+    "measure_noise",
     "open_result",
     "read_cases",
     "read_traces",
@@ -37,6 +39,7 @@ _HOMES = {
     "Trace": "records.trace",
     "Unavailable": "records.errors",
     "gate": "pipeline.gate",
+    "measure_noise": "pipeline.noise",
     "open_result": "pipeline.result",
     "read_cases": "store.cases",
     "read_traces": "formats",

@@ -6,6 +6,7 @@ import click
 from evalkit.cli import options, say
 from evalkit.pipeline.baseline import BASELINE_DRAWS, WouldLower, update_baseline
 from evalkit.pipeline.dry_run import describe_baseline
+from evalkit.pipeline.printing import guarded_prints
 from evalkit.records.verdict import EXIT_CODES
 from evalkit.store.suite import suite_folder
 from evalkit.views.baseline import baseline_lines
@@ -25,7 +26,8 @@ def command(suite: str, *, dry_run: bool, **choices: Any) -> None:
         say(describe_baseline(suite, traces=choices["traces"], draws=choices["draws"], new=choices["new"]))
         return
     try:
-        measured = update_baseline(suite, **choices)
+        with guarded_prints():
+            measured = update_baseline(suite, **choices)
     except WouldLower as refusal:
         say(str(refusal), err=True)
         sys.exit(EXIT_CODES["blocked"])

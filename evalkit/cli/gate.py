@@ -29,8 +29,10 @@ def command(suite: str, *, no_report: bool, dry_run: bool, **choices: Any) -> No
         return
     if no_report:
         from evalkit.pipeline.gate import gate
+        from evalkit.pipeline.printing import guarded_prints
 
-        result = gate(suite, **choices)
+        with guarded_prints():
+            result = gate(suite, **choices)
     else:
         from evalkit.headless import run_gate_notebook
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import click
 
 from evalkit.cli import say
+from evalkit.pipeline.github_setup import remaining_steps
 from evalkit.pipeline.init import init_suite
 
 
@@ -15,3 +16,5 @@ def command(folder: Path, *, github: bool) -> None:
     for path in init_suite(folder, github=github):
         say(f"Wrote {path}")
     say(f"\nNext: evalkit gate {shlex.quote(str(folder))}")
+    for step in remaining_steps(folder) if github else ():
+        say(f"- {step}")

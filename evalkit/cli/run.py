@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from evalkit.cli import options, say
+from evalkit.pipeline.printing import guarded_prints
 from evalkit.pipeline.run import Shard, draw_traces
 from evalkit.store.run_folder import RunFolder
 
@@ -26,7 +27,8 @@ def _parse_shard(_context: click.Context, _parameter: click.Parameter, text: str
 @options.resume
 def command(suite: str, **choices: Any) -> None:
     """Run the agent and save its traces, with no judge and no verdict."""
-    run = draw_traces(suite, **choices)
+    with guarded_prints():
+        run = draw_traces(suite, **choices)
     for finding in run.findings:
         say(f"{finding.message} {finding.remedy}".strip())
     say(f"Wrote {len(run.draws)} traces to {RunFolder(choices['out']).traces}")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from evalkit.pipeline.agreement import labelled_traces
 from evalkit.pipeline.canary import freeze
 from evalkit.pipeline.gate import default_out, suite_job
 from evalkit.pipeline.gather import Gatherer, gather
@@ -17,6 +18,7 @@ from evalkit.policy import baseline_entries, draw_outcomes, lowered_cases
 from evalkit.records.baseline import Baseline, Lowering
 from evalkit.records.case import Case
 from evalkit.records.errors import EvalkitError, InputError
+from evalkit.records.policy import Policy
 from evalkit.records.run import Run
 from evalkit.records.score import JudgeIdentity
 from evalkit.records.suite import Suite
@@ -82,6 +84,7 @@ def measure(job: Job, folder: RunFolder | None, *, draws: int, resume: bool = Fa
         candidates = _to_freeze(ledger)
         if not job.judge_names:
             return candidates
+        candidates += labelled_traces(replace(job.suite, cases=job.cases), candidates) if folder else []
         return await freeze(partial(gatherer.score, on_frozen=True), job.cases, candidates, policy)
 
     if job.recording:
@@ -104,18 +107,32 @@ def unmeasured_cases(suite: Suite) -> list[Case]:
 
 def _to_freeze(ledger: Ledger) -> list[FrozenTrace]:
     """A passing trace for each case, and a failing one for some."""
-    outcomes = draw_outcomes(ledger.run(), ledger.job.suite.settings.policy)
-    judged_first = sorted(ledger.job.cases, key=lambda case: not case.judge_names)
-    firsts: dict[str, list[tuple[str, int]]] = {"pass": [], "fail": []}
-    for case in judged_first:
-        for outcome, found in firsts.items():
-            found += [(case.id, draw) for draw, each in sorted(outcomes[case.id].items()) if each == outcome][:1]
-    passed = dict.fromkeys(firsts["pass"], True) | dict.fromkeys(firsts["fail"][:MAX_FAILING_FROZEN], False)
+    run, policy = ledger.run(), ledger.job.suite.settings.policy
+    firsts = {
+        (case_id, outcome): draw
+        for case_id, outcomes in draw_outcomes(run, policy).items()
+        for draw, outcome in sorted(outcomes.items(), reverse=True)
+    }
+    failing = _failed_by_each_judge(run, policy)
+    failing += [(case_id, draw) for (case_id, outcome), draw in firsts.items() if outcome == "fail"]
+    passed = dict.fromkeys(list(dict.fromkeys(failing))[:MAX_FAILING_FROZEN], False)
+    passed |= {(case_id, draw): True for (case_id, outcome), draw in firsts.items() if outcome == "pass"}
     return [
         FrozenTrace(**msgspec.structs.asdict(trace), passed=passed[trace.case_id, trace.draw])
         for trace in ledger.traces()
         if (trace.case_id, trace.draw) in passed
     ]
+
+
+def _failed_by_each_judge(run: Run, policy: Policy) -> list[tuple[str, int]]:
+    """Each judge's lowest draw. One that only failed its code checks cannot show a judge turning lenient."""
+    failed = [
+        score
+        for score in run.scores
+        if score.calls and score.value is not None and score.value < policy.rule(score.evaluator).pass_at
+    ]
+    lowest = {score.evaluator: score for score in sorted(failed, key=lambda score: score.value or 0, reverse=True)}
+    return [(score.case_id, score.draw) for score in lowest.values()]
 
 
 def _one_judge(job: Job) -> JudgeIdentity | None:

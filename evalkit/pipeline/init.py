@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from evalkit.pipeline.github_setup import write_workflows
 from evalkit.records.errors import InputError
 from evalkit.store.files import read_text, write_atomic
 from evalkit.store.packaged import packaged
@@ -12,8 +13,6 @@ def init_suite(folder: Path, *, github: bool = False) -> list[Path]:
     """Write the example suite and the notebooks, replacing nothing. A suite that is there only gains workflows."""
     written = [] if github and (folder / SETTINGS_FILE).exists() else _copy_example(folder)
     if github:
-        from evalkit.pipeline.github_setup import write_workflows
-
         written += write_workflows(folder)
     return written
 

@@ -1,7 +1,7 @@
 """A case: one prompt and what a right answer to it looks like."""
 
 from importlib import import_module
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import UNSET, field
 from msgspec.structs import replace
@@ -60,6 +60,8 @@ class Limits(Record, frozen=True, kw_only=True):
 
 
 class Case(Record, frozen=True, kw_only=True):
+    OTHER_KEYS: ClassVar = ("input",)
+
     id: Name
     prompt: Name
     expected_trajectory: list[Name | ExpectedCall] | None = None

@@ -32,7 +32,7 @@ class Problem(NamedTuple):
 
 def convert(value: Any, kind: type[T]) -> T:
     try:
-        return msgspec.convert(value, kind)
+        return msgspec.convert(value, kind, str_keys=True)
     except msgspec.ValidationError:
         raise InputError(*(problem.message for problem in problems_in(value, kind))) from None
 
@@ -54,7 +54,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def problems_in(value: Any, kind: Any, keys: Keys = ()) -> Iterator[Problem]:
     try:
-        msgspec.convert(value, kind)
+        msgspec.convert(value, kind, str_keys=True)
     except msgspec.ValidationError as error:
         inner = [problem for option in _options(kind) for problem in _problems_inside(value, option, keys)]
         yield from inner or [Problem(keys, _mismatch(value, kind, keys, str(error)))]
@@ -78,7 +78,8 @@ def _record_problems(value: dict[str, Any], kind: type[msgspec.Struct], keys: Ke
         if key in fields:
             yield from problems_in(item, fields[key].type, (*keys, key))
         elif kind.__struct_config__.forbid_unknown_fields:
-            yield Problem((*keys, key), f'unknown key "{key}"{inside}; {did_you_mean(str(key), fields)}')
+            advice = did_you_mean(str(key), [*fields, *getattr(kind, "OTHER_KEYS", ())])
+            yield Problem((*keys, key), f'unknown key "{key}"{inside}; {advice}')
     for key, field in fields.items():
         if field.required and key not in value:
             yield Problem(keys, f'the key "{key}" is missing{inside}; add it')
