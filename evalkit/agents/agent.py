@@ -95,7 +95,7 @@ async def open_drawer(
     elif source.agentcore:
         from evalkit.agents.agentcore import open_agentcore
 
-        async with open_agentcore(source, folder=folder, clock=clock) as drawer:
+        async with open_agentcore(source, source.agentcore, clock) as drawer:
             yield drawer
     else:
         async with AsyncExitStack() as stack:
@@ -113,7 +113,7 @@ async def _set_up(
     telemetry = None
     ports = {"port": str(_free_port())} if written.deploy or written.serve else {}
     added = {"EVALKIT_PORT": ports["port"]} if ports else {}
-    if written.spans and not written.agentcore:
+    if written.spans:
         from evalkit.agents.telemetry import open_telemetry
 
         telemetry = await stack.enter_async_context(open_telemetry(written.spans, folder, clock, findings))

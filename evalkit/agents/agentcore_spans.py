@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from evalkit.agents.agentcore_logs import SessionLogs
 from evalkit.agents.clock import Clock
+from evalkit.agents.replies import merged
 from evalkit.agents.session import Session
-from evalkit.agents.telemetry.collection import _merged
 from evalkit.calls import Rejected
 from evalkit.formats.spans import Span, trace_from_spans
 from evalkit.formats.spans.activity import activities_in
@@ -30,7 +30,7 @@ class SpanWaiter:
             # Another try would pay for the agent again. If no draw has ever had its spans, none is likely to.
             raise Rejected(message) if self._has_worked else Unavailable(message, retry=False)
         self._has_worked = True
-        return _merged(reply, trace_from_spans(arrivals.spans))
+        return merged(reply, trace_from_spans(arrivals.spans))
 
     def _shortfall(self, arrivals: "_Arrivals") -> str:
         if arrivals.fault:

@@ -20,7 +20,7 @@ async def invoke_function(function: AgentFunction, prompt: str, timeout_s: float
             reply = function(prompt) if inspect.iscoroutinefunction(function) else await in_thread(function, prompt)
             if inspect.isawaitable(reply):
                 reply = await reply
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:
         # A CancelledError that nobody asked for is the agent's own, and must not end the run.

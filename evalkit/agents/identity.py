@@ -41,7 +41,7 @@ def agent_fingerprint(source: AgentSource, *, folder: Path) -> str:
             code = inspect.getsource(getattr(source, "func", source))
         return fingerprint(code)
     if source.is_coding_agent:
-        from evalkit.agents.workspace import repository_fingerprint
+        from evalkit.agents.repository import repository_fingerprint
 
         return fingerprint([source, repository_fingerprint(source, folder)])
     folder = folder.resolve()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from evalkit.agents.process import with_tail
 from evalkit.formats import trace_from_documents
@@ -88,6 +89,16 @@ def json_documents(text: str) -> list[Any]:
     if whole is not None:
         return [whole]
     return [value for line in text.split("\n") if (value := _container(line)) is not None]
+
+
+def merged(reply: Trace, observed: Trace) -> Trace:
+    """What the agent said of itself wins, and its spans fill in the rest."""
+    stated = {name: value for name, value in asdict(reply).items() if value is not None}
+    if reply.output:
+        stated["error"] = None
+    elif observed.output or observed.error:
+        stated |= {"output": observed.output, "unavailable": observed.unavailable}
+    return replace(observed, **stated)
 
 
 def timed_out(timeout_s: float, last_words: str = "") -> Trace:

@@ -31,7 +31,7 @@ INTERPRETER = re.compile(r"(ba|da|z|k|fi)?sh|python[\d.]*|node|perl|ruby")
 def check_agent(source: AgentSource, *, folder: Path, dask: str | None = None) -> None:
     """Raise InputError with every problem at once."""
     if isinstance(source, AgentSettings):
-        problems = list(_key_problems(source)) or list(_value_problems(source, folder))
+        problems = [*_key_problems(source), *_span_problems(source), *_value_problems(source, folder)]
         raise_problems([f"{folder / SETTINGS_FILE}: [agent] {problem}" for problem in problems])
         _check_lane(source, folder)
     else:
@@ -40,7 +40,7 @@ def check_agent(source: AgentSource, *, folder: Path, dask: str | None = None) -
         from evalkit.agents.cluster import check_cluster
 
         check_cluster(source)
-        if isinstance(source, AgentSettings) and source.spans and not source.agentcore:
+        if isinstance(source, AgentSettings) and source.spans:
             raise InputError("spans cannot be collected from Dask workers; remove [agent.spans] or [run] dask")
 
 
@@ -56,10 +56,19 @@ def _key_problems(settings: AgentSettings) -> Iterator[str]:
         yield f"has {' and '.join(probes)}; keep one way to tell that the agent is ready"
     if settings.serve and not (probes or settings.http):
         yield f"serve needs a way to tell that it is ready; add one of {', '.join(PROBES)}"
-    if settings.spans and settings.is_coding_agent:
+
+
+def _span_problems(settings: AgentSettings) -> Iterator[str]:
+    if (spans := settings.spans) is None:
+        return
+    if settings.is_coding_agent:
         yield "spans are not read from a coding agent, whose own events make the trace; remove [agent.spans]"
-    if settings.spans and settings.spans.file and settings.spans.port:
+    if spans.file and spans.port:
         yield "spans has file and port; keep file to read a collector's output, or port to receive spans"
+    if settings.http and not (spans.file or spans.port or settings.deploy or settings.serve):
+        yield "spans needs a port or a file that the running agent exports to; or let serve start the agent"
+    if settings.python and not find_spec("opentelemetry.sdk"):
+        yield "spans of a Python agent are read through the OpenTelemetry SDK; install opentelemetry-sdk"
 
 
 def _value_problems(settings: AgentSettings, folder: Path) -> Iterator[str]:
@@ -73,8 +82,6 @@ def _value_problems(settings: AgentSettings, folder: Path) -> Iterator[str]:
         yield from _script_problems(settings.command)
     if settings.http or settings.agentcore:
         yield from _request_problems(settings)
-    if settings.python and settings.spans and not find_spec("opentelemetry.sdk"):
-        yield "spans of a Python agent are read through the OpenTelemetry SDK; install opentelemetry-sdk"
     # Otherwise its import may need what the run has yet to set up.
     if settings.python and not (settings.env or settings.spans or settings.has_lifecycle):
         try:

@@ -166,6 +166,8 @@ serve = ["sh", "-c", "echo $$ >> pids; touch ready; exec sleep 600"]
 ready_file = "ready"
 command = ["sh", "-c", "sleep 600 & echo $! >> pids; echo $$ >> pids; touch drawing; wait"]
 teardown = ["sh", "-c", "touch tearing; sleep 0.5; echo down >> log"]
+[run]
+concurrency = 1
 """
 
 
@@ -174,8 +176,8 @@ def start_gate(make_suite):
     """Starts the real command, and returns once a draw is under way."""
     gates = []
 
-    def start(*options, toml=HANGING_SUITE):
-        suite = make_suite([{"id": "a", "prompt": "a", "assert": {"contains": "a"}}], toml)
+    def start(*options):
+        suite = make_suite([{"id": "a", "prompt": "a", "assert": {"contains": "a"}}], HANGING_SUITE)
         argv = [sys.executable, "-P", "-m", "evalkit", "gate", suite, *options]
         gates.append(subprocess.Popen(argv, start_new_session=True))
         assert eventually(lambda: (suite / "drawing").exists() or gates[-1].poll() is not None, 120)
@@ -204,9 +206,11 @@ def test_teardown_command_cleans_up_after_a_killed_job_once(start_gate, run_eval
     gate, suite = start_gate("--no-report")
     gate.kill()
     gate.wait()
+    *deployed, _, draw = (suite / "pids").read_text().split()
+    os.killpg(int(draw), signal.SIGKILL)  # a draw in flight is no part of the deployment
     (suite / "evalkit.toml").write_text("no longer valid")
     first, second = run_evalkit("teardown", suite), run_evalkit("teardown", suite)
     assert (first.returncode, first.stdout) == (0, "Tore down 1 deployment.\n")
     assert (second.returncode, second.stdout) == (0, "Nothing to tear down.\n")
     assert log_in(suite) == ["down"]
-    assert not any(map(is_running, (suite / "pids").read_text().split()))
+    assert not any(map(is_running, deployed))

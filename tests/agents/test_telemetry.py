@@ -104,7 +104,9 @@ def test_late_root_is_waited_for_and_the_wait_is_not_latency():
         send(tool(session.trace_id))  # an exporter's retry
         send(root(session.trace_id), after_s=0.3)
 
+    started = time.monotonic()
     trace = observe(late_root)
+    assert trace.latency_s < time.monotonic() - started - 0.2
     assert (names(trace), trace.span_count) == (["lookup"], 2)
 
 
@@ -116,6 +118,15 @@ def test_child_that_comes_after_its_root_is_waited_for(min_spans, quiet_s):
 
     case = Case(id="order", prompt="Where?", min_spans=min_spans)
     assert names(observe(late_child, case=case, quiet_s=quiet_s)) == ["lookup"]
+
+
+def test_expected_tool_gets_three_quiet_periods_before_its_absence_counts():
+    def very_late_child(session, send):
+        send(root(session.trace_id))
+        send(tool(session.trace_id), after_s=1.3)
+
+    case = Case(id="order", prompt="Where?", expected_trajectory=["lookup"])
+    assert names(observe(very_late_child, case=case, quiet_s=1)) == ["lookup"]
 
 
 def test_session_id_on_the_root_claims_its_trace_and_a_simultaneous_stranger_is_reported():

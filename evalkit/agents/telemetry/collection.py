@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from evalkit.agents.clock import Clock
+from evalkit.agents.replies import merged
 from evalkit.agents.session import Invoker, Session
 from evalkit.agents.telemetry.inbox import SESSION_RESOURCE, Arrivals, Inbox
 from evalkit.agents.telemetry.span_file import SpanFile
@@ -22,14 +23,16 @@ from evalkit.records.run import Finding
 from evalkit.records.trace import Trace
 
 POLL_EVERY_S = 0.2
-PROMPT_AND_WHOLE = {
+# A late tool span must not fail a draw. With the default quiet_s, this outlasts the SDK's default 5 s between batches.
+PATIENCE_BEFORE_FAILING = 3
+SDK_SETTINGS = {
     "OTEL_SDK_DISABLED": "false",
     "OTEL_TRACES_SAMPLER": "always_on",
     "OTEL_BSP_SCHEDULE_DELAY": "200",
     "OTEL_BLRP_SCHEDULE_DELAY": "200",
     "OTEL_ATTRIBUTE_COUNT_LIMIT": "4096",
-    "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "true",
 }
+CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 HOW_TO_TIE = "continue the traceparent that evalkit sends, or record the session id in an attribute"
 
 
@@ -44,8 +47,7 @@ class Telemetry:
 
     def exporter_env(self) -> dict[str, str]:
         """For any process of the agent's. A content setting of the user's own stays, as its values vary by library."""
-        kept = {name: os.environ[name] for name in PROMPT_AND_WHOLE if "CAPTURE" in name and name in os.environ}
-        return PROMPT_AND_WHOLE | kept | self._endpoints("")
+        return SDK_SETTINGS | {CAPTURE_CONTENT: os.environ.get(CAPTURE_CONTENT, "true")} | self._endpoints("")
 
     async def draw(self, invoke: Invoker, case: Case, draw: int) -> Trace:
         session = Session(case, draw)
@@ -57,7 +59,7 @@ class Telemetry:
             if reply.error:
                 return reply
             observed = trace_from_spans(await self._wait_for(arrivals))
-        return _merged(replace(reply, latency_s=latency_s, session_id=reply.session_id or session.id), observed)
+        return merged(replace(reply, latency_s=latency_s, session_id=reply.session_id or session.id), observed)
 
     def warnings(self) -> list[Finding]:
         """Spans that went astray, and so may be missing from a trace that looked complete."""
@@ -75,10 +77,8 @@ class Telemetry:
         async def settled() -> bool | None:
             if isinstance(self._source, SpanFile):
                 self._source.deliver_new_lines()
-            is_quiet = time.monotonic() - max(arrivals.changed_at, answered_at) >= self._settings.quiet_s
-            count = sum(not span.is_log for span in arrivals.spans)
-            enough = count >= (arrivals.session.case.min_spans or 0)
-            return arrivals.tangled or (is_quiet and enough and not self._fault(arrivals)) or None
+            quiet_for_s = time.monotonic() - max(arrivals.changed_at, answered_at)
+            return arrivals.tangled or self._is_complete(arrivals, quiet_for_s) or None
 
         answered_at = time.monotonic()
         await self._clock.poll(settled, cap_s=self._settings.wait_s, every_s=POLL_EVERY_S)
@@ -87,6 +87,15 @@ class Telemetry:
             # Another try would pay for the agent again. If no draw has ever had its spans, none is likely to.
             raise Rejected(fault) if self._has_seen_an_agent else Unavailable(fault, retry=False)
         return arrivals.spans
+
+    def _is_complete(self, arrivals: Arrivals, quiet_for_s: float) -> bool:
+        case, spans = arrivals.session.case, arrivals.spans
+        if quiet_for_s < self._settings.quiet_s or self._fault(arrivals):
+            return False
+        if sum(not span.is_log for span in spans) < (case.min_spans or 0):
+            return False
+        called = {call.name for call in trace_from_spans(spans).tool_calls or ()}
+        return _expected_tools(case) <= called or quiet_for_s >= self._settings.quiet_s * PATIENCE_BEFORE_FAILING
 
     def _fault(self, arrivals: Arrivals) -> str | None:
         waited = f"within wait_s = {self._settings.wait_s:g}"
@@ -138,11 +147,7 @@ async def open_telemetry(
         findings += telemetry.warnings()
 
 
-def _merged(reply: Trace, observed: Trace) -> Trace:
-    """What the agent said of itself wins, and its spans fill in the rest."""
-    stated = {name: value for name, value in asdict(reply).items() if value is not None}
-    if reply.output:
-        stated["error"] = None
-    elif observed.output or observed.error:
-        stated |= {"output": observed.output, "unavailable": observed.unavailable}
-    return replace(observed, **stated)
+def _expected_tools(case: Case) -> set[str]:
+    names = {step if isinstance(step, str) else step.name for step in case.expected_trajectory or ()}
+    names |= {assertion.tool for assertion in case.assertions}
+    return names | {name for name in (case.asserts.must_call if case.asserts else ()) if "/" not in name}
