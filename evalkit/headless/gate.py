@@ -107,8 +107,7 @@ def _with_error(result: GateResult, folder: RunFolder, message: str) -> GateResu
         findings=[*verdict.findings, Finding(level="error", message=message, remedy=remedy if verdict.cases else "")],
     )
     result = dataclasses.replace(result, verdict=verdict)
-    folder.verdict.unlink(missing_ok=True)
-    with suppress(OSError):  # on a full disk, the exit code and the terminal still tell
+    with suppress(EvalkitError, OSError), folder.claimed():  # on a full disk, the exit code and the terminal still tell
         write_verdict(folder, result)
     return result
 

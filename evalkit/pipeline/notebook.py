@@ -1,6 +1,7 @@
 """What all notebooks share: where they are, whether anyone is watching, and which parameters they take."""
 
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -77,6 +78,5 @@ def require_known_parameters(names: Iterable[str], parameters_cell: str, *, plac
 
 
 def _shell() -> Any:
-    from IPython.core.getipython import get_ipython
-
-    return get_ipython()
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None

@@ -11,7 +11,7 @@ from evalkit.views.text import amount
 
 _STEPS = 10
 _HATCHED = {"shape": "/", "size": 5, "solidity": 0.55}
-_UNITS = {COST: "dollars a draw", LATENCY: "seconds a draw", CHECKS: "share of draws that passed"}
+_UNITS = {COST: "dollars a draw", LATENCY: "seconds a draw", CHECKS: "share of draws passed"}
 
 
 def distribution_figure(rule: RuleResult) -> Figure:
@@ -26,7 +26,7 @@ def distribution_figure(rule: RuleResult) -> Figure:
     step = ((max(values) or 1) if is_usage else 1) / _STEPS
     traces = [
         _bars(rule.baseline_case_means, step, name="baseline", marker={"color": GREY, "pattern": _HATCHED}),
-        _bars(rule.case_means, step, name="this run", marker={"color": BLUE}),
+        _bars(rule.case_means, step, name="this run", marker={"color": BLUE, "opacity": 0.55}),
         _band(rule, is_judge=not is_usage and rule.evaluator not in (CHECKS, FORBIDDEN_TOOLS)),
         _line(rule.mean, f"mean {amount(rule.mean, rule.evaluator)}", BLUE, "solid"),
         _line(limit, f"{limit_name} {amount(limit, rule.evaluator)}", RED, "dash"),
@@ -39,7 +39,7 @@ def distribution_figure(rule: RuleResult) -> Figure:
         height=300,
         showlegend=True,
         bargap=0.25,
-        xaxis={"title": {"text": f"each case's {unit}", "standoff": 6}, "range": [-0.6 * step, (_STEPS + 0.6) * step]},
+        xaxis={"title": {"text": f"{unit}, by case", "standoff": 6}, "range": [-0.6 * step, (_STEPS + 0.6) * step]},
         yaxis={"title": {"text": "cases", "standoff": 6}, "rangemode": "tozero", **_whole_ticks(traces)},
         yaxis2={"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalkit.records.result import Result
+from evalkit.records.verdict import RuleResult
 from evalkit.views.case_list import case_list_html
 from evalkit.views.distributions import distribution_figure
 from evalkit.views.figures import figure_output
@@ -41,12 +42,11 @@ def rules(result: Result) -> Section:
 
 
 def distributions(result: Result) -> Section:
-    scored = [rule for rule in result.verdict.rules if rule.case_means]
-    if not scored:
+    drawn = sorted(filter(_is_worth_drawing, result.verdict.rules), key=lambda rule: rule.outcome == "held")
+    if not drawn:
         return Section([])
-    scored.sort(key=lambda rule: rule.outcome == "held")
-    heading = _html(section("distributions.html", left_out=len(scored) - MOST_FIGURES))
-    return Section(heading.outputs + [figure_output(distribution_figure(rule)) for rule in scored[:MOST_FIGURES]])
+    heading = _html(section("distributions.html", left_out=len(drawn) - MOST_FIGURES))
+    return Section(heading.outputs + [figure_output(distribution_figure(rule)) for rule in drawn[:MOST_FIGURES]])
 
 
 def provenance(result: Result) -> Section:
@@ -61,6 +61,12 @@ def whole_report(result: Result) -> Section:
 
 def shows_verdict(output: dict[str, Any]) -> bool:
     return '<header class="ek-verdict' in output.get("text/html", "")
+
+
+def _is_worth_drawing(rule: RuleResult) -> bool:
+    """A hard rule that every draw has always met would be one bar, with no line beside it."""
+    is_one_bar = rule.on_miss == "hard" and {*rule.case_means, *rule.baseline_case_means} == {1}
+    return bool(rule.case_means) and not is_one_bar
 
 
 def _html(html: str) -> Section:

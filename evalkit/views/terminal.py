@@ -25,7 +25,8 @@ def closing_lines(result: Result) -> str:
 
 
 def _finding_lines(verdict: Verdict) -> Iterator[str]:
-    findings = ordered_findings(verdict)
+    # Notes say how far a pass can be trusted. Beside anything else they would bury the reason.
+    findings = [each for each in ordered_findings(verdict) if each.level != "note" or verdict.status == "pass"]
     # Bad input is reported all at once, however much of it there is.
     shown = [finding for place, finding in enumerate(findings) if place < _MOST_FINDINGS or finding.level == "error"]
     for finding, following in zip(shown, [*shown[1:], None], strict=False):

@@ -8,8 +8,8 @@ from evalkit.records.run import Finding, RunInfo
 from evalkit.records.verdict import Status, Verdict
 
 HEADLINES: dict[Status, str] = {
-    "pass": "No rule blocks this change.",
-    "blocked": "This change should not merge as it is.",
+    "pass": "No rule blocks this change, so it can merge.",
+    "blocked": "This change should not merge yet.",
     "error": "The gate could not run. This is not a regression.",
     "inconclusive": "The judge drifted or changed, so its scores cannot be compared. This is not a regression.",
 }

@@ -35,7 +35,7 @@ def actual_calls(trace: Trace, misses: Sequence[Miss]) -> list[ShownCall]:
 
 
 def disputed_arguments(calls: Sequence[ShownCall]) -> dict[str, set[str]]:
-    """For each tool, the arguments that were marked, so that the calls set beside these can mark them too."""
+    """For each tool called, the arguments that were marked, so that the calls set beside these can mark them too."""
     disputed: dict[str, set[str]] = {}
     for call in calls:
         disputed.setdefault(call.name, set()).update(each.path for each in call.arguments if each.marked)
@@ -47,8 +47,12 @@ def baseline_calls(trace: Trace, disputed: dict[str, set[str]]) -> list[ShownCal
 
 
 def expected_calls(case: Case, disputed: dict[str, set[str]]) -> list[ShownCall]:
+    """A step is at fault if its tool was never called."""
     steps = [ExpectedCall(name=step) if isinstance(step, str) else step for step in case.expected_trajectory or []]
-    return [ShownCall(step.name, list(_arguments(step.arguments, disputed.get(step.name, set())))) for step in steps]
+    return [
+        ShownCall(step.name, list(_arguments(step.arguments, disputed.get(step.name, set()))), step.name not in disputed)
+        for step in steps
+    ]
 
 
 def _shown(call: ToolCall, marked: set[str], *, at_fault: bool = False) -> ShownCall:
