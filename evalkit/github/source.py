@@ -8,7 +8,7 @@ from urllib.request import url2pathname
 
 import msgspec
 
-from evalkit.agents.git import git, is_ignored
+from evalkit.agents.git import git
 from evalkit.records.errors import Unavailable
 
 DISTRIBUTION = "agent-evalkit"
@@ -63,7 +63,8 @@ def _is_left_behind(path: Path, repository: Path) -> bool:
     """Whether a checkout of the repository would lack it: it is ignored, or a clone of its own."""
     if path == repository or not (repository / ".git").exists():
         return False
-    return not path.exists() or (path / ".git").exists() or is_ignored(path if path.is_dir() else path.parent)
+    kept = git("ls-files", "--cached", "--others", "--exclude-standard", "--", str(path), cwd=repository)
+    return not kept or (path / ".git").exists()
 
 
 def _shareable(url: str) -> str | None:

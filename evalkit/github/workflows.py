@@ -61,7 +61,7 @@ def render_workflows(repository: Path, suite: Path, settings: Settings, source: 
         "packages": shlex.join(_packages(repository, suite, settings, aws=bool(region))),
         "secrets": secret_names(settings),
         "aws_region": region,
-        "sweep": bool(agent.agentcore and agent.agentcore.prefix),
+        "agentcore": agent.agentcore is not None,
         "harmless": _harmless_files(suite, settings),
     }
     files = {f"{name}.yml": "pull_request.jinja", f"{name}-nightly.yml": "nightly.jinja"}

@@ -130,7 +130,7 @@ def _case_edits(old: Case, new: Case, policy: Policy) -> Iterator[tuple[str, boo
     for key, before, after in _differences(old, new):
         if key == "assert":
             for check, was, now in _differences(before or Asserts(), after or Asserts()):
-                yield f"assert.{check}", not was if check == "command" else _only_adds(was, now)
+                yield f"assert.{check}", not was if check in ("command", "json_schema") else _only_adds(was, now)
         elif key == "limits":
             for limit, was, now in _differences(before or Limits(), after or Limits()):
                 yield f"limits.{limit}", not _rose(was, now)
@@ -166,7 +166,9 @@ def _is_no_easier(key: str, old: Case, new: Case, policy: Policy) -> bool:
 def _only_adds(before: object, after: object) -> bool:
     if isinstance(before, list) and isinstance(after, list):
         return all(item in after for item in before)
-    return before is None or before == {}
+    if isinstance(before, dict) and isinstance(after, dict):
+        return all(after.get(key) == value for key, value in before.items())
+    return before is None
 
 
 def _baseline_changes(old: Suite, new: Suite) -> Iterator[SuiteChange]:
