@@ -26,7 +26,9 @@ FIRST_WAIT_S = 0.2
 LONGEST_WAIT_S = 4.0
 LONGEST_RETRY_AFTER_S = 120.0
 PATIENCE_S = 15.0
+PATIENCE_WITH_A_QUOTA_S = 75.0
 LOST_CALLS_WHEN_DOWN = 50
+LOST_CALLS_AFTER_PATIENCE = 3
 
 _OUT_OF_CREDIT = (
     "insufficient_quota",
@@ -155,6 +157,7 @@ class Caller:
         self._budget = budget
         self._timeout_s = timeout_s
         self._failing_since: float | None = None
+        self._has_answered = False
         self._lost_in_a_row = 0
         self._stopped: str | None = None
 
@@ -185,19 +188,21 @@ class Caller:
                 self._window.narrow()
             raise
         else:
-            self._failing_since, self._lost_in_a_row = None, 0
+            self._failing_since, self._lost_in_a_row, self._has_answered = None, 0, True
             self._window.widen()
             return result
         finally:
             self._window.leave()
 
-    def _out_of_patience(self) -> bool:
-        return self._failing_since is not None and time.monotonic() - self._failing_since > PATIENCE_S
+    def _out_of_patience(self, fault: Unavailable) -> bool:
+        """A service that answered and now throttles has most likely met a quota that refills within the minute."""
+        patience_s = PATIENCE_WITH_A_QUOTA_S if fault.throttled and self._has_answered else PATIENCE_S
+        return self._failing_since is not None and time.monotonic() - self._failing_since > patience_s
 
     def _may_retry(self, faults: list[Unavailable]) -> bool:
         if _stops_everything(faults[-1]) or isinstance(faults[-1], Rejected):
             return False
-        if self._lost_in_a_row or self._out_of_patience():
+        if self._lost_in_a_row or self._out_of_patience(faults[-1]):
             return len(faults) < TRIES_DURING_OUTAGE
         return sum(not fault.throttled for fault in faults) < TRIES and len(faults) < TRIES_WHEN_THROTTLED
 
@@ -207,8 +212,8 @@ class Caller:
         if _asks_too_long_a_wait(fault):
             message += f" (asked to wait {fault.retry_after_s:.0f} s)"
         self._lost_in_a_row += 1
-        is_down = self._lost_in_a_row >= (TRIES_DURING_OUTAGE if self._out_of_patience() else LOST_CALLS_WHEN_DOWN)
-        if _stops_everything(fault) or is_down:
+        proof_of_outage = LOST_CALLS_AFTER_PATIENCE if self._out_of_patience(fault) else LOST_CALLS_WHEN_DOWN
+        if _stops_everything(fault) or self._lost_in_a_row >= proof_of_outage:
             self._stopped = self._stopped or message
         return Unavailable(message, retry=False)
 
@@ -285,13 +290,20 @@ def _inside_a_loop() -> bool:
     return True
 
 
+class _SecondInterrupt(KeyboardInterrupt):
+    pass
+
+
 def _drive(task: asyncio.Task[Any]) -> None:
     """Run the task, then cancel and await whatever it left behind."""
     loop = task.get_loop()
     while not task.done():
-        # asyncio lets sys.exit() in any task out through the loop as well as to whoever awaits that task.
-        with suppress(SystemExit):
+        try:
             loop.run_until_complete(asyncio.wait([task]))
+        except _SecondInterrupt:
+            raise
+        except (SystemExit, KeyboardInterrupt):
+            pass  # raised in a task, these leave through the loop and also reach whoever awaits that task
     if left := asyncio.all_tasks(loop):
         for other in left:
             other.cancel()
@@ -309,7 +321,7 @@ def _cancelled_by_signals(task: asyncio.Task[Any]) -> Iterator[None]:
             interrupted = True
             task.get_loop().call_soon_threadsafe(task.cancel)
         elif number == signal.SIGINT:
-            raise KeyboardInterrupt
+            raise _SecondInterrupt
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, interrupt) for number in numbers}

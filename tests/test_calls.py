@@ -1,5 +1,6 @@
 import asyncio
 import contextvars
+import itertools
 import random
 import signal
 import subprocess
@@ -109,6 +110,37 @@ def test_concurrency_settles_near_the_sixteen_that_the_service_takes():
     assert results == list(range(1000))
     assert attempts < 1000 + 48 + 60
     assert max(seen[-200:-50]) == 16
+
+
+@pytest.mark.parametrize(("answered", "lost"), [(0, 5), (1, 0)])
+def test_a_spent_quota_is_waited_out_only_if_the_service_has_answered(monkeypatch, answered, lost):
+    monkeypatch.setattr(calls, "PATIENCE_S", 0)
+    attempts = itertools.count()
+
+    async def attempt(number):
+        if answered <= next(attempts) < 10:
+            raise Unavailable("HTTP 429", throttled=True)
+
+    results, _ = call_each(attempt, 5, concurrency=1)
+    assert sum(isinstance(result, Unavailable) for result in results) == lost
+
+
+@pytest.mark.parametrize("kind", [SystemExit, KeyboardInterrupt])
+def test_an_exit_raised_in_a_task_still_lets_teardown_run(kind):
+    steps = []
+
+    async def agent():
+        raise kind
+
+    async def main():
+        try:
+            await asyncio.create_task(agent())
+        finally:
+            steps.append(await asyncio.sleep(0, "torn down"))
+
+    with pytest.raises(kind):
+        run_sync(main())
+    assert steps == ["torn down"]
 
 
 def test_retry_after_is_waited_for():

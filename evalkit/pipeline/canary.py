@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -88,10 +88,8 @@ async def check_canary(
     groups = _watched_groups(cases, frozen, names)
     tests = _tests(groups, policy)
     results = await finish_all(_check(score, group, test) for group, test in zip(groups, tests, strict=True))
-    findings = []
-    for name in sorted(names):
-        own = [(group, test) for group, test in zip(groups, tests, strict=True) if group.judge == name]
-        findings += _findings(name, [group for group, _ in own], [test for _, test in own], policy)
+    members = {name: [each for group in groups if group.judge == name for each in group.members] for name in names}
+    findings = [*_outages(members, policy), *_blind_spots(members, policy), *_narrow_margins(groups, tests)]
     return [result for result in results if result], findings
 
 
@@ -194,29 +192,32 @@ async def _one_pass(score: Scorer, group: _Group, calls: int) -> tuple[list[list
     return [each.before for each in scored], [each.after for each in scored]
 
 
-def _findings(name: str, groups: list[_Group], tests: list[DriftTest], policy: Policy) -> list[Finding]:
-    if not groups:
-        message = f"{name} has no frozen scores, so drift in this judge would go unseen."
-        return [Finding(level="warning", message=message, remedy="Run `evalkit baseline`.")]
-    members = [each for group in groups for each in group.members]
-    rule = policy.rule(name)
-    if unscored := [each for each in members if not each.after]:
-        return [
-            Finding(
-                level="warning" if rule.on_miss == "warn" else "error",
-                message=f"{name} could not score {len(unscored)} of {len(members)} frozen traces: {unscored[0].fault}",
+def _outages(members: Mapping[str, list[_Watched]], policy: Policy) -> Iterator[Finding]:
+    for name, own in members.items():
+        if unscored := [each for each in own if not each.after]:
+            yield Finding(
+                level="warning" if policy.rule(name).on_miss == "warn" else "error",
+                message=f"{name} could not score {len(unscored)} of {len(own)} frozen traces: {unscored[0].fault}",
                 remedy="Check the judge and run again. If it can never score them, run `evalkit baseline`.",
             )
-        ]
-    findings = []
-    if all(min(each.before) >= rule.pass_at for each in members):
-        message = f"No frozen trace fails {name}, so the canary would not see this judge start to pass everything."
-        findings.append(Finding(level="note", message=message))
-    dearest = max(tests, key=lambda test: (test.second_calls, test.catches))
-    if dearest.second_calls > MOST_CALLS / 2:
+
+
+def _blind_spots(members: Mapping[str, list[_Watched]], policy: Policy) -> Iterator[Finding]:
+    if unwatched := [name for name, own in members.items() if not own]:
+        message = f"There are no frozen scores for {', '.join(unwatched)}, so drift would go unseen."
+        yield Finding(level="warning", message=message, remedy="Run `evalkit baseline`.")
+    lowest = {name: min(min(each.before) for each in own) for name, own in members.items() if own}
+    if all_pass := [name for name, score in lowest.items() if score >= policy.rule(name).pass_at]:
+        message = f"No frozen trace fails {' or '.join(all_pass)}, so a turn to passing everything could go unseen."
+        yield Finding(level="note", message=message)
+
+
+def _narrow_margins(groups: list[_Group], tests: list[DriftTest]) -> Iterator[Finding]:
+    by_reach = sorted(zip(groups, tests, strict=True), key=lambda pair: pair[1].catches)
+    costly = {group.judge: test for group, test in by_reach if test.second_calls > MOST_CALLS / 2}
+    for name, test in costly.items():
         message = (
-            f"{name} is noisy for its margin of {rule.margin:g}: the canary needs {dearest.first_calls} calls or more "
-            f"for each group of frozen traces, and is sure of a shift only from {dearest.catches:.2f}."
+            f"{name} is noisy for its margin of {test.margin:g}: the canary needs {test.first_calls} calls or more "
+            f"for a group of frozen traces, and is sure of a shift only from {test.catches:.2f}."
         )
-        findings.append(Finding(level="note", message=message, remedy="Run `evalkit noise` for a margin that fits."))
-    return findings
+        yield Finding(level="note", message=message, remedy="Run `evalkit noise` for a margin that fits.")

@@ -27,7 +27,7 @@ def open_study(
     folder = find_suite(suite)
     paths = [text_parameter("traces", each) for each in (traces if isinstance(traces, list | tuple) else [traces])]
     out = None if out is None else text_parameter("out", out)
-    is_told_what = suite is not None or bool(paths)
+    is_told_what = suite is not None or out is not None or bool(paths)
     if (is_headless() and is_told_what) if measure is None else flag_parameter("measure", measure):
         study = measure_noise(folder, traces=paths, repeats=repeats, out=out)
         if is_headless() and study.exit_code:

@@ -79,7 +79,7 @@ class NoiseStudy:
         show_html(views.agreement_html(self.study, self.agreement))
 
     def __repr__(self) -> str:
-        return views.closing_lines(self.study, self.findings, self.path)
+        return views.closing_lines(self.study, self.agreement, self.findings, self.path)
 
     def _repr_html_(self) -> str:
         return views.summary_html(self.study, self.findings, is_example=self.suite is None)

@@ -20,11 +20,12 @@ if TYPE_CHECKING:
 MOST_TRACES_LISTED = 10
 
 
-def closing_lines(study: Study, findings: Sequence[Finding], path: Path) -> str:
+def closing_lines(study: Study, agreement: Mapping[str, Agreement], findings: Sequence[Finding], path: Path) -> str:
     lines = [f"{_origin(study)}{' The judge is simulated.' * study.judge.simulated}"]
     for name, noise in study.judges.items():
         lines += ["", f"{name}: {noise.scored:,} of {noise.planned:,} scored"]
-        lines += [f"  {label + ':':<18}{value}" for label, value in _facts(noise).items()]
+        facts = _facts(noise) | (_agreement_facts(agreement[name]) if name in agreement else {})
+        lines += [f"  {label + ':':<20}{value}" for label, value in facts.items()]
         lines += [f"  {sentence}" for sentence in _advice(noise)]
     lines += [""]
     for finding in findings:
@@ -63,7 +64,7 @@ def traces_html(study: Study) -> str:
 
 def agreement_html(study: Study, agreement: Mapping[str, Agreement]) -> str:
     traces = {each.id: each for each in study.traces}
-    return section("noise_agreement.html", agreement=agreement, traces=traces, estimate=_estimate)
+    return section("noise_agreement.html", agreement=agreement, traces=traces, facts=_agreement_facts)
 
 
 def noisiest(study: Study, name: str) -> list[StudiedTrace]:
@@ -121,6 +122,15 @@ def _facts(noise: JudgeNoise) -> dict[str, str]:
     }
 
 
+def _agreement_facts(agreement: Agreement) -> dict[str, str]:
+    return {
+        "Agrees with": f"{agreement.both_pass + agreement.both_fail} of {counted(agreement.labels, 'label')}",
+        "Cohen's kappa": _estimate(agreement.kappa, agreement.kappa_interval),
+        "True-positive rate": _estimate(agreement.true_positive_rate, agreement.true_positive_interval),
+        "True-negative rate": _estimate(agreement.true_negative_rate, agreement.true_negative_interval),
+    }
+
+
 def _advice(noise: JudgeNoise) -> Iterator[str]:
     if noise.sd is None or noise.sd_interval is None or noise.suite_sd is None:
         yield "No trace was scored twice, so the noise is unknown."
@@ -140,4 +150,4 @@ def _advice(noise: JudgeNoise) -> Iterator[str]:
         if noise.agent_sd >= noise.sd:
             yield f"The agent is the noisier, so more draws buy more: {gains}."
         else:
-            yield f"The judge is the noisier, so more repeats buy more, needing no agent calls: {gains}."
+            yield f"The judge is the noisier, so repeats buy nearly as much as draws, with no agent calls: {gains}."

@@ -45,7 +45,7 @@ def _spread(study: Study, name: str) -> Figure:
     return figure(
         [ranges, scores],
         title=name if len(every) <= MOST_ROWS else f"{name}: the noisiest {MOST_ROWS} of {len(every):,}",
-        height=100 + 20 * len(rows),
+        height=120 + 20 * len(rows),
         showlegend=False,
         shapes=[line | {"line": {"color": INK, "width": 1, "dash": "dash"}, "layer": "below"}],
         xaxis={"range": [-0.05, 1.05], "dtick": 0.25, "title": {"text": "score"}},
@@ -56,6 +56,7 @@ def _spread(study: Study, name: str) -> Figure:
 def _sources(study: Study, names: list[str]) -> Figure:
     judges = [study.judges[name] for name in names]
     bars = {"type": "bar", "orientation": "h", "y": [label(name) for name in names], "texttemplate": "%{x:.3f}"}
+    bars |= {"textposition": "outside"}
     judge = {"name": "judge, on one trace", "x": [noise.sd for noise in judges], "marker": {"color": BLUE}}
     agent = {"name": "agent, between draws", "x": [noise.agent_sd for noise in judges], "marker": {"color": AMBER}}
     return figure(

@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import threading
+import time
 from collections import Counter
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ class Request:
     path: str
     headers: dict
     body: dict
+    time: float
 
     @property
     def text(self):
@@ -77,7 +79,7 @@ class JudgeServer:
 
     async def _handle(self, incoming):
         headers = {name.lower(): value for name, value in incoming.headers.items()}
-        request = Request(incoming.path_qs, headers, await incoming.json())
+        request = Request(incoming.path_qs, headers, await incoming.json(), time.monotonic())
         self.requests.append(request)
         if self.capacity and self.in_flight >= self.capacity:
             self.counts["throttled"] += 1

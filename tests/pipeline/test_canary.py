@@ -109,7 +109,7 @@ def test_a_judge_without_frozen_scores_is_a_warning():
 
 def test_a_canary_with_no_low_score_says_what_it_cannot_see():
     (note,) = check(NoisyJudge(), frozen=[trace for trace in FROZEN if trace.passed])[1]
-    assert "pass everything" in note.message
+    assert "passing everything" in note.message
 
 
 @pytest.mark.parametrize(("on_miss", "level"), [("rerun", "error"), ("warn", "warning")])

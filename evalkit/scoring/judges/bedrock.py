@@ -1,15 +1,17 @@
 """A judge behind Amazon Bedrock's Converse API."""
 
 import json
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from functools import partial
 from typing import Any
 
+from evalkit.aws import AwsError, aws_client, aws_problems, call_aws
 from evalkit.records.judge_settings import JudgeSettings
-from evalkit.scoring.judges.aws import aws_client, aws_problems, call_aws
 from evalkit.scoring.judges.prompt import REPLY_SCHEMA
-from evalkit.scoring.judges.service import Complete, Completion, with_options
+from evalkit.scoring.judges.service import Complete, Completion, http_error, with_options
+from evalkit.store.extras import extra_problems
 
 
 class Bedrock:
@@ -18,15 +20,22 @@ class Bedrock:
         self.url = f"https://bedrock-runtime.{settings.region or 'us-east-1'}.amazonaws.com"
 
     def problems(self) -> list[str]:
-        return aws_problems(self._settings)
+        if os.environ.get("AWS_BEARER_TOKEN_BEDROCK"):
+            return extra_problems("aws", "boto3")
+        return aws_problems(self._settings.region, "[judge]")
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Complete]:
-        with closing(aws_client("bedrock-runtime", self._settings)) as client:
+        settings = self._settings
+        client = aws_client("bedrock-runtime", settings.region, url=settings.base_url, timeout_s=settings.timeout_s)
+        with closing(client):
             yield partial(self._converse, client)
 
     async def _converse(self, client: Any, instructions: str, transcript: str) -> Completion:
-        reply = await call_aws(client.converse, **self._request(instructions, transcript))
+        try:
+            reply = await call_aws(client.converse, **self._request(instructions, transcript))
+        except AwsError as error:
+            raise http_error(error.status, str(error), error.headers) from None
         blocks = reply.get("output", {}).get("message", {}).get("content", [])
         usage = reply.get("usage", {})
         uncounted = usage.get("cacheReadInputTokens", 0) + usage.get("cacheWriteInputTokens", 0)

@@ -11,7 +11,6 @@ from evalkit.records.errors import Unavailable
 from evalkit.scoring.judges.grade import CannotGrade
 from evalkit.store.redaction import redact
 
-CONNECT_TIMEOUT_S = 5
 MAX_QUOTED_CHARS = 500
 
 _TOO_LONG = re.compile(r"context.(length|size|window)|too long|too large|too many (input )?tokens", re.I)
