@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from evalkit.formats.values import Json, as_list, as_name, as_object, as_text, at, decoded, first, objects_in
 
-ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "function": "tool", "developer": "system"}
+CHAT_ROLES = ("system", "user", "assistant", "tool")
+OTHER_ROLE_NAMES = {"human": "user", "ai": "assistant", "model": "assistant", "function": "tool", "developer": "system"}
 LANGCHAIN_TYPES = ("human", "ai", "system", "tool")
 TEXT_TYPES = (None, "text", "input_text", "output_text", "refusal")
 CALL_TYPES = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_call", "server_tool_call", "tool-call")
@@ -85,13 +86,13 @@ def read_messages(values: Any) -> list[Message]:
 
 def read_message(value: Any) -> Message | None:
     fields = as_object(value)
-    if "lc" in fields or fields.keys() == {"type", "data"}:
+    if "lc" in fields or fields.keys() in ({"type", "data"}, {"kwargs"}):
         fields = as_object(first(fields, "kwargs", "data"))
     kind = as_text(fields.get("type")) or ""
     role = as_text(fields.get("role")) or (kind if kind in LANGCHAIN_TYPES and "content" in fields else None)
     if role is None:
         return _responses_item(kind, fields)
-    role = ROLES.get(role.lower(), role.lower())
+    role = OTHER_ROLE_NAMES.get(role.lower(), role.lower())
     parts = read_parts(first(fields, "parts", "content", "contents", "refusal"))
     if role == "tool" and all(isinstance(part, str) for part in parts):
         return Message(role, [read_outcome(fields)])
@@ -109,12 +110,12 @@ def read_parts(content: Any) -> list[Part]:
 def read_request(fields: Json) -> Request:
     function = as_object(first(fields, "function", "custom")) or fields
     name = as_name(first(function, "name", "toolName", "tool_name")) or ""
-    arguments = first(function, "arguments", "input", "args", "action")
+    arguments = first(function, "arguments", "input", "args", "action", "server_tool_call")
     return Request(as_name(first(fields, *ID_KEYS)), name, {} if arguments == "" else decoded(arguments))
 
 
 def read_outcome(fields: Json) -> Outcome:
-    result = first(fields, "content", "output", "response", "result", "parts", "contents")
+    result = first(fields, "content", "output", "response", "result", "parts", "contents", "server_tool_call_response")
     failed = fields.get("is_error") is True or fields.get("status") in ("error", "failed")
     error = as_text(fields.get("error")) or failed or None
     return Outcome(as_name(first(fields, *ID_KEYS)), as_name(fields.get("name")), plain_result(result), error)

@@ -96,10 +96,13 @@ def _read_file(path: Path, spans: list[Span], case_id: str) -> Iterable[Trace]:
     _refuse_unless_json(path)
     lines = json_texts(path)
     head: list[tuple[int, str]] = []
+    crashes = 0
     for line, text in lines:
         head.append((line, text))
         value = _parse(path, line, text) if _is_container(text) else None
-        if _is_own(value):
+        if _is_only_a_crash(value):
+            crashes += 1
+        elif _is_own(value):
             return iter_own_traces(path)
         if reader_for(value):
             return _read_events(path, chain(head, lines))
@@ -112,6 +115,8 @@ def _read_file(path: Path, spans: list[Span], case_id: str) -> Iterable[Trace]:
             named = {"evalkit.case_id": case_id}
             spans += [replace(span, resource=named | span.resource) for span in found] if case_id else found
             return []
+    if crashes:
+        return iter_own_traces(path)
     raise InputError(f"{path}: {'not a known format of traces' if head else 'no traces in this file'}; {WHAT_WE_READ}")
 
 
@@ -121,6 +126,12 @@ def _refuse_unless_json(path: Path) -> None:
         start = file.read(OPENING_CHARACTERS)
     if start.strip() and "\0" not in start and not any(map(_is_container, start.split("\n"))):
         raise InputError(f"{path}: not JSON; {WHAT_WE_READ}")
+
+
+def _is_only_a_crash(value: Any) -> bool:
+    """Such a line looks the same in our format and among records of messages."""
+    fields = as_object(value)
+    return "case_id" in fields and bool(fields.get("error")) and "tool_calls" not in fields
 
 
 def _is_own(value: Any) -> bool:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from evalkit.formats.coding_events import reader_for, trace_from_events
 from evalkit.formats.messages import NoReply, trace_from_messages
-from evalkit.formats.parts import read_message
+from evalkit.formats.parts import CHAT_ROLES, read_message
 from evalkit.formats.spans import spans_from, trace_from_spans
 from evalkit.formats.values import (
     Json,
@@ -29,7 +29,8 @@ SESSION_KEYS = ("session_id", "conversation_id")
 
 
 def is_message(value: Any) -> bool:
-    return read_message(value) is not None and reader_for(value) is None
+    message = read_message(value)
+    return message is not None and message.role in CHAT_ROLES and reader_for(value) is None
 
 
 def is_run(value: Any) -> bool:

@@ -11,6 +11,7 @@ Json = dict[str, Any]
 Number = TypeVar("Number", int, float)
 
 LARGEST_AMOUNT = 1e15
+LATEST_SECOND = 1e10
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -49,8 +50,10 @@ def as_count(value: Any) -> int | None:
 
 
 def as_nanoseconds(value: Any) -> int:
-    """A time written as nanoseconds since 1970 or in ISO 8601; 0 when it is neither."""
+    """A time written as whole nanoseconds or fractional seconds since 1970, or in ISO 8601; otherwise 0."""
     try:
+        if isinstance(value, float) and value < LATEST_SECOND:
+            value *= 1e9
         if isinstance(value, str) and not value.isdigit():
             moment = datetime.fromisoformat(value)
             value = (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(microseconds=1) * 1000

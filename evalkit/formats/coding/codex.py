@@ -54,10 +54,8 @@ def _calls(events: list[Json]) -> list[ToolCall]:
     log = CallLog()
     for group, item in items.values():
         named = {name: item[name] for name in ARGUMENTS[item["type"]] if name in item}
-        log.request(
-            Request(None, as_name(item.get("tool")) or item["type"], decoded(item.get("arguments", named))), group
-        )
-        log.answer(_outcome(item))
+        name = as_name(item.get("tool")) or item["type"]
+        log.request(Request(None, name, decoded(item.get("arguments", named))), group, _outcome(item))
     return log.calls
 
 

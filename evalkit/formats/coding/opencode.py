@@ -54,5 +54,5 @@ def read(events: list[Json]) -> Trace:
 def _log_call(log: CallLog, part: Json, step: int) -> None:
     state = as_object(part.get("state"))
     error = as_text(state.get("error")) or state.get("status") == "error" or None
-    log.request(Request(None, as_name(part.get("tool")) or "tool", state.get("input")), step)
-    log.answer(Outcome(None, None, state.get("output"), error))
+    request = Request(None, as_name(part.get("tool")) or "tool", state.get("input"))
+    log.request(request, step, Outcome(None, None, state.get("output"), error))

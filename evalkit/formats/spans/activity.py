@@ -1,15 +1,17 @@
 """Spans as a tree of what the agent did, without the plumbing between them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
+
+from msgspec.structs import replace
 
 from evalkit.formats.parts import Message, Request
 from evalkit.formats.spans import content, dialects
 from evalkit.formats.spans.dialects import Kind
 from evalkit.formats.spans.span import Span, joined
-from evalkit.formats.values import Json, Number, as_name, as_text, first, total
+from evalkit.formats.values import Json, Number, as_count, as_name, as_text, first, total
 
 
 class Activity:
@@ -77,6 +79,7 @@ def has_agent_spans(spans: Iterable[Span]) -> bool:
 
 def activities_in(spans: list[Span]) -> list[Activity]:
     """Parents before their children. `spans` must be joined."""
+    spans = list(_twins_nested(spans))
     children = defaultdict(list)
     for span in spans:
         children[span.trace_id, span.parent_id].append(span)
@@ -107,6 +110,21 @@ def measure(activities: list[Activity], amount: Callable[[Activity], Number | No
             amounts.append(amount(activity))
         totals[activity] = total(amounts)
     return total(totals[activity] for activity in activities if activity.parent is None)
+
+
+def _twins_nested(spans: list[Span]) -> Iterator[Span]:
+    """Instrumentations that share no context record one model call side by side. Put the later inside the earlier."""
+    latest: dict[tuple[str, int, int], Span] = {}
+    for span in spans:
+        read, wrote = (
+            as_count(first(span.attributes, *names)) for names in (dialects.INPUT_TOKENS, dialects.OUTPUT_TOKENS)
+        )
+        if read and wrote and _kind(span, span.attributes) == "model":
+            twin = latest.get((span.trace_id, read, wrote))
+            if twin and twin.scope != span.scope and twin.start_ns < span.start_ns and span.end_ns <= twin.end_ns:
+                span = replace(span, parent_id=twin.span_id)
+            latest[span.trace_id, read, wrote] = span
+        yield span
 
 
 def _activity(span: Span, parent: Activity | None) -> Activity | None:

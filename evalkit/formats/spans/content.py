@@ -2,35 +2,33 @@
 
 from typing import Any
 
-from evalkit.formats.parts import Message, Outcome, plain_result, read_message, read_messages, read_parts
+from evalkit.formats.parts import CHAT_ROLES, Message, Outcome, plain_result, read_message, read_messages, read_parts
 from evalkit.formats.spans import dialects
 from evalkit.formats.spans.span import Event
 from evalkit.formats.values import Json, as_list, as_object, at, decoded, first, objects_in
 
 CHOICE = "gen_ai.choice"
-MESSAGE_EVENTS = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
+MESSAGE_EVENTS = {f"gen_ai.{role}.message": role for role in CHAT_ROLES}
 MAX_FLAT_DEPTH = 12
 
 
 def input_messages(attributes: Json, events: list[Event]) -> list[Message]:
-    listed = _listed(first(attributes, *dialects.INPUT_MESSAGES), "user")
-    messages = listed or _flattened(attributes, dialects.FLAT_INPUT_MESSAGES, "user")
-    return messages or [
-        message
-        for event in events
-        if event.name in MESSAGE_EVENTS
-        for message in _event_messages(event.attributes, MESSAGE_EVENTS[event.name])
-    ]
+    messages = _listed(first(attributes, *dialects.INPUT_MESSAGES), "user")
+    messages = messages or _flattened(attributes, dialects.FLAT_INPUT_MESSAGES, "user")
+    for event in [] if messages else events:
+        if event.name in MESSAGE_EVENTS:
+            messages += _event_messages(event.attributes, MESSAGE_EVENTS[event.name])
+    return messages or _inside(decoded(first(attributes, *dialects.INPUT))) or []
 
 
 def output_messages(attributes: Json, events: list[Event]) -> list[Message]:
-    listed = _listed(first(attributes, *dialects.OUTPUT_MESSAGES), "assistant")
-    messages = listed or _flattened(attributes, dialects.FLAT_OUTPUT_MESSAGES, "assistant")
+    messages = _listed(first(attributes, *dialects.OUTPUT_MESSAGES), "assistant")
+    messages = messages or _flattened(attributes, dialects.FLAT_OUTPUT_MESSAGES, "assistant")
     for event in [] if messages else events:
         if event.name == CHOICE:
             reply = first(event.attributes, "message", "content")
             messages += _event_messages(as_object(reply) or {"content": reply}, "assistant")
-    return messages
+    return messages or _inside(decoded(first(attributes, *dialects.OUTPUT))) or []
 
 
 def tool_arguments(attributes: Json, events: list[Event]) -> Any:
@@ -80,21 +78,45 @@ def _python_arguments(positional: list[Any], named: Json, attributes: Json) -> A
 
 def _listed(value: Any, role: str) -> list[Message]:
     content = decoded(value)
-    if isinstance(content, str):
-        return [Message(role, [content])]
-    if isinstance(content, dict):
-        return read_messages(first(content, "contents", "messages") or [content.get("content")])
-    return read_messages(content)
+    if isinstance(content, dict) and "messages" not in content:
+        content = content.get("contents") or [content.get("content")]
+    return _event_messages({"content": content}, role) if isinstance(content, str) else _inside(content) or []
 
 
 def _event_messages(fields: Json, role: str) -> list[Message]:
-    """Strands writes an event's content blocks, or whole messages, as JSON text."""
+    """An event's content may be text, or JSON text of content blocks or of whole messages."""
     content = decoded(fields.get("content"))
-    if messages := read_messages(content) or read_messages([content]):
+    if content in dialects.NOT_CAPTURED:
+        fields = fields | {"content": None}
+    elif (messages := _inside(content)) is not None:
         return messages
-    if objects_in(content) and read_parts(content):
+    elif read_parts(objects_in(content)) and all("type" in block or len(block) == 1 for block in objects_in(content)):
         fields = fields | {"content": content}
-    return read_messages([fields | {"role": role}])
+    return [message for message in read_messages([fields | {"role": role}]) if message.parts]
+
+
+def _inside(value: Any) -> list[Message] | None:
+    """The messages in a list, a graph's state or a provider's response; None if it is none of those."""
+    fields = as_object(value)
+    if "kwargs" in fields and fields.keys() & dialects.WRAPPED_VALUE:
+        return _inside(first(fields, *dialects.WRAPPED_VALUE)) or []
+    if "generations" in fields or any("message" in choice for choice in objects_in(fields.get("choices"))):
+        replies = [_reply(choice) for choice in objects_in(_flat(first(fields, "choices", "generations")))[:1]]
+        return read_messages(replies) or None
+    listed = fields.get("output") if fields.get("object") == "response" else fields.get("messages", value)
+    messages = read_messages(_flat(listed) if isinstance(listed, list) else [listed])
+    is_chat = any(message.role in CHAT_ROLES for message in messages)
+    return [message for message in messages if message.parts] if is_chat else None
+
+
+def _reply(choice: Json) -> Any:
+    message = as_object(choice.get("message"))
+    return message if read_message(message) else {"role": "assistant", "content": choice.get("text")} | message
+
+
+def _flat(items: Any) -> list[Any]:
+    """LangChain makes a batch of every call."""
+    return [item for batch in as_list(items) for item in (batch if isinstance(batch, list) else [batch])]
 
 
 def _flattened(attributes: Json, prefixes: tuple[str, ...], role: str) -> list[Message]:

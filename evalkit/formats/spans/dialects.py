@@ -41,11 +41,16 @@ KIND_BY_NAME: dict[str, Kind] = {
     "invoke_agent": "agent",
     "agent_run": "agent",
     "call_llm": "model",
+    "claude_code.interaction": "agent",
+    "claude_code.llm_request": "model",
+    "claude_code.tool": "tool",
 }
 KIND_BY_ATTRIBUTE: dict[str, Kind] = {
     "gen_ai.tool.name": "tool",
     "final_result": "agent",
-    "gen_ai.agent.name": "agent",
+    "all_messages_events": "agent",
+    "pydantic_ai.all_messages": "agent",
+    "gen_ai.agent.tools": "agent",
     "gen_ai.request.model": "model",
     "gen_ai.input.messages": "model",
     "gen_ai.output.messages": "model",
@@ -70,8 +75,13 @@ SESSION = (
 
 MODEL = ("gen_ai.response.model", "llm.model_name", "gen_ai.request.model", "ai.model.id")
 FINISH_REASON = ("gen_ai.response.finish_reasons", "llm.finish_reason", "gen_ai.completion.0.finish_reason")
-INPUT_TOKENS = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
-OUTPUT_TOKENS = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion")
+INPUT_TOKENS = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt", "input_tokens")
+OUTPUT_TOKENS = (
+    "gen_ai.usage.output_tokens",
+    "gen_ai.usage.completion_tokens",
+    "llm.token_count.completion",
+    "output_tokens",
+)
 COST = ("operation.cost", "gen_ai.usage.cost", "gen_ai.cost.total_cost", "llm.cost.total")
 COST_PARTS = ("gen_ai.usage.input_cost", "gen_ai.usage.output_cost", "llm.cost.prompt", "llm.cost.completion")
 
@@ -84,7 +94,14 @@ FLAT_OUTPUT_MESSAGES = ("llm.output_messages.", "gen_ai.completion.")
 FLAT_FILLERS = ("message", "message_content", "tool_call")
 
 # What went into and came out of a span of any kind.
-INPUT = ("input.value", "traceloop.entity.input", "ioa_observe.entity.input", "gen_ai.task.input", "ai.prompt")
+INPUT = (
+    "input.value",
+    "traceloop.entity.input",
+    "ioa_observe.entity.input",
+    "gen_ai.task.input",
+    "ai.prompt",
+    "user_prompt",
+)
 OUTPUT = (
     "final_result",
     "output.value",
@@ -95,7 +112,14 @@ OUTPUT = (
     "ai.response.text",
 )
 
-TOOL_NAME = ("gen_ai.tool.name", "tool.name", "traceloop.entity.name", "ioa_observe.entity.name", "ai.toolCall.name")
+TOOL_NAME = (
+    "gen_ai.tool.name",
+    "tool.name",
+    "traceloop.entity.name",
+    "ioa_observe.entity.name",
+    "ai.toolCall.name",
+    "tool_name",
+)
 TOOL_CALL_ID = ("gen_ai.tool.call.id", "tool.id", "tool_call.id", "ai.toolCall.id")
 TOOL_ARGUMENTS = (
     "gen_ai.tool.call.arguments",
@@ -114,5 +138,7 @@ TOOL_RESULT = (
 )
 TOOL_STATUS = ("gen_ai.tool.status", "tool.status")
 
+# The keys of the object that LangChain hooks put around a value.
+WRAPPED_VALUE = ("inputs", "outputs", "output")
 # What instrumentations write in place of content that they were told not to capture.
-NOT_CAPTURED = ("__REDACTED__", "<elided>", "[REDACTED]", "<not serializable>")
+NOT_CAPTURED = ("__REDACTED__", "<elided>", "<REDACTED>", "[REDACTED]", "<not serializable>")

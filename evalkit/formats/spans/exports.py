@@ -175,11 +175,12 @@ def _error(fields: Json) -> str | None:
 
 def _span_events(fields: Json) -> list[Event]:
     columns = zip(as_list(fields.get("EventsName")), as_list(fields.get("EventsAttributes")), strict=False)
-    rows = [
-        (first(event, "name", "event_name"), event.get("attributes"))
-        for event in objects_in(first(fields, "events", "span_events"))
-    ]
-    return [Event(as_text(name) or "", _attributes(attributes)) for name, attributes in [*rows, *columns]]
+    events = [Event(str(name), _attributes(attributes)) for name, attributes in columns]
+    for event in objects_in(first(fields, "events", "span_events")):
+        attributes = _attributes(event.get("attributes"))
+        name = as_text(first(event, "name", "event_name")) or ""
+        events += _log_events(event, attributes) if event.get("body") else [Event(name, attributes)]
+    return events
 
 
 def _log_events(fields: Json, attributes: Json) -> list[Event]:

@@ -18,15 +18,15 @@ MAX_UNWRAPPING = 4
 
 def prompt_of(wrappers: list[Activity], models: list[Activity]) -> str | None:
     """What the first turn was asked. A model sees it inside a template, so an agent span's version is better."""
-    seen = next((texts[-1] for model in models if (texts := user_texts(model.inputs))), None)
+    seen = next(filter(None, (_last_said(model.inputs, "user") for model in models)), None)
     for wrapper in wrappers:
         if models and wrapper.span.start_ns > models[0].span.start_ns:
             break
-        value = decoded(wrapper.get(dialects.INPUT))
-        if text := _last_said(wrapper.inputs, "user") or _prose(value):
+        value = decoded(_last_said(wrapper.inputs, "user") or wrapper.get(dialects.INPUT))
+        if text := _prose(value):
             return text
         text = _unwrapped(value, PROMPT_KEYS, "user")
-        if text and (seen is None or text in seen):
+        if text and (seen is None or (text in seen and decoded(seen) != value)):
             return text
     return seen
 
@@ -36,28 +36,29 @@ def answer_of(wrappers: list[Activity], last_model: Activity | None) -> str | No
     ended = last_model.span.end_ns if last_model else 0
     closing = [wrapper for wrapper in wrappers if wrapper.span.end_ns >= ended]
     closing.sort(key=lambda wrapper: wrapper.span.end_ns, reverse=True)
-    values = [decoded(wrapper.get(dialects.OUTPUT)) for wrapper in closing]
-    for wrapper, value in zip(closing, values, strict=True):
-        if text := _prose(value) or _prose(_last_said(wrapper.outputs, "assistant")):
+    for wrapper in closing:
+        if text := _prose(decoded(_said(wrapper))):
             return text
     if last_model and (text := _reply(last_model)) is not None:
         return text
-    for wrapper, value in zip(closing, values, strict=True):
-        if text := _last_said(wrapper.outputs, "assistant"):
-            return text
-        if value and wrapper.kind == "agent" and "final_result" in wrapper.attributes:
-            return written(value)
-        if value:
-            return _unwrapped(value, ANSWER_KEYS, "assistant") or (None if last_model else written(value))
+    for wrapper in closing:
+        if not (said := _said(wrapper)):
+            continue
+        if wrapper.outputs or "final_result" in wrapper.attributes:
+            return written(said)
+        is_all_there_is = wrapper.kind == "agent" and not last_model and isinstance(decoded(said), dict | list)
+        return _unwrapped(decoded(said), ANSWER_KEYS, "assistant") or (written(said) if is_all_there_is else None)
     return None
 
 
+def _said(activity: Activity) -> Any:
+    return _last_said(activity.outputs, "assistant") if activity.outputs else activity.get(dialects.OUTPUT)
+
+
 def _reply(model: Activity) -> str | None:
-    if model.outputs:
-        return None if model.requests else _last_said(model.outputs, "assistant")
-    value = model.get(dialects.OUTPUT)
-    # `output.value` on a model span may be the provider's whole response; the other names hold only the reply.
-    return _prose(value) if "output.value" in model.attributes else as_text(value)
+    # `output.value` on a model span may be a provider's whole response; the other names hold only the reply.
+    is_raw = not model.outputs and "output.value" in model.attributes
+    return _prose(_said(model)) if is_raw else as_text(_said(model))
 
 
 def _last_said(messages: list[Message], role: str) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from evalkit.formats.call_log import CallLog
-from evalkit.formats.parts import Outcome, Request
+from evalkit.formats.parts import Message, Outcome, Request
 from evalkit.formats.spans import content, dialects
 from evalkit.formats.spans.activity import Activity
 from evalkit.formats.values import written
@@ -16,7 +16,8 @@ def tool_calls(activities: list[Activity], models: list[Activity]) -> list[ToolC
     """From the tool spans. Where tools are not instrumented, from what the model calls asked for."""
     tools = [activity for activity in activities if activity.kind == "tool" and not activity.repeats]
     if tools:
-        return _from_tool_spans(tools, models)
+        calls = {*models, *tools}
+        return _from_tool_spans([activity for activity in activities if activity in calls])
     if any(_stopped_for_tools(model) and not model.requests for model in models):
         return None
     in_framework = any(activity.kind == "agent" for activity in activities)
@@ -42,14 +43,14 @@ class _Requests:
         return waiting.popleft() if waiting else None
 
 
-def _from_tool_spans(tools: list[Activity], models: list[Activity]) -> list[ToolCall]:
+def _from_tool_spans(models_and_tools: list[Activity]) -> list[ToolCall]:
     log = CallLog()
     requests = _Requests()
-    outcomes = _outcomes(models)
     latest_model: dict[Activity | None, Activity] = {}
     latest_sibling: dict[str, tuple[Activity, Hashable]] = {}
-    for activity in sorted(models + tools, key=lambda activity: activity.span.start_ns):
+    for activity in sorted(models_and_tools, key=lambda activity: activity.span.start_ns):
         if activity.kind == "model":
+            _answer_from(activity.inputs, log)
             requests.add(activity)
             latest_model[activity.within_tool] = activity
             continue
@@ -59,8 +60,8 @@ def _from_tool_spans(tools: list[Activity], models: list[Activity]) -> list[Tool
             sibling, sibling_group = latest_sibling.get(activity.span.parent_id, (None, None))
             group = sibling_group if sibling and activity.span.start_ns < sibling.span.end_ns else activity
         latest_sibling[activity.span.parent_id] = (activity, group)
-        log.request(Request(None, activity.tool_name, _arguments(activity, request)), group)
-        log.answer(_outcome(activity, outcomes.get(activity.call_id or (request and request.id))))
+        call_id = request.id if request else activity.call_id
+        log.request(Request(call_id, activity.tool_name, _arguments(activity, request)), group, _outcome(activity))
     return log.calls
 
 
@@ -86,30 +87,31 @@ def _arguments(tool: Activity, request: Request | None) -> Any:
     return arguments
 
 
-def _outcome(tool: Activity, seen_by_model: Outcome | None) -> Outcome:
+def _outcome(tool: Activity) -> Outcome | None:
     known = [content.tool_outcome(record.attributes, record.events) for record in _records(tool)]
-    known += [seen_by_model] if seen_by_model else []
     outcome = next((outcome for outcome in known if outcome.result is not None), known[0])
-    failed = tool.get(dialects.TOOL_STATUS) == "error"
-    return Outcome(None, None, outcome.result, tool.error or outcome.error or failed or None)
+    error = tool.error or outcome.error or tool.get(dialects.TOOL_STATUS) == "error" or None
+    return Outcome(None, None, outcome.result, error) if error or outcome.result is not None else None
 
 
-def _outcomes(models: list[Activity]) -> dict[Any, Outcome]:
-    """Tool results as later model calls were shown them, by call id."""
-    messages = (message for model in models for message in model.inputs)
-    return {outcome.id: outcome for message in messages for outcome in message.outcomes if outcome.id}
+def _answer_from(messages: list[Message], log: CallLog) -> None:
+    """A model is shown the results of its latest calls, which fills in those that no span recorded."""
+    latest = max((index for index, message in enumerate(messages) if message.requests), default=0)
+    for message in messages[latest:]:
+        for outcome in message.outcomes:
+            if outcome.id or outcome.name:
+                log.answer(outcome)
 
 
 def _from_requests(models: list[Activity], never_run: tuple[str, ...]) -> list[ToolCall]:
     log = CallLog()
     logged: set[str | None] = set()
     for model in models:
-        shown = [outcome for message in model.inputs + model.outputs for outcome in message.outcomes]
+        _answer_from(model.inputs, log)
         for request in model.requests:
             # With only log records, the spans around a model call look like model calls and repeat its requests.
             if not request.name.startswith(never_run) and not (model.span.is_log and request.id in logged):
                 log.request(request, model)
         logged.update(request.id for request in model.requests if request.id)
-        for outcome in shown:
-            log.answer(outcome)
+        _answer_from(model.outputs, log)
     return log.calls
