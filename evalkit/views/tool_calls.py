@@ -50,7 +50,9 @@ def expected_calls(case: Case, disputed: dict[str, set[str]]) -> list[ShownCall]
     """A step is at fault if its tool was never called."""
     steps = [ExpectedCall(name=step) if isinstance(step, str) else step for step in case.expected_trajectory or []]
     return [
-        ShownCall(step.name, list(_arguments(step.arguments, disputed.get(step.name, set()))), step.name not in disputed)
+        ShownCall(
+            step.name, list(_arguments(step.arguments, disputed.get(step.name, set()))), step.name not in disputed
+        )
         for step in steps
     ]
 

@@ -1,0 +1,35 @@
+"""Results made by the real checks and policy from hand-made traces, and their reports."""
+
+from pathlib import Path
+
+import nbformat
+
+from evalkit.headless.export import outputs_cell, write_report
+from evalkit.policy import decide
+from evalkit.records.policy import Policy
+from evalkit.records.result import Result
+from evalkit.records.run import Run
+from evalkit.records.trace import Draw
+from evalkit.scoring.checks import Checker
+from evalkit.views.report import whole_report
+
+
+def result_of(cases, traces, *, judged=(), baseline=None, frozen=(), policy=None, **run_fields):
+    checkers = {case.id: Checker(case, Path()) for case in cases}
+    scores = [score for trace in traces for score in checkers[trace.case_id](trace)]
+    run = Run(cases=cases, draws=[Draw.of(trace) for trace in traces], scores=[*scores, *judged], **run_fields)
+    policy = policy or Policy(ratchet="strict")
+    verdict = decide(run, baseline, policy)
+    return Result(run=run, baseline=baseline, policy=policy, verdict=verdict, traces=traces, frozen=frozen)
+
+
+def report_of(result, folder):
+    notebook = nbformat.v4.new_notebook(cells=[outputs_cell(whole_report(result).outputs)])
+    write_report(notebook, folder, title=result.verdict.status)
+    return folder / "report.html"
+
+
+def open_report(page, path):
+    """Returns once every figure is drawn."""
+    page.goto(path.as_uri())
+    page.locator("figure:not(:has(.main-svg .xtick))").first.wait_for(state="detached")
