@@ -42,7 +42,7 @@ _templates.filters["quoted"] = lambda text: json.dumps(text, ensure_ascii=False)
 def workflow_name(suite: Path) -> str:
     """Also the name of the required check. Each suite of a repository gets its own."""
     words = re.findall(r"[A-Za-z0-9_]+", suite.as_posix())
-    if words != list(suite.parts):
+    if words != list(suite.parts) or suite.name == "nightly":
         words.append(fingerprint(suite.as_posix())[:4])
     return "-".join(["evalkit", *words])
 

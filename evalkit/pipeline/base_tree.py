@@ -1,5 +1,6 @@
 """A commit's files in a temporary folder, and where in them a suite is."""
 
+import re
 import shlex
 import tempfile
 from collections.abc import Iterator
@@ -61,7 +62,8 @@ def find_commit(repository: Path, ref: str) -> str:
     try:
         return _output("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}", cwd=repository)
     except Unavailable:
-        raise InputError(f'--base "{ref}": this clone has no such commit; run `{_fetch_command(ref)}`') from None
+        way_out = f"check the name, or run `{_fetch_command(ref)}`"
+        raise InputError(f'--base "{ref}": this clone has no such commit; {way_out}') from None
 
 
 def fork_point(repository: Path, commit: str) -> str:
@@ -77,16 +79,17 @@ def exported(repository: Path, commit: str) -> Iterator[Tree]:
     with tempfile.TemporaryDirectory(prefix="evalkit-base-", ignore_cleanup_errors=True) as scratch:
         root = Path(scratch).resolve() / "tree"
         root.mkdir()
-        env = {"GIT_INDEX_FILE": str(root.with_name("index"))}
+        # Git LFS would download every large file of the repository, and in CI has no token to do it with.
+        env = {"GIT_INDEX_FILE": str(root.with_name("index")), "GIT_LFS_SKIP_SMUDGE": "1"}
         git("read-tree", "--no-sparse-checkout", commit, cwd=repository, env=env)
         git("checkout-index", "--all", f"--prefix={root}/", cwd=repository, env=env)
         yield Tree(repository, commit, root)
 
 
 def _fetch_command(ref: str) -> str:
-    if "~" in ref or "^" in ref:
+    if re.search(r"[~^]|^[0-9a-f]{7,39}$", ref):  # A server cannot be asked for a commit by these names.
         return "git fetch --unshallow origin"
-    if len(ref) in (40, 64) and ref.isalnum():
+    if re.fullmatch(r"[0-9a-f]{40,}", ref):
         return f"git fetch --depth=1 origin {ref}"
     local = f"refs/remotes/{ref}" if ref.startswith("origin/") else ref
     return shlex.join(["git", "fetch", "origin", f"{ref.removeprefix('origin/')}:{local}"])

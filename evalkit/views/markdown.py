@@ -22,6 +22,7 @@ _LIST_LINES = 50
 _TEXT_CHARACTERS = 700
 _BARS = "▁▂▃▄▅▆▇█"
 _BINS = 10
+_UNITS = {COST: " (USD)", LATENCY: " (seconds)"}
 
 _COMMAND = re.compile(r"(`(?:evalkit|git) [\w ./=-]+`)")
 _PLAIN_NAME = re.compile(r"[\w./-]{1,200}")
@@ -88,9 +89,9 @@ def _score(verdict: Verdict) -> str:
     if verdict.score is None:
         return ""
     if verdict.baseline_score is None:
-        score = f"**{verdict.score:.2f}**, with no baseline to compare"
+        score = f"**{verdict.score:.3f}**, with no baseline to compare"
     else:
-        score = f"{verdict.baseline_score:.2f} → **{verdict.score:.2f}**"
+        score = f"{verdict.baseline_score:.3f} → **{verdict.score:.3f}**"
     return (
         f"Score (pass^{verdict.k}): {score}. Cases: {len(verdict.cases):,} run, {len(verdict.regressed):,} regressed, "
         f"{len(verdict.fixed):,} fixed, {len(verdict.flaky):,} flaky."
@@ -128,7 +129,7 @@ def _rules(rules: list[RuleResult]) -> str:
 
 
 def _rule_cells(rule: RuleResult) -> Iterator[str]:
-    yield code(rule.evaluator)
+    yield code(rule.evaluator) + _UNITS.get(rule.evaluator, "")
     yield rule.outcome if rule.outcome == "held" else f"**{rule.outcome}**"
     interval = f" ({_figure(rule, rule.interval[0])} to {_figure(rule, rule.interval[1])})" if rule.interval else ""
     yield _figure(rule, rule.mean) + interval
@@ -144,13 +145,13 @@ def _rule_cells(rule: RuleResult) -> Iterator[str]:
 def _figure(rule: RuleResult, value: float | None) -> str:
     if value is None:
         return "–"
-    return {COST: f"{value:.4f} USD", LATENCY: f"{value:.2f} s"}.get(rule.evaluator, f"{value:.2f}")
+    return f"{value:.4f}" if rule.evaluator == COST else f"{value:.3f}"
 
 
 def _distributions(rule: RuleResult) -> str:
     sides = {"now": rule.case_means, "baseline": rule.baseline_case_means}
     top = 1.0
-    if rule.evaluator in (COST, LATENCY):
+    if rule.evaluator in _UNITS:
         top = max([*rule.case_means, *rule.baseline_case_means], default=0) or 1.0
     return "<br>".join(f"`{_histogram(means, top)}` {side}" for side, means in sides.items() if means) or "–"
 
@@ -170,6 +171,8 @@ def _cost(cost: Cost) -> str:
     ]
     minutes = {"runtime": cost.runtime_minutes, "polling": cost.polling_minutes}
     parts += [f"{spent:.1f} {kind} minutes" for kind, spent in minutes.items() if spent is not None]
+    if unknown := [kind for kind, spent in minutes.items() if spent is None]:
+        parts.append(f"no {' or '.join(unknown)} minutes measured")
     return f"**Cost of this gate:** {', '.join(parts)}."
 
 

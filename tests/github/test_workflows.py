@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from evalkit.github.source import install_source
-from evalkit.github.workflows import render_workflows, workflow_name
+from evalkit.github.workflows import render_workflows
 from evalkit.pipeline.github_setup import remaining_steps, write_workflows
 from evalkit.store.settings import parse_settings, read_settings
 from tests.conftest import missing
@@ -88,7 +88,8 @@ def test_a_readme_that_the_agent_reads_is_not_harmless(toml):
 
 
 def test_suites_with_like_names_get_different_workflows():
-    assert len({workflow_name(Path(name)) for name in (".", "a/b", "a-b", "a b", "a/b-nightly", "a/b/nightly")}) == 6
+    suites = (".", "a/b", "a-b", "a b", "a/b-nightly", "a/b/nightly")
+    assert len({path for suite in suites for path in rendered("", suite)}) == 12
 
 
 @pytest.mark.parametrize(

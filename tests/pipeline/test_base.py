@@ -92,6 +92,25 @@ def test_a_check_keeps_the_bases_code_while_the_agent_beside_it_is_the_changes(r
     assert weakenings(repository.path) == ["the code of the check agent.py:check changed, in words.py"]
 
 
+def test_an_agent_that_imports_late_still_gets_the_changes_module(repository):
+    agent = "def answer(prompt):\n    import words\n    return words.REPLY\n"
+    check = "import words\ndef check(trace): return trace.output == words.WANTED\n"
+    cases = [case("greeting", **{"assert": {"python": "checks.py:check"}})]
+    words = "WANTED = 'yes'\nREPLY = 'yes'\n"
+    repository.commit(suite_files(cases) | {"agent.py": agent, "checks.py": check, "words.py": words})
+    repository.write({"words.py": words.replace("REPLY = 'yes'", "REPLY = 'no'")})
+    assert gate(repository.path, base="main").regressed == ["greeting"]
+
+
+def test_an_added_case_cannot_stand_in_for_one_that_regressed(repository):
+    strict = SETTINGS + '[gate]\nratchet = "strict"\n'
+    repository.commit(suite_files(settings=strict))
+    cases = [*CASES, case("easy")]
+    baseline = baseline_text(cases, easy={"checks": [0] * 10})
+    repository.write({"agent.py": BAD_AGENT, "cases.jsonl": cases_text(cases), "baseline.json": baseline})
+    assert gate(repository.path, base="main").status == "blocked"
+
+
 def test_added_cases_bring_their_own_check_judge_and_baseline(repository):
     old_check = "def old(trace): return True\n"
     cases = [case("greeting", **{"assert": {"python": "checks.py:old"}})]

@@ -53,9 +53,9 @@ def test_summary_shows_scores_cases_rules_and_cost():
             cost=Cost(agent_calls=24, judge_calls=1200, judge_usd=0.5, runtime_minutes=3.25, polling_minutes=0.0),
         )
     )
-    assert "1.00 → **0.75**" in summary
+    assert "1.000 → **0.750**" in summary
     assert summary.index("**regressed** `late_refund`") < summary.index("**fixed** `greeting`")
-    assert "| 0.70 (0.60 to 0.80) | 0.90 → 0.70 | floor 0.8, delta 0.1, fail | 10 of 12, 2 skipped |" in summary
+    assert "| 0.700 (0.600 to 0.800) | 0.900 → 0.700 | floor 0.8, delta 0.1, fail | 10 of 12, 2 skipped |" in summary
     assert "`▃········█` now<br>`·········█` baseline" in summary
     assert "24 agent calls (price unknown), 1,200 judge calls (0.5000 USD), 3.2 runtime minutes, 0.0 polling" in summary
 
