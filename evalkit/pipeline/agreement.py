@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from evalkit.pipeline.canary import current_frozen
 from evalkit.records.noise import Agreement, Label, LabelledScore, StudiedTrace, Study, trace_id
-from evalkit.records.policy import Policy, Rule
+from evalkit.records.policy import Rule
 from evalkit.records.run import Finding
 from evalkit.records.suite import Suite
 from evalkit.records.trace import FrozenTrace
@@ -17,6 +17,7 @@ from evalkit.stats.agreement import Confusion
 from evalkit.stats.noise import reaches
 from evalkit.store.labels import labels_path, suite_labels
 from evalkit.store.redaction import current_redactor
+from evalkit.store.strict import did_you_mean
 from evalkit.store.studies import read_study, study_path
 from evalkit.store.suite import judge_names
 from evalkit.store.traces import next_free_draw
@@ -35,8 +36,13 @@ def study_agreement(study: Study, labels: Sequence[Label]) -> dict[str, Agreemen
     return {name: _agreement(name, study.traces, labels, noise.pass_at) for name, noise in judges.items()}
 
 
-def study_findings(agreement: dict[str, Agreement], policy: Policy) -> list[Finding]:
-    return [each for name in agreement for each in _findings(name, agreement[name], policy.rule(name))]
+def label_findings(suite: Suite, labels: Sequence[Label], agreement: dict[str, Agreement]) -> list[Finding]:
+    policy, names = suite.settings.policy, judge_names(suite.cases)
+    strays = [
+        Finding(level="warning", message=f'No case names "{name}", which some labels do; {did_you_mean(name, names)}')
+        for name in sorted({label.judge for label in labels} - set(names))
+    ]
+    return strays + [each for name in agreement for each in _findings(name, agreement[name], policy.rule(name))]
 
 
 def agreement_findings(suite: Suite) -> list[Finding]:
@@ -47,7 +53,7 @@ def agreement_findings(suite: Suite) -> list[Finding]:
         return []
     labels, traces = suite_labels(suite), _frozen(suite)
     agreement = {name: _agreement(name, traces, labels, policy.rule(name).pass_at) for name in names}
-    return study_findings(agreement, policy)
+    return label_findings(suite, labels, agreement)
 
 
 def labelled_traces(suite: Suite, candidates: Sequence[FrozenTrace] = ()) -> list[FrozenTrace]:

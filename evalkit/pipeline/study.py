@@ -41,11 +41,11 @@ class NoiseStudy:
 
     @property
     def findings(self) -> list[Finding]:
-        if not (self.suite and (agreement := self.agreement)):
+        if not (self.suite and (labels := self.labels)):
             return self.study.findings
-        from evalkit.pipeline.agreement import study_findings
+        from evalkit.pipeline.agreement import label_findings
 
-        return [*self.study.findings, *study_findings(agreement, self.suite.settings.policy)]
+        return [*self.study.findings, *label_findings(self.suite, labels, self.agreement)]
 
     @property
     def status(self) -> Status:

@@ -154,6 +154,11 @@ def test_a_label_does_not_move_to_the_trace_that_takes_its_place(suite):
     assert "1 of the 2 labels" in study.findings[0].message
 
 
+def test_labels_for_a_misspelt_judge_are_not_dropped_in_silence(suite):
+    (suite / "labels.jsonl").write_text('{"case_id": "a", "draw": 0, "judge": "helpfulness", "label": "pass"}')
+    assert 'did you mean "Helpfulness"?' in recorded_study(suite).findings[0].message
+
+
 def test_case_and_draw_name_a_recorded_trace_but_never_a_frozen_one(suite):
     (suite / "labels.jsonl").write_text('{"case_id": "a", "draw": 0, "judge": "Helpfulness", "label": "pass"}')
     assert recorded_study(suite).agreement["Helpfulness"].labels == 1
