@@ -9,7 +9,7 @@ from evalkit.pipeline.faults import findings_for
 from evalkit.pipeline.job import Job, cases_in_tier
 from evalkit.pipeline.ledger import Ledger, holds_input
 from evalkit.pipeline.recorded import Recording
-from evalkit.pipeline.result import GateResult, passing_examples, write_verdict
+from evalkit.pipeline.result import GateResult, conclude, write_verdict
 from evalkit.pipeline.saved import decide_again
 from evalkit.policy import decide, preflight
 from evalkit.records.errors import EvalkitError
@@ -120,19 +120,9 @@ def gate_job(job: Job, folder: RunFolder | None, *, resume: bool = False) -> Gat
         from evalkit.pipeline.gather import Gatherer, gather
 
         gather(ledger, Gatherer.follow_policy)
-    run = ledger.close()
-    verdict = decide(run, baseline, policy)
-    result = GateResult(
-        run=run,
-        baseline=baseline,
-        policy=policy,
-        verdict=verdict,
-        traces=ledger.traces(),
-        frozen=passing_examples(job.suite.frozen, verdict),
-        out=folder.path if folder else None,
-    )
+    result = conclude(job, ledger.close(), ledger.traces(), folder)
     if folder:
-        folder.write_run(SavedRun(run=run, baseline=baseline, policy=policy, inputs=ledger.inputs))
+        folder.write_run(SavedRun(run=result.run, baseline=baseline, policy=policy, inputs=ledger.inputs))
         write_verdict(folder, result)
     return result
 

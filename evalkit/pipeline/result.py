@@ -5,9 +5,14 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from evalkit.pipeline.job import Job
+from evalkit.policy import decide
+from evalkit.policy.padding import padding_findings
 from evalkit.records.result import Result
 from evalkit.records.run import Run
-from evalkit.records.trace import FrozenTrace
+from evalkit.records.trace import FrozenTrace, Trace
 from evalkit.records.verdict import Status, Verdict
 from evalkit.store.baseline import read_frozen
 from evalkit.store.documents import read_document, write_document, write_lines
@@ -51,7 +56,24 @@ class GateResult(Result):
         return overview_html(self)
 
 
-def passing_examples(frozen: Iterable[FrozenTrace], verdict: Verdict) -> list[FrozenTrace]:
+def conclude(job: Job, run: Run, traces: Iterable[Trace], folder: RunFolder | None) -> GateResult:
+    baseline, policy = job.suite.baseline, job.suite.settings.policy
+    if job.suite.added:
+        padding = padding_findings(run, baseline, policy, job.suite.added)
+        run = replace(run, findings=[*run.findings, *(each for each in padding if each not in run.findings)])
+    verdict = decide(run, baseline, policy)
+    return GateResult(
+        run=run,
+        baseline=baseline,
+        policy=policy,
+        verdict=verdict,
+        traces=traces,
+        frozen=_passing_examples(job.suite.frozen, verdict),
+        out=folder.path if folder else None,
+    )
+
+
+def _passing_examples(frozen: Iterable[FrozenTrace], verdict: Verdict) -> list[FrozenTrace]:
     """How main answered the cases that failed here, for the report to set beside them."""
     failing = [case for case in verdict.cases if case.passes < case.draws]
     failing.sort(key=lambda case: case.change != "regressed")

@@ -5,8 +5,7 @@ import shutil
 from msgspec.structs import replace
 
 from evalkit.pipeline.job import Job, cases_in_tier
-from evalkit.pipeline.result import GateResult, passing_examples, write_verdict
-from evalkit.policy import decide
+from evalkit.pipeline.result import GateResult, conclude, write_verdict
 from evalkit.records.run import Run
 from evalkit.store.redaction import redacted
 from evalkit.store.run_folder import RunFolder
@@ -15,25 +14,15 @@ from evalkit.store.strict import raise_problems
 
 def decide_again(job: Job, source: RunFolder, folder: RunFolder) -> GateResult:
     saved = source.read_run()
-    baseline, policy = job.suite.baseline, job.suite.settings.policy
     raise_problems(list(job.unknown_rules()))
     run = _restated(saved.run, job, source)
-    verdict = decide(run, baseline, policy)
     if folder.path.resolve() != source.path.resolve():
         folder.forget_run()
         for original, copy in ((source.traces, folder.traces), (source.scores, folder.scores)):
             if original.exists():
                 shutil.copyfile(original, copy)
-    folder.write_run(replace(saved, baseline=baseline, policy=policy))
-    result = GateResult(
-        run=run,
-        baseline=baseline,
-        policy=policy,
-        verdict=verdict,
-        traces=folder.read_traces() if run.draws else (),
-        frozen=passing_examples(job.suite.frozen, verdict),
-        out=folder.path,
-    )
+    folder.write_run(replace(saved, baseline=job.suite.baseline, policy=job.suite.settings.policy))
+    result = conclude(job, run, folder.read_traces() if run.draws else (), folder)
     write_verdict(folder, result)
     return result
 
