@@ -9,10 +9,10 @@ from evalkit.policy.hearing import Hearing
 from evalkit.policy.rules import RESCORES, misses
 from evalkit.policy.ruling import green_chances
 from evalkit.policy.sheet import violations
-from evalkit.policy.wording import NAMED, command, counted, figure, listed
+from evalkit.policy.wording import NAMED, because, command, counted, figure, listed
 from evalkit.records.run import Finding
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
-from evalkit.stats.evidence import Flags
+from evalkit.stats.evidence import Flags, Floats
 from evalkit.stats.means import ratio
 
 
@@ -45,13 +45,11 @@ def case_blocks(hearing: Hearing) -> list[Finding]:
 
 
 def dipped(hearing: Hearing) -> Flags:
-    """The cases that are over half a pass short of what their baseline promised."""
-    main, totals = hearing.terms.main, hearing.totals
-    return ratio(main.passes, main.known) * totals.known - totals.passes > 0.5
+    return hearing.terms.has_entry & (_passes_lost(hearing) > 0.5)
 
 
 def case_warnings(hearing: Hearing, regressed: Flags) -> Iterator[Finding]:
-    dips = np.flatnonzero(dipped(hearing) & ~regressed).tolist()
+    dips = _worst_first(hearing, dipped(hearing) & ~regressed)
     for case in dips[:NAMED]:
         message = f"{hearing.rules.ids[case]} {hearing.record(case)}, which does not block."
         yield Finding(level="warning", message=f"{message} {hearing.first_failure(case)}", case_ids=hearing.ids([case]))
@@ -60,12 +58,11 @@ def case_warnings(hearing: Hearing, regressed: Flags) -> Iterator[Finding]:
         yield Finding(level="warning", message=message, case_ids=rest)
     yield from _overturned(hearing)
 
-    unexplained = hearing.seen.sheet.crashed & hearing.grades.failed
-    unexplained &= ~(regressed | dipped(hearing))[hearing.seen.sheet.case]
-    if unexplained.any():
-        crashed = np.unique(hearing.seen.sheet.case[unexplained]).tolist()
-        ids = hearing.ids(crashed)
-        message = f"{counted(unexplained.sum(), 'draw')} of {listed(ids)} crashed. {hearing.first_failure(crashed[0])}"
+    sheet = hearing.seen.sheet
+    crashes = sheet.crashed & hearing.grades.failed & ~(regressed | dipped(hearing))[sheet.case]
+    if crashes.any():
+        ids, first = hearing.cases_of(crashes), hearing.seen.draws[crashes.argmax()]
+        message = because(f"{counted(crashes.sum(), 'draw')} of {listed(ids)} crashed", first.error)
         yield Finding(level="warning", message=message, case_ids=ids)
 
 
@@ -98,7 +95,7 @@ def blind_spot(hearing: Hearing) -> Iterator[Finding]:
             f"or up to {spot.every_case:.0%} in every case's."
         )
         yield Finding(level="note", message=message)
-    elif totals.fails.sum() == 0:
+    elif terms.main.passes.any() or not terms.has_entry.all():
         draws = int(totals.known.min())
         message = (
             f"At {counted(draws, 'draw')} a case, this run could have missed a case "
@@ -107,9 +104,22 @@ def blind_spot(hearing: Hearing) -> Iterator[Finding]:
         yield Finding(level="note", message=message)
 
 
+def _passes_lost(hearing: Hearing) -> Floats:
+    """How many more draws of each case main would have passed. A case with no entry is expected to pass them all."""
+    main, totals = hearing.terms.main, hearing.totals
+    expected: Floats = np.where(hearing.terms.has_entry, ratio(main.passes, main.known), 1.0)
+    return expected * totals.known - totals.passes
+
+
+def _worst_first(hearing: Hearing, cases: Flags) -> list[int]:
+    order = np.argsort(-_passes_lost(hearing), kind="stable")
+    indexes: list[int] = order[cases[order]].tolist()
+    return indexes
+
+
 def _one_a_case(hearing: Hearing, cases: Flags, say: Callable[[int], str], *, rest: str, remedy: str) -> list[Finding]:
     """A block for each of the first few cases and one for all the others. The last carries the remedy."""
-    indexes = np.flatnonzero(cases).tolist()
+    indexes = _worst_first(hearing, cases)
     findings = [Finding(level="blocked", message=say(case), case_ids=hearing.ids([case])) for case in indexes[:NAMED]]
     if others := hearing.ids(indexes[NAMED:]):
         message = f"{counted(len(others), 'more case')} {rest}: {listed(others)}."
@@ -126,7 +136,7 @@ def _violation(hearing: Hearing, case: int, broken: dict[str, Flags]) -> str:
         rule = "critical case" if hearing.rules.cases[case].critical else "must be refused"
     elif name == CHECKS:
         rule = "code checks"
-    draws = f"{hearing.totals.violations[case]} of {counted(hearing.made[case], 'draw')}"
+    draws = f"{hearing.totals.violations[case]} of {counted(hearing.seen.made[case], 'draw')}"
     message = f"{hearing.rules.ids[case]} broke a hard rule ({rule}) on {draws}. {hearing.miss(row, name, line)}"
     if name not in hearing.rules.judges:
         return message

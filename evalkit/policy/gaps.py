@@ -8,7 +8,7 @@ from evalkit.policy.hearing import Hearing
 from evalkit.policy.observed import Observed
 from evalkit.policy.rules import USAGE, changed_judges, untrusted_judges
 from evalkit.policy.terms import Terms
-from evalkit.policy.wording import command, counted, listed, quoted
+from evalkit.policy.wording import because, command, counted, listed
 from evalkit.records.baseline import Baseline
 from evalkit.records.policy import COST, Policy
 from evalkit.records.run import Finding, Run
@@ -25,7 +25,7 @@ def preflight(run: Run, baseline: Baseline | None, policy: Policy) -> list[Findi
         draws, adaptive = terms.first_draws, terms.draws_adaptively
     else:
         seen = Observed(run, terms.rules)
-        draws, adaptive = seen.count(np.ones(len(seen.draws), dtype=bool)), seen.adaptive
+        draws, adaptive = seen.made, seen.adaptive
     findings = [*too_few_draws(run, terms, np.maximum(draws, 1), adaptive), *_unrecorded_on_main(run, terms)]
     return [finding for finding in findings if finding.level == "error"]
 
@@ -99,21 +99,21 @@ def _blocks_total_failure(ratchet: Ratchet, draws: Counts, adaptive: bool) -> bo
 
 def _missing_draws(hearing: Hearing) -> Iterator[Finding]:
     seen, run = hearing.seen, hearing.run
-    if not seen.cut_short and (undrawn := hearing.ids(hearing.made == 0)):
+    if not seen.cut_short and (undrawn := hearing.ids(seen.made == 0)):
         remedy = "Give every case at least one trace."
         yield Finding(level="error", message=f"There is no draw of {listed(undrawn)}.", remedy=remedy, case_ids=undrawn)
     if seen.unavailable.any():
-        ids, draw = _cases_of(hearing, seen.unavailable), seen.draws[seen.unavailable.argmax()]
+        ids, draw = hearing.cases_of(seen.unavailable), seen.draws[seen.unavailable.argmax()]
         message = f"{counted(seen.unavailable.sum(), 'draw')} of {listed(ids)} could not be made"
         remedy = f"This is not a regression. Once the fault is fixed, run {command(run, 'gate')} again."
-        yield Finding(level="error", message=_because(message, draw.error), remedy=remedy, case_ids=ids)
+        yield Finding(level="error", message=because(message, draw.error), remedy=remedy, case_ids=ids)
     unanswered = seen.sheet.crashed & seen.sheet.missing[CHECKS]
     if unanswered.any():
-        ids, draw = _cases_of(hearing, unanswered), seen.draws[unanswered.argmax()]
+        ids, draw = hearing.cases_of(unanswered), seen.draws[unanswered.argmax()]
         message = f"No draw of {listed(ids)} answered, so a hard rule could not be checked"
         message = message if seen.answered.any() else "Every draw crashed"
         remedy = "Fix the crash, then run the gate again."
-        yield Finding(level="error", message=_because(message, draw.error), remedy=remedy, case_ids=ids)
+        yield Finding(level="error", message=because(message, draw.error), remedy=remedy, case_ids=ids)
 
 
 def _missing_scores(hearing: Hearing, name: str) -> Iterator[Finding]:
@@ -130,7 +130,7 @@ def _missing_scores(hearing: Hearing, name: str) -> Iterator[Finding]:
     failure = next(failures, None)
     if not lacking.any() or (seen.cut_short and failure is None):
         return
-    ids = _cases_of(hearing, lacking)
+    ids = hearing.cases_of(lacking)
     draws = f"{counted(lacking.sum(), 'draw')} of {listed(ids)}"
     if name in hearing.rules.judges:
         message = f"{name} gave no score for {draws}"
@@ -138,14 +138,14 @@ def _missing_scores(hearing: Hearing, name: str) -> Iterator[Finding]:
     else:
         message = f"The {'code checks' if name == CHECKS else 'check of forbidden tools'} could not be made on {draws}"
         remedy = "Have the agent record what the check reads, or correct the check."
-    message = _because(message, failure.reason if failure else None)
+    message = because(message, failure.reason if failure else None)
     yield Finding(level="warning" if warns_only else "error", message=message, remedy=remedy, case_ids=ids)
 
 
 def _missing_usage(hearing: Hearing, name: str) -> Iterator[Finding]:
     lacking = _answered_without(hearing, name)
     if name in hearing.policy.rules and lacking.any():
-        ids = _cases_of(hearing, lacking)
+        ids = hearing.cases_of(lacking)
         yield Finding(
             level="warning" if hearing.rules.warns_only(name) else "error",
             message=f"There is a rule on {name}, but {counted(lacking.sum(), 'draw')} of {listed(ids)} recorded none.",
@@ -168,14 +168,6 @@ def _unrecorded_on_main(run: Run, terms: Terms) -> Iterator[Finding]:
 def _answered_without(hearing: Hearing, evaluator: str) -> Flags:
     lacking: Flags = hearing.sheet.missing[evaluator][: len(hearing.seen.draws)] & hearing.seen.answered
     return lacking
-
-
-def _cases_of(hearing: Hearing, rows: Flags) -> list[str]:
-    return hearing.ids(hearing.seen.count(rows) > 0)
-
-
-def _because(message: str, cause: str | None) -> str:
-    return f"{message}: {quoted(cause)}" if cause else f"{message}."
 
 
 def _change(run: Run, baseline: Baseline | None) -> str:

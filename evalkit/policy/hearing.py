@@ -10,7 +10,7 @@ from evalkit.policy.rules import misses
 from evalkit.policy.ruling import rule_on
 from evalkit.policy.sheet import grade
 from evalkit.policy.terms import Terms
-from evalkit.policy.wording import figure, quoted
+from evalkit.policy.wording import because, figure, listed
 from evalkit.records.baseline import Baseline
 from evalkit.records.policy import Policy
 from evalkit.records.run import Run
@@ -26,10 +26,8 @@ class Hearing:
         self.terms = terms = Terms.of_run(run, baseline, policy)
         self.rules = terms.rules
         self.seen = seen = Observed(run, terms.rules)
-        self.made = seen.count(np.ones(len(seen.draws), dtype=bool))
-        self._first_rows = np.cumsum(self.made) - self.made
-        self.absent = self._absent()
-        seen.add_absent(self.absent)
+        self._first_rows = np.cumsum(seen.made) - seen.made
+        seen.add_absent(self._absent())
         self.grades = grade(seen.sheet, self.rules)
 
         self.totals = seen.totals()
@@ -47,10 +45,13 @@ class Hearing:
         indexes = np.flatnonzero(cases).tolist() if isinstance(cases, np.ndarray) else cases
         return [self.rules.ids[index] for index in indexes]
 
+    def cases_of(self, rows: Flags) -> list[str]:
+        return self.ids(self.seen.count(rows) > 0)
+
     def first_row(self, case: int, rows: Flags) -> int:
         """The case's first draw among the marked rows."""
         start = self._first_rows[case]
-        return int(start + rows[start : start + self.made[case]].argmax())
+        return int(start + rows[start : start + self.seen.made[case]].argmax())
 
     def record(self, case: int) -> str:
         """How the case did: "passed 10 of 10 on main and 1 of 6 here"."""
@@ -67,7 +68,7 @@ class Hearing:
         row = self.first_row(case, self.grades.failed)
         draw, values = self.seen.draws[row], self.seen.sheet.values
         if draw.error is not None and values[FORBIDDEN_TOOLS][row] != 0:
-            return f"Draw {draw.draw} crashed: {quoted(draw.error)}"
+            return because(f"Draw {draw.draw} crashed", draw.error)
         index = self.seen.sheet.case[row]
         for name in [FORBIDDEN_TOOLS, *self.rules.uses]:
             hard_line = self.rules.hard_lines[name][index] if name in self.rules.hard_lines else np.nan
@@ -84,16 +85,16 @@ class Hearing:
             used, ceiling = figure(evaluator, value, line), figure(evaluator, line, value)
             return f"Draw {draw} had a {evaluator} of {used}, over the ceiling of {ceiling}."
         if evaluator in (CHECKS, FORBIDDEN_TOOLS):
-            said = "; ".join(map(str, score.misses)) or score.reason
-            return f"Draw {draw}, {quoted(said)}" if said else f"Draw {draw} failed {evaluator}."
+            said = "; ".join(f"expected {miss.expected}, but {miss.actual}" for miss in score.misses)
+            checks = listed(list(dict.fromkeys(miss.check for miss in score.misses))) or evaluator
+            return because(f"Draw {draw} failed {checks}", said or score.reason)
         given, needed = figure(evaluator, value, line), figure(evaluator, line, value)
-        reason = f": {quoted(score.reason)}" if score.reason else "."
-        return f"Draw {draw} got {given} from {evaluator}, where it needs {needed}{reason}"
+        return because(f"Draw {draw} got {given} from {evaluator}, where it needs {needed}", score.reason)
 
     def _absent(self) -> Counts:
         """Draws that should be there and are not. A case with none is owed as many as the others have."""
-        usual = max(1, int(np.median(self.made)))
-        absent: Counts = np.where(self.made == 0, usual, 0)
+        usual = max(1, int(np.median(self.seen.made)))
+        absent: Counts = np.where(self.seen.made == 0, usual, 0)
         if self.seen.cut_short and self.run.info.live:
             absent = np.maximum(absent, draws_owed(self.terms, self.seen))
         return absent

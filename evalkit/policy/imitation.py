@@ -89,7 +89,7 @@ class Imitation:
                 failing[min(judges, key=rules.policy.is_hard)][index] = 0
                 continue
             failing[CHECKS][index] = 0
-            for name in case.judge_names:
+            for name in failing.keys() & case.judge_names:
                 failing[name][index] = 1 if rules.policy.is_hard(name) else np.nan
         return passing, failing
 

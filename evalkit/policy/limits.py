@@ -7,7 +7,7 @@ import numpy as np
 from evalkit.policy.rules import CAREFUL_DRAWS, TOLERANCE, USAGE, shortfall
 from evalkit.policy.terms import Terms
 from evalkit.stats.evidence import Flags, Floats
-from evalkit.stats.means import Estimate, Sums, draw_variances, estimate
+from evalkit.stats.means import Estimate, Sums, draw_variances, estimate, ratio
 
 CLEAR_ERRORS = 2.33  # standard errors between a mean and its line; chance alone goes that far in 1% of runs
 
@@ -76,22 +76,38 @@ def standing(terms: Terms, evaluator: str, sums: Sums) -> Standing:
         sums = sums.filled(0.0 if usage else 1.0)
     means = measure(terms, evaluator, sums)
 
-    def limit(mean: Estimate, line: Floats, line_error: Floats | float) -> Limit:
+    def limit(mean: Estimate, line: Floats, noise: Floats | float = 0.0) -> Limit:
         gap = shortfall(evaluator, mean.mean, line)
-        # Cost and latency never repeat exactly, so they must miss by more than their noise.
-        excess = gap - CLEAR_ERRORS * np.hypot(mean.error, line_error) if usage else gap
-        missed = excess > TOLERANCE
+        # Amounts are skewed upwards, so their noise, a share of the mean, is allowed for on the log scale.
+        missed = gap > TOLERANCE + line * np.expm1(CLEAR_ERRORS * noise)
         close = (np.abs(gap) < CLEAR_ERRORS * mean.error - TOLERANCE) | (~missed & (gap > TOLERANCE))
         close |= missed & (sums.count.sum(-1) < CAREFUL_DRAWS)
         if not usage:
             close &= ~(missed & (line >= 1))  # no later score can bring a mean back to 1
         return Limit(line, gap, missed, close & (complete | missed))
 
-    bound = terms.rules.bound(evaluator)
-    bound_limit = limit(means.overall, np.array(np.nan if bound is None else bound), 0.0)
-    delta = np.nan if rule.delta is None else rule.delta
-    delta_line = means.baseline.mean * (1 + delta) if usage else means.baseline.mean - delta
-    delta_limit = limit(means.paired, delta_line, means.baseline.error * (1 + delta))
-    widest = np.fmax(bound_limit.gap, delta_limit.gap)
+    stated = (terms.rules.bound(evaluator), rule.delta)
+    bound, delta = (np.array(np.nan if value is None else value) for value in stated)
+    if usage:
+        noise = _usage_noise(terms.main.sums[evaluator], sums, means)
+        noise_of_rise = np.hypot(noise, ratio(means.baseline.error, means.baseline.mean))
+        limits = (
+            limit(means.overall, bound, noise),
+            limit(means.paired, means.baseline.mean * (1 + delta), noise_of_rise),
+        )
+    else:
+        limits = limit(means.overall, bound), limit(means.paired, means.baseline.mean - delta)
+    widest = np.fmax(limits[0].gap, limits[1].gap)
     may_rerun = rule.on_miss == "rerun" and evaluator in terms.rules.judges
-    return Standing(bound_limit, delta_limit, may_rerun & (widest > TOLERANCE) & (widest <= rule.margin + TOLERANCE))
+    return Standing(*limits, may_rerun & (widest > TOLERANCE) & (widest <= rule.margin + TOLERANCE))
+
+
+def _usage_noise(before: Sums, sums: Sums, means: Means) -> Floats:
+    """The standard error of a mean cost or latency, as a share of it.
+
+    It comes from main's spread where that is known, because one runaway draw would swell this run's own spread until
+    it hid any rise.
+    """
+    as_main = estimate(sums, means.paired_cases.astype(np.float64), before.variances)
+    known = (means.paired_cases & (before.count >= 2)).any(-1)
+    return np.where(known, ratio(as_main.error, means.baseline.mean), ratio(means.overall.error, means.overall.mean))

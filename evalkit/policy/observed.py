@@ -22,6 +22,7 @@ class Observed:
         self.cut_short = any(finding.level == "error" for finding in run.findings)
         self.draws, case = _ordered_draws(run, rules)
         self.scores, self.repeats = _scores_by_row(run, rules, self.draws)
+        self.made: Counts = np.bincount(case, minlength=len(rules.cases))
         self.adaptive = any(draw.round is not None for draw in self.draws)
         self.rounds: Counts = np.array([min(draw.round or 1, ROUNDS) for draw in self.draws], dtype=np.int64)
         self.last_round = int(self.rounds.max(initial=1))
@@ -39,8 +40,9 @@ class Observed:
         return np.bincount(self.sheet.case[: len(rows)][rows], minlength=len(self.rules.cases))
 
     def add_absent(self, counts: Counts) -> None:
+        """They belong to the last round, or to the first for a case that has no draw at all."""
         self.sheet = self.sheet.with_absent(counts, self.rules)
-        self.rounds = np.append(self.rounds, np.full(counts.sum(), self.last_round))
+        self.rounds = np.append(self.rounds, np.repeat(np.where(self.made, self.last_round, 1), counts))
 
     def totals(self, through_round: int = ROUNDS, sheet: Sheet | None = None) -> Tally:
         sheet, evaluators = sheet or self.sheet, list(self.rules.uses)

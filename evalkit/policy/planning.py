@@ -8,15 +8,14 @@ import numpy as np
 
 from evalkit.policy.limits import standing
 from evalkit.policy.observed import Observed
-from evalkit.policy.rules import CAREFUL_DRAWS, RESCORES, Rules, named_judges
-from evalkit.policy.ruling import draws_for_a_mean, rule_on
+from evalkit.policy.rules import CAREFUL_DRAWS, RESCORES
+from evalkit.policy.ruling import rule_on
 from evalkit.policy.sheet import Tally
 from evalkit.policy.terms import Terms
 from evalkit.records.baseline import Baseline
-from evalkit.records.case import Case
 from evalkit.records.policy import Policy
 from evalkit.records.run import Run
-from evalkit.stats.evidence import ROUNDS, Counts
+from evalkit.stats.evidence import Counts
 
 REDRAWS = 3  # the most extra draws that a case gets in place of crashes
 
@@ -40,16 +39,6 @@ class Plan:
 
     def __bool__(self) -> bool:
         return bool(self.draws or self.repeats)
-
-
-@dataclass(frozen=True)
-class PlannedCalls:
-    """The least is for a run in which every draw passes. Neither figure counts retries or the canary."""
-
-    least_agent_calls: int
-    most_agent_calls: int
-    least_judge_calls: int
-    most_judge_calls: int
 
 
 def plan_next(run: Run, baseline: Baseline | None, policy: Policy) -> Plan:
@@ -93,33 +82,6 @@ def _first_round(terms: Terms, seen: Observed) -> Counts:
 def near_misses(terms: Terms, totals: Tally) -> list[str]:
     """The judges to ask once more, because their mean missed by no more than their margin."""
     return [name for name in terms.blocking_means if standing(terms, name, totals.sums[name]).near_miss]
-
-
-def planned_calls(
-    cases: Sequence[Case], baseline: Baseline | None, policy: Policy, *, no_judges: bool = False
-) -> PlannedCalls:
-    """The calls that a live run will make."""
-    terms = Terms(Rules(cases, policy, named_judges(cases) if no_judges else ()), baseline)
-    rules, least = terms.rules, terms.first_draws
-    most = least + REDRAWS * rules.under_hard_rule
-    if least.sum() < CAREFUL_DRAWS:
-        most = np.maximum(most, CAREFUL_DRAWS)
-    scores_at_least, scores_at_most = np.zeros_like(least), np.zeros_like(least)
-    for name in rules.judges:
-        may_rerun = name in terms.blocking_means and policy.rule(name).on_miss == "rerun"
-        scores_at_least += rules.uses[name]
-        scores_at_most += rules.uses[name] * (1 + np.where(rules.is_hard(name), RESCORES, may_rerun))
-    for_ratchet = 0
-    if terms.draws_adaptively:
-        has_mean = np.any([np.zeros_like(least), *(rules.uses[name] for name in terms.blocking_means)], axis=0)
-        most = most + has_mean * sum(map(draws_for_a_mean, range(1, ROUNDS)))
-        for_ratchet = (ROUNDS - 1) * 10 * int(terms.has_entry.sum())
-    return PlannedCalls(
-        least_agent_calls=int(least.sum()),
-        most_agent_calls=int(most.sum()) + for_ratchet,
-        least_judge_calls=int(least @ scores_at_least),
-        most_judge_calls=int(most @ scores_at_most + for_ratchet * scores_at_most.max(initial=0)),
-    )
 
 
 def _by_case(terms: Terms, counts: Counts) -> dict[str, int]:

@@ -13,6 +13,7 @@ from evalkit.policy.gaps import preflight
 from evalkit.policy.imitation import Drop, Imitation, Runs
 from evalkit.policy.rules import Rules
 from evalkit.policy.ruling import rule_on
+from evalkit.policy.sheet import violations
 from evalkit.policy.terms import Terms
 from evalkit.policy.wording import counted
 from evalkit.records.baseline import Baseline
@@ -71,7 +72,7 @@ def error_rates(
     runs = runs or usual_runs(cases)
     imitation = Imitation(terms)
     dropped, unchanged = simulate(imitation, drop, runs, seed), simulate(imitation, None, runs, seed)
-    judge_calls = float(unchanged.draws @ _judge_calls_a_draw(terms))
+    judge_calls = float(unchanged.draws @ judge_calls_a_draw(terms))
     return ErrorRates(
         false_blocks=unchanged.blocked,
         catches=dropped.blocked,
@@ -137,7 +138,7 @@ def simulate(imitation: Imitation, drop: Drop | None, runs: int, seed: int) -> S
     )
 
 
-def _judge_calls_a_draw(terms: Terms) -> Floats:
+def judge_calls_a_draw(terms: Terms) -> Floats:
     main, calls = terms.main, np.zeros(len(terms.has_entry))
     for name in terms.rules.judges:
         calls += np.where(terms.has_entry, ratio(main.sums[name].count, main.draws), terms.rules.uses[name])
@@ -157,4 +158,6 @@ def _caveats(terms: Terms) -> list[str]:
     draws = int(np.median(terms.main.known[terms.has_entry]))
     if draws < 5:
         caveats.append(f"A baseline of {counted(draws, 'draw')} a case hides much of the agent's noise.")
+    if any(violations(terms.main_sheet, terms.rules, name).any() for name in terms.rules.hard_lines):
+        caveats.append("Main itself broke a hard rule. Every such miss is assumed to stand, even if it is rescored.")
     return caveats

@@ -8,12 +8,12 @@ from evalkit.policy.hearing import Hearing
 from evalkit.policy.limits import Limit, Means, Standing, measure, standing
 from evalkit.policy.rules import DIGITS, TOLERANCE, USAGE, misses, named_judges, shortfall
 from evalkit.policy.sheet import violations
-from evalkit.policy.wording import command, counted, figure, listed
+from evalkit.policy.wording import command, figure, listed
 from evalkit.records.policy import LATENCY
 from evalkit.records.run import Finding
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
 from evalkit.records.verdict import RuleOutcome, RuleResult
-from evalkit.stats.evidence import Floats
+from evalkit.stats.evidence import Flags, Floats
 from evalkit.stats.intervals import mean_interval, score_interval
 from evalkit.stats.means import Sums
 
@@ -57,32 +57,31 @@ def _findings(hearing: Hearing, name: str, means: Means) -> Iterator[Finding]:
 
 def _miss(hearing: Hearing, name: str, means: Means, stands: Standing, limit: Limit) -> Finding:
     sums, before = hearing.sums[name], hearing.terms.main.sums[name]
-    rule, warns_only = hearing.policy.rule(name), hearing.rules.warns_only(name)
-    message = _comparison(hearing, name, means, stands, limit) + "."
+    sentences = [_comparison(hearing, name, means, stands, limit) + "."]
     if name in hearing.judged_again:
         repeated = bool(hearing.seen.repeats[name])
-        message += " That is the mean of two scores a draw." if repeated else " It was not judged a second time."
-    if sums.missing.any() and not warns_only:
-        message += " It misses whatever the missing values would have been."
+        sentences.append("That is the mean of two scores a draw." if repeated else "It was not judged a second time.")
 
-    allowed = (rule.delta or 0.0) * (before.means if name in USAGE else 1)
     worsening = shortfall(name, sums.means, before.means)
-    to_blame = means.paired_cases & (worsening > allowed + TOLERANCE)
     if limit is stands.bound:
         beyond = (sums.count > 0) & misses(name, sums.means, limit.line)
         to_blame = beyond & ((worsening > TOLERANCE) | ~means.paired_cases)
-        message += (
-            f" Furthest from it: {_worst(hearing, name, np.where(beyond, shortfall(name, sums.means, 0), np.nan))}."
-        )
+        if misses(name, means.baseline.mean, limit.line):
+            sentences.append(f"Main misses it too, at {figure(name, float(means.baseline.mean), float(limit.line))}.")
+        sentences += _worst(hearing, name, "Worst", beyond, shortfall(name, sums.means, 0))
+        way_out = f"change the line in [rules.{name}]"
     else:
-        message += f" Most changed: {_worst(hearing, name, np.where(to_blame, worsening, np.nan))}."
+        allowed = (hearing.policy.rule(name).delta or 0.0) * (before.means if name in USAGE else 1)
+        to_blame = means.paired_cases & (worsening > allowed + TOLERANCE)
+        sentences += _worst(hearing, name, "Most changed", to_blame, worsening)
+        way_out = f"accept the new level with {command(hearing.run, 'baseline')}"
 
-    accept = f"accept the new level with {command(hearing.run, 'baseline')}"
-    way_out = accept if limit is stands.delta else f"change the line in [rules.{name}]"
-    if warns_only:
-        return Finding(level="warning", message=message, case_ids=hearing.ids(to_blame))
+    if hearing.rules.warns_only(name):
+        return Finding(level="warning", message=" ".join(sentences), case_ids=hearing.ids(to_blame))
+    if sums.missing.any():
+        sentences.append("It misses whatever the missing values would have been.")
     remedy = f"Fix the agent, or if this is intended, {way_out}."
-    return Finding(level="blocked", message=message, remedy=remedy, case_ids=hearing.ids(to_blame))
+    return Finding(level="blocked", message=" ".join(sentences), remedy=remedy, case_ids=hearing.ids(to_blame))
 
 
 def _comparison(hearing: Hearing, name: str, means: Means, stands: Standing, limit: Limit) -> str:
@@ -93,21 +92,26 @@ def _comparison(hearing: Hearing, name: str, means: Means, stands: Standing, lim
         return f"{subject} is {figure(name, mean, line)}, {side} of {figure(name, line, mean)}"
     now, before, delta = float(means.paired.mean), float(means.baseline.mean), hearing.policy.rule(name).delta
     moved, allowed = ("rose", f"{delta:.0%}") if name in USAGE else ("fell", f"{delta:g}")
+    paired, cases = means.paired_cases.sum(), hearing.rules.uses[name].sum()
+    scope = f" (on the {paired:,} of {cases:,} cases that both sides measured)" if paired < cases else ""
     return (
-        f"{subject} {moved} from {figure(name, before, now)} on main to {figure(name, now, float(limit.line))} here, "
-        f"over the {counted(int(means.paired_cases.sum()), 'case')} measured on both sides; the delta allows {allowed}"
+        f"{subject} {moved} from {figure(name, before, now)} on main to {figure(name, now, float(limit.line))} here"
+        f"{scope}, more than the delta of {allowed}"
     )
 
 
-def _worst(hearing: Hearing, name: str, badness: Floats) -> str:
-    means = hearing.sums[name].means
-    order = np.argsort(-badness, kind="stable")[: min(3, np.count_nonzero(~np.isnan(badness)))]
-    return listed([f"{hearing.rules.ids[case]} ({figure(name, means[case])})" for case in order])
+def _worst(hearing: Hearing, name: str, title: str, cases: Flags, badness: Floats) -> Iterator[str]:
+    """Names the three worst of the cases, unless the mean is that of a single case."""
+    sums = hearing.sums[name]
+    order = np.argsort(-badness.round(DIGITS), kind="stable")
+    named = [f"{hearing.rules.ids[case]} ({figure(name, sums.means[case])})" for case in order[cases[order]][:3]]
+    if named and np.count_nonzero(sums.count) > 1:
+        yield f"{title}: {listed(named)}."
 
 
 def _outcome(hearing: Hearing, name: str, means: Means, findings: list[Finding]) -> RuleOutcome:
     rules, levels = hearing.rules, {finding.level for finding in findings}
-    if "blocked" in levels or (name in rules.hard_lines and violations(hearing.seen.sheet, rules, name).any()):
+    if "blocked" in levels or _behind_a_blocked_case(hearing, name):
         return "missed"
     if hearing.sheet.missing[name].any() and (name not in USAGE or name in hearing.policy.rules):
         return "warned" if name not in rules.pass_lines and rules.warns_only(name) else "error"
@@ -115,6 +119,14 @@ def _outcome(hearing: Hearing, name: str, means: Means, findings: list[Finding])
     if np.isnan(means.paired.mean if only_a_delta and name not in rules.hard_lines else means.overall.mean):
         return "not compared"
     return "warned" if levels else "held"
+
+
+def _behind_a_blocked_case(hearing: Hearing, name: str) -> bool:
+    sheet, rules, ruling = hearing.seen.sheet, hearing.rules, hearing.ruling
+    if name in rules.hard_lines and violations(sheet, rules, name).any():
+        return True
+    blamed = (ruling.ratchet.blame | ruling.failed_new)[sheet.case]
+    return bool(misses(name, sheet.values[name][blamed], rules.pass_lines.get(name, np.nan)).any())
 
 
 def _row(hearing: Hearing, name: str, means: Means, outcome: RuleOutcome) -> RuleResult:
@@ -150,7 +162,7 @@ def _row(hearing: Hearing, name: str, means: Means, outcome: RuleOutcome) -> Rul
 
 def _left_out_row(hearing: Hearing, name: str) -> RuleResult:
     rule, cases = hearing.policy.rule(name), hearing.run.cases
-    planned = sum(int(draws) for case, draws in zip(cases, hearing.made, strict=True) if name in case.judge_names)
+    planned = sum(int(draws) for case, draws in zip(cases, hearing.seen.made, strict=True) if name in case.judge_names)
     return RuleResult(
         evaluator=name,
         outcome="not compared",

@@ -65,7 +65,8 @@ def look(terms: Terms, tally: Tally, round: int | None) -> Look:
     passes, draws = tally.passes_at_best[..., terms.has_entry], tally.draws[..., terms.has_entry]
     found = terms.ratchet.decide_fixed(passes, draws) if round is None else terms.ratchet.look(passes, draws, round)
     blame[..., terms.has_entry], next_draws[..., terms.has_entry] = found.blame, found.next_draws
-    return Look(found.blocked, found.settled, blame, next_draws)
+    fell = tally.passes_at_best * terms.main.known < terms.main.passes * tally.draws
+    return Look(found.blocked, found.settled, blame & fell, next_draws)
 
 
 def green_chances(terms: Terms, tally: Tally) -> tuple[Flags, Floats, Floats]:

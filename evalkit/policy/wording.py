@@ -15,17 +15,18 @@ def counted(count: int, noun: str) -> str:
 
 
 def listed(names: Sequence[str]) -> str:
-    """ "a, b and c", with a count in place of all but the first few."""
+    """A list in prose, with a count in place of all but the first few."""
     shown = list(names) if len(names) <= NAMED else [*names[: NAMED - 1], f"{len(names) - NAMED + 1:,} more"]
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
-def quoted(text: str) -> str:
-    """Someone else's text as the end of one of our sentences."""
-    line = " ".join(text.split())
+def because(opening: str, cause: str | None) -> str:
+    """One of our sentences, ending in someone else's text if there is any."""
+    line = " ".join((cause or "").split())
     if len(line) > _QUOTE_CHARACTERS:
-        return line[:_QUOTE_CHARACTERS] + "…"
-    return line if line.endswith((".", "!", "?", "…")) else line + "."
+        line = line[:_QUOTE_CHARACTERS] + "…"
+    sentence = f"{opening}: {line}" if line else opening
+    return sentence if sentence.endswith((".", "!", "?", "…")) else f"{sentence}."
 
 
 def command(run: Run, verb: str, options: str = "") -> str:
