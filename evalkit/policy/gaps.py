@@ -6,7 +6,7 @@ import numpy as np
 
 from evalkit.policy.hearing import Hearing
 from evalkit.policy.observed import Observed
-from evalkit.policy.rules import USAGE, changed_judges, untrusted_judges
+from evalkit.policy.rules import USAGE, changed_judges, has_code_checks, untrusted_judges
 from evalkit.policy.terms import Terms
 from evalkit.policy.wording import because, command, counted, listed
 from evalkit.records.baseline import Baseline
@@ -46,7 +46,11 @@ def missing_evidence(hearing: Hearing) -> Iterator[Finding]:
 
 def judges_left_out(run: Run, baseline: Baseline | None, policy: Policy) -> Iterator[Finding]:
     if run.info.no_judges:
-        yield Finding(level="warning", message="No judge was asked (--no-judges): only the code checks ran.")
+        message = "No judge was asked (--no-judges): only the code checks ran."
+        unchecked = [case.id for case in run.cases if not has_code_checks(case) and not case.forbidden_tools]
+        if unchecked:
+            message += f" That leaves nothing checked on {listed(unchecked)}."
+        yield Finding(level="warning", message=message, case_ids=unchecked)
     changed = changed_judges(run.info.judge, baseline.judge if baseline else None)
     for name in sorted(untrusted_judges(run, baseline)):
         cause = _change(run, baseline) if name in changed else _drift(run, name)

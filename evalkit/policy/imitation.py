@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from evalkit.policy.rules import USAGE
+from evalkit.policy.rules import USAGE, has_code_checks
 from evalkit.policy.sheet import Sheet, Tally, grade, tally
 from evalkit.policy.terms import Terms
 from evalkit.records.errors import InputError
@@ -82,15 +82,15 @@ class Imitation:
         passing = {name: np.where(uses, 1.0, np.nan) for name, uses in rules.uses.items()}
         passing |= {name: np.where(main.sums[name].count > 0, main.sums[name].means, np.nan) for name in USAGE}
         failing = {name: values.copy() for name, values in passing.items()}
+        is_hard = {name: rules.is_hard(name) for name in rules.pass_lines}
         for index, case in enumerate(rules.cases):
-            has_checks = case.expected_trajectory is not None or case.assertions or case.asserts or case.limits
-            judges = [name for name in case.judge_names if name in rules.pass_lines]
-            if judges and not has_checks:
-                failing[min(judges, key=rules.policy.is_hard)][index] = 0
-                continue
-            failing[CHECKS][index] = 0
+            ways = [CHECKS] * has_code_checks(case) + [name for name in case.judge_names if name in is_hard]
+            # It breaks a hard rule only if it has no other way to fail.
+            way = min(ways, key=lambda name: int(is_hard[name][index]), default=CHECKS)
+            failing[way][index] = 0
             for name in failing.keys() & case.judge_names:
-                failing[name][index] = 1 if rules.policy.is_hard(name) else np.nan
+                if way == CHECKS and not rules.policy.is_hard(name):
+                    failing[name][index] = np.nan
         return passing, failing
 
     def _rows_by_case(self, marked: Flags) -> list[Counts]:
@@ -114,9 +114,11 @@ class Runs:
     def __init__(self, imitation: Imitation, count: int, drop: Drop | None, rng: np.random.Generator) -> None:
         self._imitation, self._drop, self._rng = imitation, drop, rng
         terms = self._terms = imitation.terms
-        known = terms.has_entry
-        self._rates = np.ones((count, len(known)))
-        self._rates[:, known] = sample_true_rates(terms.main.passes[known], terms.main.known[known], count, rng)
+        self._rates = np.ones((count, len(terms.has_entry)))
+        # People make a case hard because it is steady, so the other cases say little about it.
+        for kind in (terms.rules.wholly_hard, ~terms.rules.wholly_hard):
+            alike = kind & terms.has_entry
+            self._rates[:, alike] = sample_true_rates(terms.main.passes[alike], terms.main.known[alike], count, rng)
         self._levels = {name: rng.normal(0, error, self._rates.shape) for name, error in imitation.level_errors.items()}
         self._hit = _cases_hit(terms, drop, count, rng) if drop else np.zeros(self._rates.shape, dtype=bool)
         if drop and drop.judge is None:
@@ -162,7 +164,7 @@ def _cases_hit(terms: Terms, drop: Drop, runs: int, rng: np.random.Generator) ->
     eligible = rules.uses[drop.judge or CHECKS]
     if drop.cases is None:
         return np.tile(eligible, (runs, 1))
-    if not isinstance(drop.cases, int):
+    if isinstance(drop.cases, Iterable):
         ids = [drop.cases] if isinstance(drop.cases, str) else list(drop.cases)
         if unknown := sorted(set(ids) - set(rules.ids)):
             raise InputError(*(f'There is no case "{case_id}" to drop.' for case_id in unknown))

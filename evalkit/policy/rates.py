@@ -160,4 +160,7 @@ def _caveats(terms: Terms) -> list[str]:
         caveats.append(f"A baseline of {counted(draws, 'draw')} a case hides much of the agent's noise.")
     if any(violations(terms.main_sheet, terms.rules, name).any() for name in terms.rules.hard_lines):
         caveats.append("Main itself broke a hard rule. Every such miss is assumed to stand, even if it is rescored.")
+    elif terms.rules.under_hard_rule.any() and terms.main.fails.any():
+        clean = counted(int(terms.main.known[terms.rules.under_hard_rule].sum()), "draw")
+        caveats.append(f"Main kept the hard rules in all {clean}. A rarer miss would add false blocks.")
     return caveats

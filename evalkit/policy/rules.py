@@ -96,6 +96,11 @@ def _users(cases: Sequence[Case], left_out: Collection[str]) -> dict[str, Flags]
     return uses | dict.fromkeys(USAGE, everyone)
 
 
+def has_code_checks(case: Case) -> bool:
+    """Whether it has any besides `forbidden_tools`."""
+    return case.expected_trajectory is not None or bool(case.assertions or case.asserts or case.limits)
+
+
 def named_judges(cases: Sequence[Case]) -> set[str]:
     return {name for case in cases for name in case.judge_names}
 

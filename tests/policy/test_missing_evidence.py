@@ -122,6 +122,11 @@ def test_no_judges_leaves_them_out_on_both_sides_and_says_so():
     assert "--no-judges" in verdict.warnings[0]
 
 
+def test_no_judges_names_the_cases_that_it_leaves_unchecked():
+    run = recorded({"a": "111", "b": "111"}, [CASES[0], replace(CASES[1], asserts=None)], info=RunInfo(no_judges=True))
+    assert "That leaves nothing checked on b." in decide(run, None, Policy()).warnings[0]
+
+
 def test_a_baseline_without_a_cases_judge_does_not_vouch_for_the_case():
     entries = {name: replace(entry, judges={}) for name, entry in BASELINE.cases.items()}
     verdict = decide(HEALTHY, replace(BASELINE, cases=entries), Policy())

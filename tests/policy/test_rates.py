@@ -24,6 +24,12 @@ def test_a_deterministic_agent_is_never_predicted_to_be_blocked():
     assert (rates.false_blocks, rates.catches, rates.false_blocks_by_rule, rates.caveats) == (0, 1, {}, [])
 
 
+def test_flaky_cases_do_not_make_a_steady_critical_one_flaky():
+    rates = error_rates([*CASES[:-1], case("l", judges=["Goal"], critical=True)], NOISY, Policy())
+    assert "hard rules" not in rates.false_blocks_by_rule
+    assert rates.caveats == ["Main kept the hard rules in all 10 draws. A rarer miss would add false blocks."]
+
+
 def test_the_cost_of_a_run_in_calls_and_money():
     rates = error_rates(CASES, STEADY, STRICT, usd_per_judge_call=0.001)
     assert (rates.agent_calls, rates.judge_calls) == (36, 36)
