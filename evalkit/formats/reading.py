@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from evalkit.formats import runs
 from evalkit.formats.coding_events import reader_for, split_runs, trace_from_events
 from evalkit.formats.messages import NoReply, trace_from_messages
-from evalkit.formats.spans import Span, spans_from, traces_from_spans
+from evalkit.formats.spans import Span, spans_from, trace_from_spans, traces_from_spans
+from evalkit.formats.spans.dialects import CASE_ID
 from evalkit.formats.values import Json, as_name, as_object, first
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
@@ -43,7 +44,7 @@ def read_traces(path: Path | str) -> list[Trace]:
 def iter_traces(path: Path | str, *, case_ids: Collection[str] = ()) -> Iterator[Trace]:
     """Stream the traces, then raise every problem found on the way.
 
-    Traces that name no case take the name of their file, or of its folder, if that is one of `case_ids`.
+    Traces with nothing else to match them by take the name of their file, or of its folder, if that is one of `case_ids`.
     """
     path = Path(path)
     problems: list[str] = []
@@ -53,7 +54,8 @@ def iter_traces(path: Path | str, *, case_ids: Collection[str] = ()) -> Iterator
         case_id = next((name for name in names if name in case_ids), "")
         try:
             for trace in _read_file(file, spans, case_id):
-                yield replace(trace, case_id=case_id) if case_id and not trace.case_id else trace
+                is_anonymous = not (trace.case_id or trace.prompt or trace.session_id in case_ids)
+                yield replace(trace, case_id=case_id) if case_id and is_anonymous else trace
         except InputError as error:
             problems += error.problems
     raise_problems(problems)
@@ -112,8 +114,7 @@ def _read_file(path: Path, spans: list[Span], case_id: str) -> Iterable[Trace]:
             return _read_messages(path, chain(head, lines))
         if found := spans_from(value):
             found += [span for line, text in lines for span in spans_from(_parse(path, line, text))]
-            named = {"evalkit.case_id": case_id}
-            spans += [replace(span, resource=named | span.resource) for span in found] if case_id else found
+            spans += _named(found, case_id) if case_id else found
             return []
     if crashes:
         return iter_own_traces(path)
@@ -179,6 +180,12 @@ def _read_messages(path: Path, lines: Lines) -> Iterator[Trace]:
 
 def _labels(message: Json) -> tuple[str | None, ...]:
     return tuple(as_name(first(message, *keys)) for keys in (runs.CASE_KEYS, runs.DRAW_KEYS, runs.SESSION_KEYS))
+
+
+def _named(spans: list[Span], case_id: str) -> list[Span]:
+    if trace_from_spans(spans).prompt:
+        return spans
+    return [replace(span, resource={CASE_ID[0]: case_id} | span.resource) for span in spans]
 
 
 def _sessions(path: Path, spans: list[Span]) -> list[Trace]:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
-import msgspec
+from evalkit.records.errors import InputError
+from evalkit.store.json_values import parse_json
 
 Json = dict[str, Any]
 Number = TypeVar("Number", int, float)
@@ -89,8 +90,8 @@ def decoded(value: Any) -> Any:
     if not isinstance(value, str) or not value.lstrip().startswith(("{", "[", '"')):
         return value
     try:
-        return msgspec.json.decode(value)
-    except (ValueError, msgspec.DecodeError, RecursionError):
+        return parse_json(value)
+    except InputError:
         return value
 
 

@@ -115,8 +115,9 @@ def test_words_before_a_pending_call_are_no_answer():
     assert trace_from_messages([USER, DONE, USER, calling(("a", "stock", "{}"), content="Checking.")]).output is None
 
 
-def test_arguments_that_are_not_json_stay_as_the_model_wrote_them():
-    assert trace_from_messages([USER, calling(("a", "stock", '{"id": '))]).tool_calls[0].arguments == '{"id": '
+@pytest.mark.parametrize("text", ['{"id": ', "[" * 300 + "]" * 300], ids=["cut short", "too deep"])
+def test_arguments_that_cannot_be_parsed_stay_as_the_model_wrote_them(text):
+    assert trace_from_messages([USER, calling(("a", "stock", text))]).tool_calls[0].arguments == text
 
 
 def test_tools_that_the_provider_ran_are_calls_in_steps_of_their_own():

@@ -121,6 +121,14 @@ def test_folder_joins_spans_to_logs_in_another_file(tmp_path):
     assert [(trace.output, trace.span_count) for trace in read_traces(tmp_path)] == [("Hello", 1)]
 
 
+def test_file_named_after_a_case_names_only_traces_without_a_prompt(tmp_path):
+    (tmp_path / "refund.1.json").write_text(lines(*CHAT))
+    (tmp_path / "refund.2.json").write_text(lines(*exports.refund_run()))
+    (tmp_path / "refund.3.json").write_text(lines(exports.span(1, None, 0, 1, exports.tool("lookup"), trace=2)))
+    traces = iter_traces(tmp_path, case_ids={"refund"})
+    assert {trace.prompt: trace.case_id for trace in traces} == {"Hi": "", "Refund order 7": "", None: "refund"}
+
+
 def test_file_or_folder_named_after_a_case_names_it(tmp_path):
     (tmp_path / "late").mkdir()
     for name in ("late/1.json", "other.json", "refund.2.jsonl"):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -106,7 +107,8 @@ def _merged(old: Json, new: Json) -> Json:
 
 def _free_id(draft: Draft, prompt: str, taken: dict[str, int]) -> str:
     """An id made of the title or the prompt, unlike a row number, survives a change of order."""
-    words = re.findall(r"\w+", re.sub("['’]", "", redact(draft.title or prompt).lower()))
+    title = unicodedata.normalize("NFC", redact(draft.title or prompt).lower())
+    words = re.findall(r"\w+", re.sub("['’]", "", title))
     case_id = wanted = draft.case_id or "-".join(words)[:MAX_SLUG].rstrip("-") or "case"
     while case_id in taken:
         taken[wanted] += 1

@@ -168,14 +168,15 @@ class Promptfoo:
 
 def _test_in_cells(cells: Json) -> Json:
     expected = [cell for column, cell in cells.items() if column.startswith("__expected") and as_name(cell)]
+    prefix, suffix = cells.get("__prefix"), cells.get("__suffix")
     read = ("__expected", "__description", "__prefix", "__suffix")
     return {
         column: cell for column, cell in cells.items() if column.startswith("__") and not column.startswith(read)
     } | {
         "description": cells.get("__description"),
         "vars": {column: cell for column, cell in cells.items() if not column.startswith("__")},
-        "assert": [assertion_in_cell(str(cell)) for cell in expected if str(cell).strip()],
-        "options": {"prefix": cells.get("__prefix"), "suffix": cells.get("__suffix")},
+        "assert": [assertion_in_cell(str(cell)) for cell in expected],
+        "options": {"prefix": prefix and f"{prefix} ", "suffix": suffix and f" {suffix}"},
     }
 
 

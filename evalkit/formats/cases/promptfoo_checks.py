@@ -25,7 +25,7 @@ OTHER_TYPES = re.compile(
 
 def assertion_in_cell(cell: str) -> Json:
     """An `__expected` cell: `contains: Paris`, `similar(0.8): Hello`, `is-json`, or the answer itself."""
-    match = CELL.fullmatch(cell.strip())
+    match = CELL.fullmatch(cell)
     kind = CELL_ALIASES.get(match["type"], match["type"]) if match else ""
     is_known = (
         TEXT.fullmatch(kind) or OTHER_TYPES.fullmatch(kind) or kind.removeprefix("not-") in RUBRICS + FACTS + CODE
@@ -37,7 +37,7 @@ def assertion_in_cell(cell: str) -> Json:
 
 
 def add_assertion(draft: Draft, assertion: Json) -> None:
-    kind, value = str(assertion.get("type")), assertion.get("value")
+    kind, value = str(assertion.get("type")).lower(), assertion.get("value")
     what = f"the assertion {quoted(kind)}" + ("" if value is None else f" with {quoted(value)}")
     if kind.removeprefix("not-") in CODE:
         draft.lose(f'{what}: code is never run; write it again as "assert": {{"python": ...}}')

@@ -20,7 +20,8 @@ class Row(NamedTuple):
 def read_rows(path: Path, known_columns: Iterable[str]) -> list[Row]:
     """Each line or list item. A file that is one object is one row."""
     if path.suffix.lower() in TABLE_SUFFIXES:
-        return [Row(f"{path}:{line}", cells) for line, cells in read_csv_rows(path, known_columns)]
+        rows = read_csv_rows(path, known_columns)
+        return [Row(f"{path}:{line}", {column: cell.strip() for column, cell in cells.items()}) for line, cells in rows]
     if path.suffix.lower() in YAML_SUFFIXES:
         document = read_yaml(path)
         return rows_of(document, path) if isinstance(document, list) else [Row(str(path), document)]

@@ -97,6 +97,8 @@ def _event_messages(fields: Json, role: str) -> list[Message]:
 
 def _inside(value: Any) -> list[Message] | None:
     """The messages in a list, a graph's state or a provider's response; None if it is none of those."""
+    if not isinstance(value, list | dict):
+        return None
     fields = as_object(value)
     if "kwargs" in fields and fields.keys() & dialects.WRAPPED_VALUE:
         return _inside(first(fields, *dialects.WRAPPED_VALUE)) or []

@@ -46,9 +46,7 @@ def spans_from(document: Any) -> list[Span]:
 
 def _search(value: Any, resource: Json, scope: str, depth: int) -> Iterator[Span]:
     """Every envelope is lists and objects around the spans, with a resource and a scope named on the way down."""
-    if depth == 0 or not isinstance(value, list | dict):
-        return
-    children = value
+    children = as_list(value)
     if isinstance(value, dict):
         resource = _resource(value) or resource
         scope = as_text(at(first(value, *SCOPE), "name")) or as_text(value.get("ScopeName")) or scope
@@ -60,7 +58,8 @@ def _search(value: Any, resource: Json, scope: str, depth: int) -> Iterator[Span
             return
         children = [decoded(child) if key in CLOUDWATCH_TEXT else child for key, child in value.items()]
     for child in children:
-        yield from _search(child, resource, scope, depth - 1)
+        if depth and isinstance(child, list | dict):
+            yield from _search(child, resource, scope, depth - 1)
 
 
 def _record(fields: Json, resource: Json, scope: str) -> Span | None:
@@ -152,6 +151,8 @@ def _attributes(value: Any) -> Json:
 def _any_value(value: Any) -> Any:
     if not isinstance(value, dict) or len(value) > 1:
         return value
+    if "stringValue" in value:  # by far the most common
+        return value["stringValue"]
     for kind, content in value.items():
         match kind.replace("_v", "V"):
             case "arrayValue":
