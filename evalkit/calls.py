@@ -49,7 +49,7 @@ _jitter = random.Random()
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run it to its end, from a script or from inside a running loop.
 
-    Ctrl-C or SIGTERM cancels it, lets its `finally` blocks finish, and raises `KeyboardInterrupt`.
+    Ctrl-C, SIGTERM or SIGHUP cancels it, lets its `finally` blocks finish, and raises `KeyboardInterrupt`.
     """
     # Loops are kept, because an agent's module-level client or lock is bound to the loop it first ran on.
     idle = _idle_loops[os.getpid()]
@@ -323,8 +323,7 @@ def _cancelled_by_signals(task: asyncio.Task[Any]) -> Iterator[None]:
         elif number == signal.SIGINT:
             raise _SecondInterrupt
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, interrupt) for number in numbers}
+    previous = {number: signal.signal(number, interrupt) for number in _stop_signals()}
     try:
         yield
     finally:
@@ -332,6 +331,14 @@ def _cancelled_by_signals(task: asyncio.Task[Any]) -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
     if interrupted:
         raise KeyboardInterrupt
+
+
+def _stop_signals() -> list[signal.Signals]:
+    """Only the main thread can handle any, and under nohup a closed terminal must not stop the run."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
 
 
 def _work(jobs: SimpleQueue[Callable[[], None]]) -> None:

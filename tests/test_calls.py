@@ -287,11 +287,12 @@ print(run_sync(main()))
 
 
 @pytest.mark.parametrize("entry", ["run_sync(main())", "asyncio.run(inside())"])
-@pytest.mark.parametrize("first", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("first", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_lets_teardown_finish_even_when_sigterm_follows(first, entry):
     script = f"""
 import asyncio, os, signal
 from evalkit.calls import run_sync
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 async def main():
     try:
         os.kill(os.getpid(), {int(first)})
@@ -309,3 +310,15 @@ except KeyboardInterrupt:
 """
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert finished.stdout == "torn down\ninterrupted\n"
+
+
+def test_under_nohup_a_closed_terminal_does_not_stop_the_run():
+    async def hang_up():
+        signal.raise_signal(signal.SIGHUP)
+        return await asyncio.sleep(0, "finished")
+
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert run_sync(hang_up()) == "finished"
+    finally:
+        signal.signal(signal.SIGHUP, previous)

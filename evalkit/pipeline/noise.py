@@ -96,12 +96,13 @@ def _judge_of(suite: Suite) -> JudgeSettings:
 
 
 async def _score_all(suite: Suite, source: JudgeSettings, subjects: Subjects, repeats: int, scores: Scores) -> None:
-    """A trace's repeats go back to back, so that a server's prompt cache can serve them."""
+    """Judge by judge, and a trace's repeats back to back, so that a server's prompt cache can serve them."""
     settings = suite.settings.run
     budget = Budget(settings.max_usd, settings.max_calls)
     budget.calls = subjects.agent_calls
     budget.spend(math.fsum(draw.cost_usd or 0 for draw in subjects.paid_draws))
     pairs = [(place, name) for place, (case, _) in enumerate(subjects.traces) for name in case.judge_names]
+    pairs.sort(key=lambda pair: pair[1])
     queue = ((place, name, repeat) for place, name in pairs for repeat in range(repeats))
 
     async def work() -> None:
