@@ -44,7 +44,7 @@ def read_traces(path: Path | str) -> list[Trace]:
 def iter_traces(path: Path | str, *, case_ids: Collection[str] = ()) -> Iterator[Trace]:
     """Stream the traces, then raise every problem found on the way.
 
-    Traces with nothing else to match them by take the name of their file, or of its folder, if that is one of `case_ids`.
+    Traces with nothing else to match them by take the name of their file or folder, if that is one of `case_ids`.
     """
     path = Path(path)
     problems: list[str] = []
