@@ -97,7 +97,7 @@ def _setting_loosens(key: str, before: Any, after: Any, ratchet: str) -> bool:
             return bool(after != "strict")
         case "false_block_rate":  # Fewer false blocks are bought with more missed regressions.
             return _fell(before, after)
-        case "max_attempts":
+        case "max_attempts" | "held_out":
             return _rose(before, after)
         case "draws":
             auto = CAREFUL_DRAWS if ratchet == "strict" else _AMPLE_DRAWS

@@ -1,0 +1,120 @@
+"""Cases that were copied into the agent's prompt or rules files."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from evalkit.policy.wording import counted, listed
+from evalkit.records.errors import InputError
+from evalkit.records.run import Finding
+from evalkit.records.suite import Suite
+from evalkit.stats.quotation import Document, blocks_of
+from evalkit.stats.words import words
+from evalkit.store.baseline import BASELINE_FILE, FROZEN_FILE
+from evalkit.store.files import read_text
+
+RULES_FILES = (
+    "AGENTS.md",
+    "CLAUDE.md",
+    "GEMINI.md",
+    ".cursorrules",
+    ".windsurfrules",
+    ".clinerules",
+    ".claude/CLAUDE.md",
+    ".claude/rules",
+    ".cursor/rules",
+    ".windsurf/rules",
+    ".github/copilot-instructions.md",
+    ".github/instructions",
+)
+# Not prompts.txt, which is more often a list of users' prompts than the agent's own.
+PROMPT_FILES = ("prompt.*", "*[-_.]prompt.*", "system.md", "system.txt", "instructions.*", "rules.md", "prompts")
+
+_BOILERPLATE_CASES = 3  # a passage that this many cases share is a template or a stock reply
+_ESCAPE = re.compile(r"\\(?:[nrt]|u([0-9a-fA-F]{4}))")
+_NOT_THE_AGENTS = {".evalkit", ".git", "__pycache__"}
+
+
+def copied_case_findings(suite: Suite) -> Iterator[Finding]:
+    named, unmatched = _named_files(suite)
+    for pattern in unmatched:
+        message = f'gate.agent_files has "{pattern}", which matches no file, so it was not searched for leaked cases.'
+        yield Finding(level="warning", message=message, remedy="Give the path from the suite's folder.")
+    documents = {}
+    for path in sorted(named | _usual_files(suite)):
+        try:
+            documents[_shown(path, suite)] = Document(_words(read_text(path)))
+        except InputError as error:
+            if path in named:
+                yield Finding(level="warning", message=f"Not searched for leaked cases: {error}.")
+    for name, case_ids in _quoted_cases(suite, documents).items():
+        yield Finding(
+            level="warning",
+            message=f"{name} holds text from {counted(len(case_ids), 'case')}: {listed(case_ids)}.",
+            remedy="An agent that is shown a case can pass it by rote. Take the text out, or reword the case.",
+            case_ids=case_ids,
+        )
+
+
+def _quoted_cases(suite: Suite, documents: dict[str, Document]) -> dict[str, list[str]]:
+    blocks = {block for document in documents.values() for block in document.blocks}
+    texts = ((case, text) for case in suite.cases for text in (case.prompt, case.reference) if text and blocks)
+    found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for case, text in texts:
+        if not blocks.isdisjoint(blocks_of(case_words := _words(text))):
+            for name, document in documents.items():
+                found[name][case.id].update(document.passages(case_words))
+    quoted = {}
+    for name, passages in found.items():
+        sharers = Counter(passage for of_case in passages.values() for passage in of_case)
+        quoted[name] = [
+            case_id
+            for case_id, of_case in passages.items()
+            if any(sharers[passage] < _BOILERPLATE_CASES for passage in of_case)
+        ]
+    return {name: case_ids for name, case_ids in quoted.items() if case_ids}
+
+
+def _words(text: str) -> list[str]:
+    """A prompt in code or JSON spells out its line breaks, and often its accents."""
+    return words(_ESCAPE.sub(lambda match: chr(int(match[1], 16)) if match[1] else " ", text))
+
+
+def _named_files(suite: Suite) -> tuple[set[Path], list[str]]:
+    """The files that `gate.agent_files` names, and its patterns that name none."""
+    matches = {pattern: _files(suite, suite.agent_folder, pattern) for pattern in suite.settings.gate.agent_files}
+    return set().union(*matches.values()), [pattern for pattern, files in matches.items() if not files]
+
+
+def _usual_files(suite: Suite) -> set[Path]:
+    places = [(_repository_root(suite), pattern) for pattern in RULES_FILES]
+    places += [(suite.agent_folder, pattern) for pattern in (*RULES_FILES, *PROMPT_FILES)]
+    return set().union(*(_files(suite, folder, pattern) for folder, pattern in places))
+
+
+def _files(suite: Suite, folder: Path, pattern: str) -> set[Path]:
+    """A folder stands for every file in it. The suite's own files hold its cases by right."""
+    full = Path(pattern)
+    # Before Python 3.13, a pattern must be relative and not empty, and `**` must stand alone.
+    relative = re.sub(r"\*\*+(?=[^/*])", "**/*", str(full.relative_to(full.anchor)))
+    try:
+        matches = list((folder / full.anchor).glob(relative)) if relative != "." else [folder]
+    except ValueError:
+        return set()
+    paths = [path for match in matches for path in (match.rglob("*") if match.is_dir() else [match])]
+    files = {path.resolve() for path in paths if path.is_file() and _NOT_THE_AGENTS.isdisjoint(path.parts[-3:])}
+    own = (suite.settings.cases, suite.settings.labels or "labels.jsonl", BASELINE_FILE, FROZEN_FILE)
+    return files and files - {(suite.agent_folder / name).resolve() for name in own}
+
+
+def _repository_root(suite: Suite) -> Path:
+    folder, agent = suite.agent_folder.resolve(), suite.settings.agent
+    if agent and agent.repository:
+        return folder / agent.repository
+    return next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), folder)
+
+
+def _shown(path: Path, suite: Suite) -> str:
+    return Path(os.path.relpath(path, _repository_root(suite).resolve())).as_posix()
