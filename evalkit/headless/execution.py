@@ -19,7 +19,6 @@ from evalkit.store.files import read_text
 from evalkit.store.redaction import redact
 from evalkit.views.html import section
 
-INTERRUPTED = "Interrupted before the notebook finished."
 _OUR_ERRORS = ("EvalkitError", "InputError", "Unavailable", "SpendCapReached")
 
 # Whatever papermill would log becomes a Failure, which is redacted before it is shown.
@@ -36,21 +35,18 @@ class Failure:
 
 def run_notebook(kernel: Kernel, name: str, suite: Path, out: Path, parameters: Mapping[str, object]) -> None:
     path = notebook_path(name, suite)
-    refuse_overwriting(path, out)
+    if (out / path.name).resolve() == path.resolve():
+        raise InputError(f"{out}: the executed notebook would replace {path.name} itself; choose another --out")
     (out / REPORT).unlink(missing_ok=True)
     notebook = prepare(path, {"suite": suite, "out": out, **parameters})
     failure = execute(kernel, notebook, path.name)
     write_notebook(notebook, out / path.name)
+    cells = notebook.cells
     if failure:
-        notebook.cells = [outputs_cell([{"text/html": section("failure.html", message=failure.message)}])]
-    write_report(notebook, out, title=path.stem.replace("_", " ").capitalize())
+        cells = [outputs_cell([{"text/html": section("failure.html", message=failure.message)}])]
+    write_report(cells, out, title=path.stem.replace("_", " ").capitalize())
     if failure:
         raise EvalkitError(failure.message)
-
-
-def refuse_overwriting(notebook: Path, out: Path) -> None:
-    if (out / notebook.name).resolve() == notebook.resolve():
-        raise InputError(f"{out}: the executed notebook would replace {notebook.name} itself; choose another --out")
 
 
 def prepare(path: Path, parameters: Mapping[str, object]) -> NotebookNode:
@@ -90,11 +86,11 @@ def execute(kernel: Kernel, notebook: NotebookNode, name: str) -> Failure | None
             on_cell_execute=stop_if_interrupted,
         )
         failure = _first_error(notebook, name)
-    except (RuntimeError, OSError) as error:
+    except Exception as error:
         failure = Failure(type(error).__name__, redact(f"The kernel running {name} stopped: {error}"))
     finally:
-        kernel.stop()
-    return Failure("KeyboardInterrupt", INTERRUPTED) if failure and kernel.interrupted else failure
+        kernel.kill()
+    return Failure("KeyboardInterrupt", f"{name} was interrupted.") if failure and kernel.interrupted else failure
 
 
 def _first_error(notebook: NotebookNode, name: str) -> Failure | None:

@@ -1,6 +1,5 @@
 """Writing an executed notebook, and its outputs as one HTML file that needs no network."""
 
-import copy
 import json
 import threading
 from collections.abc import Iterable
@@ -36,10 +35,18 @@ def write_notebook(notebook: NotebookNode, path: Path) -> None:
     write_atomic(path, nbformat.v4.writes(_without_secrets(notebook)) + "\n")
 
 
-def write_report(notebook: NotebookNode, out: Path, *, title: str) -> None:
+def write_report(cells: Iterable[NotebookNode], out: Path, *, title: str) -> None:
     """The report has the notebook's Markdown and rich outputs. It has no code, streams or cells tagged `lab-only`."""
-    notebook = copy.copy(notebook)
-    notebook.cells = [cell for cell in notebook.cells if LAB_ONLY_TAG not in cell.metadata.get("tags", [])]
+    shown = [cell for cell in cells if LAB_ONLY_TAG not in cell.metadata.get("tags", [])]
+    write_atomic(out / REPORT, _export(shown, title))
+
+
+def export_in_background() -> None:
+    """Load nbconvert and compile the template while the kernel works."""
+    threading.Thread(target=_export, args=([], ""), daemon=True).start()
+
+
+def _export(cells: list[NotebookNode], title: str) -> str:
     resources = {
         "title": title,
         "style": static("evalkit.css") + static("report.css"),
@@ -49,18 +56,7 @@ def write_report(notebook: NotebookNode, out: Path, *, title: str) -> None:
         "draw_figures": static("figures.js"),
     }
     with _loading:
-        html, _ = _exporter().from_notebook_node(_without_secrets(notebook), resources)
-    write_atomic(out / REPORT, html)
-
-
-def export_in_background() -> None:
-    """Load nbconvert and compile the template while the kernel works."""
-
-    def load() -> None:
-        with _loading:
-            _exporter().template  # noqa: B018
-
-    threading.Thread(target=load, daemon=True).start()
+        return _exporter().from_notebook_node(_without_secrets({"cells": cells, "metadata": {}}), resources)[0]
 
 
 @cache
@@ -68,11 +64,15 @@ def _exporter() -> "TemplateExporter":
     # HTMLExporter would parse and rewrite the whole page, which takes seconds on a large run.
     from nbconvert import TemplateExporter
 
-    templates = str(Path(__file__).parent / "templates")
-    return TemplateExporter(template_name="report", template_file="index.html.j2", extra_template_basedirs=[templates])
+    return TemplateExporter(
+        template_name="report",
+        template_file="index.html.j2",
+        extra_template_basedirs=[str(Path(__file__).parent / "templates")],
+        default_preprocessors=[],
+    )
 
 
-def _without_secrets(notebook: NotebookNode) -> NotebookNode:
+def _without_secrets(notebook: dict[str, Any]) -> NotebookNode:
     clean: NotebookNode = nbformat.from_dict(redacted(json.loads(json.dumps(notebook))))
     clean.metadata.pop("widgets", None)
     return clean

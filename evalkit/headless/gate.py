@@ -23,6 +23,7 @@ from evalkit.records.run import Finding
 from evalkit.records.verdict import EXIT_CODES, Status
 from evalkit.store.files import locked
 from evalkit.store.packaged import packaged
+from evalkit.store.redaction import redact
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.suite import suite_folder
 from evalkit.views.report import overview, shows_verdict, whole_report
@@ -46,8 +47,10 @@ def run_gate(kernel: Kernel, suite: Path, options: Mapping[str, Any]) -> GateRes
             return result
         try:
             _publish(notebook, result, folder, is_whole=failure is None)
-        except OSError as error:
-            return _with_error(result, folder, f"The report could not be written: {error}.")
+        except Exception as error:
+            result = _with_error(result, folder, redact(f"The report could not be written: {error}"))
+            with suppress(Exception):  # on a full disk, the exit code and the terminal still tell
+                write_report([outputs_cell(overview(result).outputs)], folder.path, title=result.status.capitalize())
         return result
 
 
@@ -114,12 +117,11 @@ def _with_error(result: GateResult, folder: RunFolder, message: str) -> GateResu
 
 def _publish(notebook: NotebookNode, result: GateResult, folder: RunFolder, *, is_whole: bool) -> None:
     """The notebook's outputs are the report only if it ran to its end, and they show the verdict."""
-    executed = notebook.cells
+    cells = notebook.cells
     if not is_whole:
-        notebook.cells = [outputs_cell(overview(result).outputs), *executed]
+        notebook.cells = [outputs_cell(overview(result).outputs), *cells]
+        cells = []
     write_notebook(notebook, folder.path / NOTEBOOK)
-    if not is_whole:
-        notebook.cells = [outputs_cell(whole_report(result).outputs)]
-    elif not any(shows_verdict(output.get("data", {})) for cell in executed for output in cell.get("outputs", [])):
-        notebook.cells = [outputs_cell(whole_report(result).outputs), *executed]
-    write_report(notebook, folder.path, title=result.status.capitalize())
+    if not any(shows_verdict(output.get("data", {})) for cell in cells for output in cell.get("outputs", [])):
+        cells = [outputs_cell(whole_report(result).outputs), *cells]
+    write_report(cells, folder.path, title=result.status.capitalize())

@@ -11,7 +11,10 @@ from typing import Self
 
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
+from jupyter_core.utils import run_sync
 
+# Optional imports of nbformat and papermill: a grammar that takes over a second to load, and boto3.
+_SLOW_AND_UNUSED = ("rfc3987_syntax", "papermill.s3")
 _LONGEST_SOCKET_FOLDER = 80
 _LAUNCH = "import sys; sys.path[:] = {!r}; from evalkit.headless.launcher import launch; launch({!r}, {})"
 
@@ -29,8 +32,8 @@ class Kernel:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        # nbformat loads jsonschema, which spends over a second on this grammar if JupyterLab has installed it.
-        sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
+        for module in _SLOW_AND_UNUSED:
+            sys.modules.setdefault(module, None)  # type: ignore[arg-type]
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._cleanup.callback(signal.signal, number, signal.signal(number, self._interrupt))
@@ -41,11 +44,13 @@ class Kernel:
 
     def __exit__(self, *exception: object) -> None:
         with self._cleanup:
-            self.stop()
+            if self.manager.has_kernel:
+                self.manager.shutdown_kernel(now=True)
 
-    def stop(self) -> None:
-        if self.manager.has_kernel:
-            self.manager.shutdown_kernel(now=True)
+    def kill(self) -> None:
+        """End the kernel and whatever it left running, without the wait, which can overlap the export."""
+        if self.manager.has_kernel and self.manager.provisioner:
+            run_sync(self.manager.provisioner.kill)()
 
     def _start(self) -> None:
         folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="evalkit-", ignore_cleanup_errors=True))

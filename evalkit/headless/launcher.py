@@ -1,10 +1,12 @@
 """The kernel's process: ipykernel, set up so that a run in it is the same as a run in the command."""
 
 import os
+import shutil
 import signal
 import sys
 import threading
 import time
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +15,19 @@ _TEARDOWN_S = 600
 
 
 def launch(connection_file: str, command_pid: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # until a cell runs, there is nothing to interrupt
     from ipykernel.kernelapp import IPKernelApp
 
     search_path = list(sys.path)
+    folder = Path(connection_file).parent
     idle = threading.Event()
     idle.set()
-    threading.Thread(target=_follow, args=(command_pid, idle), name="evalkit-launcher", daemon=True).start()
+    threading.Thread(target=_follow, args=(command_pid, idle, folder), name="evalkit-launcher", daemon=True).start()
     app: Any = IPKernelApp.instance()
     app.initialize(
         [
             f"--f={connection_file}",
-            f"--ipython-dir={Path(connection_file).parent}",
+            f"--ipython-dir={folder}",
             "--HistoryManager.enabled=False",
             "--IPKernelApp.log_level=ERROR",
             "--IPKernelApp.capture_fd_output=False",
@@ -35,14 +39,17 @@ def launch(connection_file: str, command_pid: int) -> None:
     sys.path[:] = search_path
     app.shell.events.register("pre_execute", idle.clear)
     app.shell.events.register("post_execute", idle.set)
+    # The command is still importing papermill, so this time is free.
+    import_module("evalkit.pipeline.gate_notebook")
     app.start()
 
 
-def _follow(command_pid: int, idle: threading.Event) -> None:
+def _follow(command_pid: int, idle: threading.Event, folder: Path) -> None:
     """If the command is killed: stop spending, let the cell tear the agent down, and exit."""
     while os.getppid() == command_pid:
         time.sleep(_POLL_S)
     if not idle.is_set():
         os.kill(os.getpid(), signal.SIGINT)
         idle.wait(_TEARDOWN_S)
+    shutil.rmtree(folder, ignore_errors=True)
     os.killpg(os.getpid(), signal.SIGKILL)

@@ -1,9 +1,11 @@
 """The steps of gate.ipynb."""
 
 import os
+import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
+from io import UnsupportedOperation
 from pathlib import Path
 
 from evalkit.pipeline.gate import could_not_run, default_out, gate
@@ -12,7 +14,6 @@ from evalkit.pipeline.printing import guarded_prints
 from evalkit.pipeline.result import GateResult, open_result
 from evalkit.records.errors import EvalkitError, InputError
 from evalkit.store.run_folder import RunFolder
-from evalkit.views.html import section, show_html
 from evalkit.views.terminal import closing_lines
 from evalkit.views.text import counted
 
@@ -80,23 +81,43 @@ def open_or_run(options: GateOptions) -> GateResult:
     """Headless, always run. In JupyterLab, reopen the saved run if there is one, so that Run All spends nothing."""
     if is_headless() or options.saved or options.resume or not RunFolder(options.out).verdict.exists():
         return run_afresh(options)
-    result = open_result(options.out)
-    show_html(section("reopened.html", out=options.out, age=_age(result)))
-    return result
+    return open_result(options.out)
 
 
 def run_afresh(options: GateOptions) -> GateResult:
     # ipykernel sets these, and a command agent that obeyed them would answer in colour codes.
     for variable in ("FORCE_COLOR", "CLICOLOR_FORCE"):
         os.environ.pop(variable, None)
+    if is_headless():
+        _give_back_the_terminal()
     with guarded_prints():
         return gate(**asdict(options))
+
+
+def run_age(result: GateResult) -> str:
+    """By the run's own clock, because downloading a folder from CI gives its files today's date."""
+    then = datetime.fromtimestamp(RunFolder(result.out or "").verdict.stat().st_mtime, UTC)
+    with suppress(ValueError):
+        then = datetime.fromisoformat(result.run.info.started).astimezone(UTC)
+    seconds = (datetime.now(UTC) - then).total_seconds()
+    for unit, length in (("day", 86_400), ("hour", 3_600), ("minute", 60)):
+        if seconds >= length:
+            return counted(int(seconds // length), unit)
+    return "less than a minute"
 
 
 def require_pass(result: GateResult) -> None:
     """Headless, raise unless the status is `pass`. In JupyterLab a verdict is something to read, not an exception."""
     if result.status != "pass" and is_headless():
         raise GateFailed(closing_lines(result))
+
+
+def _give_back_the_terminal() -> None:
+    """ipykernel copies into the notebook all that reaches the terminal, such as an agent's child process's secrets."""
+    for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+        if type(stream).__module__ == "ipykernel.iostream":
+            with suppress(UnsupportedOperation):  # it was not copying
+                os.dup2(stream.fileno(), descriptor)
 
 
 def _optional_text(name: str, value: object) -> str | None:
@@ -107,15 +128,3 @@ def _paths(name: str, value: object) -> list[str]:
     if value is None:
         return []
     return [text_parameter(name, path) for path in (value if isinstance(value, list | tuple) else [value])]
-
-
-def _age(result: GateResult) -> str:
-    """By the run's own clock, because downloading a folder from CI gives its files today's date."""
-    then = datetime.fromtimestamp(RunFolder(result.out or "").verdict.stat().st_mtime, UTC)
-    with suppress(ValueError):
-        then = datetime.fromisoformat(result.run.info.started).astimezone(UTC)
-    seconds = (datetime.now(UTC) - then).total_seconds()
-    for unit, length in (("day", 86_400), ("hour", 3_600), ("minute", 60)):
-        if seconds >= length:
-            return counted(int(seconds // length), unit)
-    return "less than a minute"

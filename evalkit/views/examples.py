@@ -60,8 +60,10 @@ def examples_for(result: Result, cases: Sequence[CaseResult]) -> dict[str, CaseE
     for trace in result.traces:
         if example := wanted.get((trace.case_id, trace.draw)):
             example.trace = trace
+    # An edited case has no baseline entry, and its frozen trace answered another question.
+    unedited = {case.case_id for case in cases if case.baseline_draws is not None}
     for frozen in result.frozen:
-        if frozen.passed and frozen.case_id in found:
+        if frozen.passed and frozen.case_id in unedited:
             found[frozen.case_id].baseline = frozen
     return found
 

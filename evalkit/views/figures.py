@@ -41,7 +41,7 @@ def figure(data: Sequence[dict[str, Any]], *, title: str, **layout: Any) -> Figu
         "title": {"text": f"<b>{label(title, 60)}</b>", "font": {"size": 14}, "x": 0, "xanchor": "left"},
         "template": {},
         "height": 280,
-        "margin": {"l": 8, "r": 8, "t": 36, "b": 8},
+        "margin": {"l": 8, "r": 8, "t": 48, "b": 8},
         "paper_bgcolor": "rgba(0, 0, 0, 0)",
         "plot_bgcolor": "rgba(0, 0, 0, 0)",
         "font": {"family": _FONT, "size": 12, "color": INK},

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import nbformat
-
 from evalkit.headless.export import outputs_cell, write_report
 from evalkit.policy import decide
 from evalkit.records.policy import Policy
@@ -24,12 +22,12 @@ def result_of(cases, traces, *, judged=(), baseline=None, frozen=(), policy=None
 
 
 def report_of(result, folder):
-    notebook = nbformat.v4.new_notebook(cells=[outputs_cell(whole_report(result).outputs)])
-    write_report(notebook, folder, title=result.verdict.status)
+    write_report([outputs_cell(whole_report(result).outputs)], folder, title=result.verdict.status)
     return folder / "report.html"
 
 
 def open_report(page, path):
     """Returns once every figure is drawn."""
     page.goto(path.as_uri())
-    page.locator("figure:not(:has(.main-svg .xtick))").first.wait_for(state="detached")
+    is_drawn = "figure => figure.querySelector('.xtick')"
+    page.wait_for_function(f"() => [...document.querySelectorAll('figure')].every({is_drawn})", polling=50)

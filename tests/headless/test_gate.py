@@ -47,7 +47,9 @@ def papermill(*args, cwd):
     # Leaving out a grammar that jsonschema would load saves over a second in each of these runs.
     main = "import sys; sys.modules['rfc3987_syntax'] = None; from papermill.cli import papermill; papermill()"
     command = [sys.executable, "-c", main, packaged("notebooks") / "gate.ipynb", "executed.ipynb", *args]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=300)
+    # ipykernel behaves differently when it sees that it is under pytest.
+    environment = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300)
 
 
 def test_plain_papermill_the_command_no_report_and_python_agree_on_one_recording(run_evalkit, tmp_path):
@@ -75,6 +77,14 @@ def test_plain_papermill_the_command_no_report_and_python_agree_on_one_recording
 def test_plain_papermill_with_no_parameters_passes_on_the_example(tmp_path):
     assert papermill(cwd=tmp_path).returncode == 0
     assert verdict_in(tmp_path / ".evalkit" / "gate")["status"] == "pass"
+
+
+def test_plain_papermill_keeps_what_an_agents_child_process_prints_out_of_the_notebook(suite_with, tmp_path):
+    suite = suite_with()
+    (suite / "agent.py").write_text("import os\ndef answer(prompt):\n    os.system('echo chatter')\n    return 'hello'")
+    ended = papermill("-p", "suite", suite, cwd=tmp_path)
+    assert (ended.returncode, ended.stdout.split()[0]) == (0, "chatter")
+    assert "chatter" not in (tmp_path / "executed.ipynb").read_text(encoding="utf-8")
 
 
 def test_plain_papermill_refuses_a_misspelt_parameter_and_replaces_an_older_pass(suite_with, tmp_path):
@@ -128,6 +138,16 @@ def test_cell_that_raises_after_the_verdict_spoils_a_pass_but_not_a_block(suite_
     assert_all_say(status, result, tmp_path / "out")
     assert "ZeroDivisionError" in verdict_in(tmp_path / "out")["reasons"][-1]
     assert gate(suite, saved=tmp_path / "out").status == {"hello": "pass", "goodbye": "blocked"}[answer]
+
+
+def test_report_that_cannot_be_written_spoils_a_pass_everywhere(suite_with, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("evalkit.headless.gate.write_notebook", refuse)
+    result = run_gate_notebook(suite_with(), out=tmp_path / "out")
+    assert (result.verdict.exit_code, verdict_in(tmp_path / "out")["exit_code"]) == (2, 2)
+    assert "No space left" in report_in(tmp_path / "out")
 
 
 def test_notebook_that_hides_the_verdict_changes_neither_the_status_nor_the_first_screen(suite_with, tmp_path):

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from evalkit.pipeline import gate_notebook, notebook
+from evalkit.pipeline import notebook
 from evalkit.pipeline.gate import gate
-from evalkit.pipeline.gate_notebook import GateFailed, open_or_run, read_options, require_pass
+from evalkit.pipeline.gate_notebook import GateFailed, open_or_run, read_options, require_pass, run_age
 from evalkit.records.errors import InputError
 from evalkit.store.packaged import packaged
 
@@ -38,14 +38,11 @@ def suite(make_suite):
 
 
 @pytest.fixture
-def shown_in_lab(monkeypatch):
-    """Stands in for a kernel whose request allows input, and collects the HTML that is displayed."""
+def in_lab(monkeypatch):
+    """Stands in for a kernel whose request allows input."""
     kernel = SimpleNamespace(get_parent=lambda channel: {"content": {"allow_stdin": True}})
     shell = SimpleNamespace(kernel=kernel, history_manager=SimpleNamespace(input_hist_raw=[""]))
-    shown = []
     monkeypatch.setattr(notebook, "_shell", lambda: shell)
-    monkeypatch.setattr(gate_notebook, "show_html", shown.append)
-    return shown
 
 
 def test_notebook_has_a_parameter_for_every_option_of_the_gate():
@@ -94,20 +91,20 @@ def test_headless_always_runs_afresh_and_raises_on_a_block(suite):
         require_pass(result)
 
 
-def test_lab_runs_once_then_reopens_and_never_raises(suite, shown_in_lab):
+def test_lab_runs_once_then_reopens_and_never_raises(suite, in_lab):
     require_pass(open_or_run(options(suite=suite)))
     (suite / "called").unlink()
     result = open_or_run(options(suite=suite))
     assert result.status == "blocked"
     assert not (suite / "called").exists()
-    assert "less than a minute ago" in shown_in_lab[0]
+    assert run_age(result) == "less than a minute"
 
 
-def test_lab_dates_a_downloaded_run_by_its_own_clock(suite, shown_in_lab, tmp_path):
+def test_lab_dates_a_downloaded_run_by_its_own_clock(suite, in_lab, tmp_path):
     downloaded = shutil.copytree(gate(suite).out, tmp_path / "downloaded")
     shutil.rmtree(suite)
     saved = json.loads((downloaded / "run.json").read_text())
     saved["run"]["info"]["started"] = (datetime.now(UTC) - timedelta(days=3, hours=1)).isoformat()
     (downloaded / "run.json").write_text(json.dumps(saved))
-    assert open_or_run(options(out="downloaded")).status == "blocked"
-    assert "3 days ago" in shown_in_lab[0]
+    result = open_or_run(options(out="downloaded"))
+    assert (result.status, run_age(result)) == ("blocked", "3 days")

@@ -1,7 +1,3 @@
-// One figure at a time, so that the page stays responsive while they are drawn.
-(async () => {
-  for (const data of document.querySelectorAll("main > figure > script")) {
-    await Plotly.newPlot(data.parentElement.appendChild(document.createElement("div")), JSON.parse(data.textContent));
-    await new Promise((resolve) => setTimeout(resolve));
-  }
-})();
+for (const data of document.querySelectorAll("main > figure > script")) {
+  Plotly.newPlot(data.parentElement.appendChild(document.createElement("div")), JSON.parse(data.textContent));
+}
