@@ -65,7 +65,7 @@ def too_few_draws(run: Run, terms: Terms, draws: Counts, adaptive: bool) -> Iter
     """A ratchet that cannot block is an error, or a warning where another rule still can."""
     if not terms.has_entry.any():
         return
-    record_again = f"record more draws on main with {command(run, 'baseline')}"
+    record_again = f"record at least 10 draws a case on main with {command(run, 'baseline')}"
     if not terms.main.passes.any():
         yield Finding(level="warning", message="No case ever passed on main, so the ratchet has nothing to hold.")
         return

@@ -31,8 +31,7 @@ class Hearing:
         self.grades = grade(seen.sheet, self.rules)
 
         self.totals = seen.totals()
-        self.round = seen.last_round if seen.adaptive else None
-        self.ruling = rule_on(terms, self.totals, self.round)
+        self.ruling = rule_on(terms, self.totals, seen.last_round if seen.adaptive else None)
         self.wanted_more = bool(self.ruling.next_draws.any())
         if self.wanted_more and not seen.cut_short:
             self.ruling = rule_on(terms, self.totals, ROUNDS)

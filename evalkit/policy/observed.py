@@ -24,7 +24,7 @@ class Observed:
         self.scores, self.repeats = _scores_by_row(run, rules, self.draws)
         self.made: Counts = np.bincount(case, minlength=len(rules.cases))
         self.adaptive = any(draw.round is not None for draw in self.draws)
-        self.rounds: Counts = np.array([min(draw.round or 1, ROUNDS) for draw in self.draws], dtype=np.int64)
+        self.rounds: Counts = np.minimum([draw.round or 1 for draw in self.draws], ROUNDS).astype(np.int64)
         self.last_round = int(self.rounds.max(initial=1))
 
         self.answered = np.array([draw.error is None and not draw.unavailable for draw in self.draws], dtype=bool)

@@ -8,7 +8,7 @@ import numpy as np
 
 from evalkit.policy.limits import standing
 from evalkit.policy.observed import Observed
-from evalkit.policy.rules import CAREFUL_DRAWS, RESCORES
+from evalkit.policy.rules import CAREFUL_DRAWS, RESCORES, named_judges
 from evalkit.policy.ruling import rule_on
 from evalkit.policy.sheet import Tally
 from evalkit.policy.terms import Terms
@@ -46,7 +46,7 @@ def plan_next(run: Run, baseline: Baseline | None, policy: Policy) -> Plan:
 
     It depends on nothing but the run so far, so a run that was interrupted picks up where it stopped.
     """
-    if not run.cases:
+    if not run.cases or not (run.info.live or named_judges(run.cases)):
         return Plan()
     terms = Terms.of_run(run, baseline, policy)
     seen = Observed(run, terms.rules)
