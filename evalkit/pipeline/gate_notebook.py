@@ -9,7 +9,14 @@ from io import UnsupportedOperation
 from pathlib import Path
 
 from evalkit.pipeline.gate import could_not_run, default_out, gate
-from evalkit.pipeline.notebook import check_parameters, find_suite, flag_parameter, is_headless, text_parameter
+from evalkit.pipeline.notebook import (
+    check_parameters,
+    find_suite,
+    flag_parameter,
+    is_headless,
+    text_parameter,
+    texts_parameter,
+)
 from evalkit.pipeline.printing import guarded_prints
 from evalkit.pipeline.result import GateResult, open_result
 from evalkit.records.errors import EvalkitError, InputError
@@ -63,7 +70,7 @@ def read_options(
         return GateOptions(
             suite=folder,
             out=Path(run_folder),
-            traces=_paths("traces", traces),
+            traces=texts_parameter("traces", traces),
             base=_optional_text("base", base),
             accept_suite_change=flag_parameter("accept_suite_change", accept_suite_change),
             tier=_optional_text("tier", tier),
@@ -122,9 +129,3 @@ def _give_back_the_terminal() -> None:
 
 def _optional_text(name: str, value: object) -> str | None:
     return None if value is None else text_parameter(name, value)
-
-
-def _paths(name: str, value: object) -> list[str]:
-    if value is None:
-        return []
-    return [text_parameter(name, path) for path in (value if isinstance(value, list | tuple) else [value])]

@@ -46,6 +46,13 @@ def text_parameter(name: str, value: object) -> str:
     return str(value)
 
 
+def texts_parameter(name: str, value: object) -> list[str]:
+    """A list of texts, which may be given as one text, or as None for none."""
+    if value is None:
+        return []
+    return [text_parameter(name, item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
 def flag_parameter(name: str, value: object) -> bool:
     """`papermill -p` leaves `false` a string, which Python takes for true."""
     word = str(value).lower()

@@ -37,7 +37,7 @@ def case_list_html(result: Result) -> str:
         filters=Counter(group for row in rows for group in _groups(row)),
         details=_details(result, rows[:MOST_DETAILED], cases),
         cells=min(MOST_CELLS_IN_A_ROW, MOST_GRID_CELLS // max(1, len(rows))),
-        opened=rows[0].case_id if rows and result.verdict.status == "blocked" and _fails(rows[0]) else None,
+        is_blocked=result.verdict.status == "blocked",
         script=static("case_list.js"),
     )
 

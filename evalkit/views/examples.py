@@ -86,10 +86,10 @@ def _choose(
     return CaseExamples([Example("pass", [weakest], scores[weakest])])
 
 
-def _faults(scores: list[Score], policy: Policy) -> Iterable[tuple[str, str]]:
+def _faults(scores: list[Score], policy: Policy) -> Iterable[tuple[str, ...]]:
     """What went wrong in a draw, without the details in which two draws that failed alike would differ."""
     for score in scores:
-        yield from ((miss.check, miss.expected) for miss in score.misses)
+        yield from ((miss.check, miss.expected, miss.param or "") for miss in score.misses)
         if score.status == "error" or (score.value is not None and score.value < policy.rule(score.evaluator).pass_at):
             yield score.evaluator, score.status
 

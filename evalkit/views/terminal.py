@@ -8,7 +8,8 @@ from evalkit.views.text import HEADLINES, caveats, counted, listed, log_line, or
 
 _MOST_FINDINGS = 8
 _MOST_CASES = 8
-_LONGEST_LINE = 1000
+_LONGEST_FINDING = 400
+_LONGEST_ERROR = 2000
 
 
 def closing_lines(result: Result) -> str:
@@ -29,14 +30,14 @@ def _finding_lines(verdict: Verdict) -> Iterator[str]:
     findings = [each for each in ordered_findings(verdict) if each.level != "note" or verdict.status == "pass"]
     # Bad input is reported all at once, however much of it there is.
     shown = [finding for place, finding in enumerate(findings) if place < _MOST_FINDINGS or finding.level == "error"]
-    for finding, following in zip(shown, [*shown[1:], None], strict=False):
+    for finding in shown:
         first, *rest = finding.message.split("\n")
-        yield f"{finding.level}: {shorten(first, _LONGEST_LINE)}"
-        yield from (f"  {shorten(line, _LONGEST_LINE)}" for line in rest)
-        if finding.remedy and not (following and following.remedy == finding.remedy):
-            yield f"  Next: {finding.remedy}"
+        yield f"{finding.level}: {shorten(first, _LONGEST_ERROR if finding.level == 'error' else _LONGEST_FINDING)}"
+        yield from (f"  {shorten(line, _LONGEST_ERROR)}" for line in rest)
     if len(shown) < len(findings):
         yield f"{counted(len(findings) - len(shown), 'more finding')} in verdict.json"
+    remedies = list(dict.fromkeys(finding.remedy for finding in findings if finding.remedy))
+    yield from (f"Next: {remedy}" for remedy in remedies[:_MOST_FINDINGS])
 
 
 def _facts(result: Result) -> Iterator[tuple[str, str]]:

@@ -34,6 +34,7 @@ def test_a_thousand_regressions_take_a_few_lines():
     ids = [f"case-{number}" for number in range(1000)]
     lines = lines_for(recorded(dict.fromkeys(ids, "000")), baseline_of(dict.fromkeys(ids, "111")))
     assert len(lines) < 20
+    assert any(line.startswith("Next:") for line in lines)
     assert any(line.endswith("and 992 more") for line in lines)
 
 
