@@ -21,7 +21,7 @@ class SpanWaiter:
 
     async def completed(self, reply: Trace, session: Session, started: float) -> Trace:
         """The reply, with what only its spans can tell."""
-        arrivals = _Arrivals(self._logs, session)
+        arrivals = _Arrivals(self._logs, session, reply)
         with self._logs.watching(session.id, started):
             await self._clock.poll(arrivals.settled, cap_s=self._wait_s, every_s=0)
         # A whole trace that lacks content or is short of min_spans goes on to the checks, which report that.
@@ -44,8 +44,8 @@ class SpanWaiter:
 
 
 class _Arrivals:
-    def __init__(self, logs: SessionLogs, session: Session) -> None:
-        self._logs, self._session = logs, session
+    def __init__(self, logs: SessionLogs, session: Session, reply: Trace) -> None:
+        self._logs, self._session, self._reply = logs, session, reply
         self.spans: list[Span] = []
         self.fault: Unavailable | None = None
 
@@ -62,7 +62,7 @@ class _Arrivals:
 
     def _has_all_content(self) -> bool:
         trace = trace_from_spans(self.spans)
-        has_answer = trace.output is not None or trace.error is not None
+        has_answer = bool(self._reply.output or trace.error) or trace.output is not None
         has_arguments = all(call.arguments is not None for call in trace.tool_calls or ())
         return has_answer and has_arguments and (trace.span_count or 0) >= (self._session.case.min_spans or 0)
 

@@ -1,6 +1,7 @@
 """Draws on a Dask cluster. Planning, retries, scoring and the verdict stay in this process."""
 
 import asyncio
+import pickle
 import time
 import uuid
 from collections.abc import AsyncIterator
@@ -38,9 +39,12 @@ def check_cluster(source: AgentSource) -> None:
 async def open_cluster(address: str, source: AgentSource, *, folder: Path) -> AsyncIterator[Drawer]:
     from distributed import Client
 
-    is_named = isinstance(source, AgentSettings)
-    job = Job(uuid.uuid4().hex, source, folder, agent_fingerprint(source, folder=folder) if is_named else None)
-    patience_s = (source if isinstance(source, AgentSettings) else AgentSettings()).ready_timeout_s
+    fingerprint, patience_s = None, AgentSettings().ready_timeout_s
+    if isinstance(source, AgentSettings):
+        # As a worker will get the settings: pickling turns their defaults into given values, which hash differently.
+        fingerprint = agent_fingerprint(pickle.loads(pickle.dumps(source)), folder=folder)
+        patience_s = source.ready_timeout_s
+    job = Job(uuid.uuid4().hex, source, folder, fingerprint)
     try:
         client = await Client(address, asynchronous=True, set_as_default=False, timeout=CONNECT_TIMEOUT_S)
     except (OSError, ValueError) as error:

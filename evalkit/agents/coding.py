@@ -1,5 +1,6 @@
 """A coding agent: each draw works in its own copy of the repository, and is judged on what it changed there."""
 
+import re
 import shlex
 import shutil
 import time
@@ -18,6 +19,7 @@ from evalkit.agents.repository import repository_root
 from evalkit.agents.session import Drawer, Session
 from evalkit.agents.templates import expand_variables
 from evalkit.agents.workspace import Workspace, Workspaces, open_workspaces
+from evalkit.calls import Rejected
 from evalkit.formats.coding_events import reader_for, trace_from_events
 from evalkit.records.agent_settings import AgentSettings
 from evalkit.records.case import Case
@@ -28,6 +30,7 @@ from evalkit.store.settings import SETTINGS_FILE
 from evalkit.store.strict import raise_problems
 
 COMMAND_OUTPUT_CHARACTERS = 4000
+KEY_REFUSED = re.compile(r"\b40[13]\b|not logged in|(invalid|incorrect) api key", re.IGNORECASE)
 # What a shell reports for each.
 TIMED_OUT, NOT_FOUND = 124, 127
 
@@ -78,6 +81,9 @@ async def _run_agent(settings: AgentSettings, workspace: Workspace, session: Ses
     else:
         located = replace(settings, command=workspace.locate(settings.command or []))
         trace = await invoke_command(located, workspace.copy, session)
+    if trace.unavailable and KEY_REFUSED.search(trace.error or ""):
+        advice = "a draw has no saved login, so set the key in the environment"
+        raise Unavailable(f"the coding agent's API refused it ({advice}): {trace.error}", retry=False)
     if trace.unavailable:
         raise Unavailable(f"the coding agent's API failed: {trace.error}")
     return trace
@@ -87,16 +93,22 @@ async def _run_preset(preset: Preset, settings: AgentSettings, workspace: Worksp
     env = preset.configure(workspace.config) | settings.env | session.env
     argv, prompt = preset.argv(settings), session.case.prompt
     finished = await run_process(argv, cwd=workspace.copy, env=env, stdin=prompt, timeout_s=settings.timeout_s)
-    events = json_documents(finished.stdout)
-    if not any(map(reader_for, events)):
-        failure = finished.failure or with_tail("printed no events", finished.stderr or finished.stdout)
-        raise Unavailable(f"{argv[0]} did not start: it {failure}", retry=False)
-    trace = trace_from_events(events)
-    return _cut_off(trace, finished, settings.timeout_s) if trace.error and not trace.unavailable else trace
+    return _trace_from(finished, preset, settings.timeout_s)
 
 
-def _cut_off(trace: Trace, finished: Finished, timeout_s: float) -> Trace:
+def _trace_from(finished: Finished, preset: Preset, timeout_s: float) -> Trace:
     """The events decide, not the exit code: some of these programs hang, or exit with 1, after a good answer."""
+    program, events = preset.command[0], json_documents(finished.stdout)
+    trace = trace_from_events(events) if any(map(reader_for, events)) else None
+    if trace and not trace.error:
+        return trace
+    if finished.timed_out and (notice := re.search(preset.retry_notice, f"{finished.stdout}\n{finished.stderr}")):
+        raise Rejected(with_tail(f"{program} ran out of time while its API was failing", notice[0]))
+    if trace is None:
+        failure = finished.failure or with_tail("printed no events", finished.stderr or finished.stdout)
+        raise Unavailable(f"{program} did not start: it {failure}", retry=False)
+    if trace.unavailable:
+        return trace
     if finished.timed_out or finished.overflowed:
         return replace(trace, error=trace_from_process(finished, timeout_s).error)
     return replace(trace, error=with_tail(str(trace.error), finished.stderr))

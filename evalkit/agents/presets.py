@@ -11,11 +11,15 @@ from evalkit.records.agent_settings import AgentSettings
 
 @dataclass(frozen=True)
 class Preset:
-    """`defaults` give way to the same flag in `args`. `configure` fills a scratch folder and says how to use it."""
+    """`defaults` give way to the same flag in `args`. `configure` fills a scratch folder and says how to use it.
+
+    `retry_notice` matches what the program prints when a call to its model has failed and it will try again.
+    """
 
     package: str
     command: list[str]
     defaults: dict[str, str]
+    retry_notice: str
     configure: Callable[[Path], dict[str, str]]
 
     def argv(self, settings: AgentSettings) -> list[str]:
@@ -60,21 +64,28 @@ PRESETS = {
         package="@anthropic-ai/claude-code",
         command=["claude", "--print", "--output-format=stream-json", "--verbose", "--no-session-persistence"],
         defaults={"--permission-mode": "acceptEdits", "--setting-sources": "project"},
+        retry_notice=r'"subtype": ?"api_retry".*',
         configure=_claude,
     ),
     "codex": Preset(
-        package="@openai/codex", command=["codex", "exec", "--json", "--ephemeral"], defaults={}, configure=_codex
+        package="@openai/codex",
+        command=["codex", "exec", "--json", "--ephemeral"],
+        defaults={},
+        retry_notice=r'"message": ?"Reconnecting.*',
+        configure=_codex,
     ),
     "opencode": Preset(
         package="opencode-ai",
-        command=["opencode", "run", "--format=json"],
+        command=["opencode", "run", "--format=json", "--print-logs", "--log-level=ERROR"],
         defaults={"--title": "evalkit"},  # Without a title it pays a model to write one.
+        retry_notice=r"(?m)^(?!\{).*AI_APICallError.*",
         configure=_opencode,
     ),
     "gemini": Preset(
         package="@google/gemini-cli",
         command=["gemini", "--output-format=stream-json", "--skip-trust"],
         defaults={"--approval-mode": "auto_edit"},
+        retry_notice=r"(?m)^Attempt \d+ failed.*",
         configure=_gemini,
     ),
 }

@@ -5,6 +5,7 @@ Opt in by setting EVALKIT_TEST_CODING_AGENTS to the folder that holds them, such
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -45,7 +46,7 @@ CASE = {
 def repository(request, make_suite, tmp_path):
     if not Path(PROGRAMS, request.param).exists():
         pytest.skip(f"{request.param} is not in {PROGRAMS}")
-    toml = f'[agent]\npreset = "{request.param}"\ntimeout_s = 120\n{SETTINGS[request.param]}\n'
+    toml = f'[agent]\npreset = "{request.param}"\ntimeout_s = 45\n{SETTINGS[request.param]}\n'
     make_suite([CASE], toml + '[run]\ndraws = 1\n[gate]\nratchet = "strict"\n', name="shop/evals")
     (tmp_path / "shop/AGENTS.md").write_text(RULE)
     subprocess.run(["git", "init", "--quiet"], cwd=tmp_path / "shop", check=True)
@@ -79,8 +80,9 @@ def test_removing_a_rule_from_agents_md_blocks_on_the_file_that_the_program_writ
     assert not (repository / FILE).exists()
 
 
-def test_an_error_of_the_models_api_is_no_regression(repository):
-    verdict, trace = gate(repository, CODING_MODEL_STATUS="403")
+@pytest.mark.parametrize(("status", "words"), [("403", "simulated fault"), ("503", "503|simulated fault")])
+def test_an_error_of_the_models_api_is_no_regression_even_if_retried_until_the_timeout(repository, status, words):
+    verdict, trace = gate(repository, CODING_MODEL_STATUS=status)
     assert verdict["status"] == "error"
     assert trace["unavailable"]
-    assert "simulated fault" in trace["error"]
+    assert re.search(words, trace["error"])

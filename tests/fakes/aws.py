@@ -12,7 +12,10 @@ import uuid
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from urllib.parse import parse_qsl, unquote, urlsplit
+
+from botocore.loaders import create_loader
 
 from tests.fakes.loopback import serving
 
@@ -31,6 +34,8 @@ ROUTES = [
     ("POST", "/evaluations/evaluate/([^/]+)", "Evaluate"),
     ("GET", "/repos/acme/shop/pulls", "ListPulls"),
 ]
+
+shared_loader = cache(create_loader)  # Reading the service models again for each client is most of a test's time.
 
 
 def error(status, code, message=""):
@@ -74,7 +79,8 @@ def session_documents(session_id, prompt, answer, calls):
         return {"scope": {"name": "strands.telemetry.tracer"}, **ids, "attributes": attributes, **fields}
 
     def span(number, parent, name, attributes):
-        times = {"startTimeUnixNano": start + number * 10, "endTimeUnixNano": start + number * 10 + 5}
+        end = 1000 - number if number <= 2 else number * 10 + 5
+        times = {"startTimeUnixNano": start + number * 10, "endTimeUnixNano": start + end}
         return record(number, parentSpanId=f"{parent:016x}", name=name, attributes=attributes, **times)
 
     def log(number, said, answered):
@@ -238,6 +244,7 @@ class FakeAws:
 def fake_aws(monkeypatch):
     """Points boto3 and the GitHub client at the fake, in this process and in those it starts."""
     fake = FakeAws()
+    monkeypatch.setattr("botocore.session.create_loader", shared_loader)
     with serving(fake.respond) as url:
         for name in [name for name in os.environ if name.startswith(("AWS_", "GITHUB_"))]:
             monkeypatch.delenv(name)

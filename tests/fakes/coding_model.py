@@ -55,7 +55,8 @@ def responses(body, code):
     if '_call_output"' in body:
         item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": ANSWER}]}
     else:
-        arguments = json.dumps({"cmd": f"cat > {FILE} <<'END'\n{code}END"})
+        patch = f"*** Begin Patch\n*** Add File: {FILE}\n+{code}*** End Patch"
+        arguments = json.dumps({"cmd": f"apply_patch <<'END'\n{patch}\nEND"})
         item = {"type": "function_call", "call_id": "call_1", "name": "exec_command", "arguments": arguments}
     usage = {"input_tokens": 100, "output_tokens": 10, "total_tokens": 110}
     events = [
