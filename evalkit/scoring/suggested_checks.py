@@ -1,0 +1,140 @@
+"""Checks proposed from one trace: loose ones that a good trace passes, or ones that a bad trace fails."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import regex
+
+from evalkit.records.trace import ToolCall, Trace
+from evalkit.scoring.checks import Checker
+from evalkit.scoring.checks.arguments import arguments_of
+from evalkit.scoring.checks.trajectory import steps
+from evalkit.store.cases import parse_case
+from evalkit.store.redaction import MARK
+
+MOST_SUGGESTIONS = 8
+
+_LONGEST_VALUE = 40
+_LONGEST_QUOTE = 80
+_FIGURE = re.compile(r"\w+(?:[-./]\w+)*")
+_SENTENCE = re.compile(r"\S.*?(?:[.!?](?=\s)|$)", re.MULTILINE)
+
+
+class Suggestion(NamedTuple):
+    """`keys` are those to add to a case, and `expected` is the check in words."""
+
+    keys: dict[str, Any]
+    expected: str
+    why: str
+
+
+Idea = tuple[dict[str, Any], str]
+
+
+def checks_it_passes(prompt: str, trace: Trace) -> list[Suggestion]:
+    """They allow further calls and other wording, since an exact copy of one trace would fail the next."""
+    ideas = [*_tools_used(trace), *_arguments_from(prompt, trace), *_figures_stated(prompt, trace)]
+    return _tested(ideas or [({"assert": {"must_match": [r"\S"]}}, "it answered")], passing=[trace], failing=[])
+
+
+def checks_it_fails(
+    prompt: str, trace: Trace, good: Sequence[Trace] = (), tools: Iterable[str] = ()
+) -> list[Suggestion]:
+    """The likeliest first. Each passes all the `good` traces of the same prompt. `tools` are those the agent has."""
+    calls = Counter(call.name for call in trace.tool_calls or [] if call.name)
+    same_calls = Counter((call.name, _as_json(call.arguments)) for call in trace.tool_calls or [])
+    loops = [name for (name, _), times in same_calls.items() if times > 1]
+    ideas: list[Idea] = [
+        ({"assert": {"call_counts": {name: {"max": calls[name] - 1}}}}, "it repeated a call") for name in loops
+    ]
+    wrong_tools = [({"assert": {"must_not_call": [name]}}, "if calling it was the mistake") for name in calls]
+    for example in good[:1]:
+        ideas += [(each.keys, "a passing trace does this") for each in checks_it_passes(prompt, example)]
+        ideas += wrong_tools
+    if sentence := _SENTENCE.search(trace.output or ""):
+        ideas.append(
+            ({"assert": {"must_not_match": [_literal(sentence[0][:_LONGEST_QUOTE])]}}, "this answer's opening")
+        )
+    ideas += wrong_tools
+    ideas += [({"assert": {"must_call": [name]}}, "if skipping it was the mistake") for name in tools]
+    if trace.error is not None:
+        ideas = [({"assert": {"must_match": [r"\S"]}}, "it crashed")]
+    return _tested(ideas, passing=good, failing=[trace])
+
+
+def _tested(ideas: Iterable[Idea], *, passing: Sequence[Trace], failing: Sequence[Trace]) -> list[Suggestion]:
+    """Only the ideas that the real checks bear out."""
+    found: dict[str, Suggestion] = {}
+    for keys, why in ideas:
+        if MARK in _as_json(keys).replace("\\", ""):
+            continue  # the agent never wrote that
+        checker = Checker(parse_case({"id": "-", "input": "-"} | keys), Path())
+        if all(_value(checker, trace) == 1 for trace in passing) and all(_value(checker, t) == 0 for t in failing):
+            expected = checker.checks[0].expected
+            found.setdefault(expected, Suggestion(keys, expected, why))
+        if len(found) == MOST_SUGGESTIONS:
+            break
+    return list(found.values())
+
+
+def _value(checker: Checker, trace: Trace) -> float | None:
+    return 0 if trace.error is not None else checker(trace)[0].value
+
+
+def _tools_used(trace: Trace) -> Iterator[Idea]:
+    if trace.tool_calls == []:
+        yield {"expected_trajectory": []}, "it needed no tool"
+    calls = _successful_calls(trace)
+    names = list(dict.fromkeys(call.name for call in calls))
+    if any(len(step) > 1 for step in steps(calls)):
+        yield {"expected_trajectory": names, "trajectory_match": "any_order"}, "some were issued together"
+    elif names:
+        yield {"expected_trajectory": names}, "other calls may come between"
+
+
+def _arguments_from(prompt: str, trace: Trace) -> Iterator[Idea]:
+    """An argument that the agent made up may differ next time. One that it took from the prompt should not."""
+    for call in _successful_calls(trace):
+        for path, value in _leaves({} if call.arguments is None else arguments_of(call)):
+            text = str(value)
+            if path and 0 < len(text) <= _LONGEST_VALUE and text != prompt and _mentions(prompt, text):
+                is_words = isinstance(value, str) and not re.search(r"\d", value)
+                condition = {"regex": f"(?i){_literal(text)}"} if is_words else {"equals": value}
+                yield {"assertions": [{"tool": call.name, "param": path, **condition}]}, "the value is in the prompt"
+
+
+def _figures_stated(prompt: str, trace: Trace) -> Iterator[Idea]:
+    results = " ".join(_as_json(call.result) for call in _successful_calls(trace))
+    figures = [word for word in _FIGURE.findall(trace.output or "") if re.search(r"\d", word)]
+    for figure in list(dict.fromkeys(figures))[:50]:
+        plain = re.sub(r"\.0+$", "", figure)
+        if 1 < len(plain) <= _LONGEST_VALUE and (_mentions(results, plain) or _mentions(prompt, plain)):
+            yield {"assert": {"must_match": [rf"\b{_literal(plain)}\b"]}}, "the prompt or a tool gave this figure"
+
+
+def _successful_calls(trace: Trace) -> list[ToolCall]:
+    return [call for call in trace.tool_calls or [] if call.name and not call.error]
+
+
+def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, f"{path}.{key}" if path else key)
+    elif type(value) in (str, int, float):
+        yield path, value
+
+
+def _mentions(text: str, value: str) -> bool:
+    return bool(re.search(rf"(?<!\w){re.escape(value)}(?!\w)", text, re.IGNORECASE))
+
+
+def _literal(text: str) -> str:
+    return regex.escape(text, literal_spaces=True).replace("\\-", "-").replace("\b", r"\x08")
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=repr)

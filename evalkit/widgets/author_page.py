@@ -1,0 +1,69 @@
+"""The cells of author_cases.ipynb. Headless, they show the cases and their coverage, and load no widget."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from evalkit.pipeline.authoring import Authoring
+from evalkit.pipeline.coverage import kind_coverage, tool_coverage
+from evalkit.pipeline.notebook import check_parameters, find_suite, is_headless, text_parameter, texts_parameter
+from evalkit.views.cases import case_fields
+from evalkit.views.html import render, section, show_html, styled
+
+if TYPE_CHECKING:
+    import ipywidgets as w
+
+    from evalkit.widgets.case_editor import CaseEditor
+
+# Run All makes a new page, which must not cost the edits that the last one has not saved.
+_pages: dict[Path, "AuthorPage"] = {}
+
+
+class AuthorPage:
+    def __init__(self, suite: object = None, *, traces: object = (), finds: object = None, tools: object = ()) -> None:
+        check_parameters()
+        self.authoring = Authoring(
+            find_suite(suite),
+            traces=[Path(path) for path in texts_parameter("traces", traces)],
+            finds=None if finds is None else Path(text_parameter("finds", finds)),
+            tools=texts_parameter("tools", tools),
+        )
+        if earlier := _pages.get(self.authoring.folder):
+            self.authoring.book.take_edits(earlier.authoring.book.drafts)
+        _pages[self.authoring.folder] = self
+
+    def editor(self) -> "w.Widget | None":
+        if not is_headless():
+            return self._editor.widget
+        show_html(section("widget_cases.html", cases=self.authoring.book.cases, fields=case_fields))
+        return None
+
+    def finds(self) -> "w.Widget | None":
+        if self.authoring.finds and not is_headless():
+            from evalkit.widgets.find_picker import FindPicker
+
+            return FindPicker(self.authoring, self._editor).widget
+        show_html(section("widget_no_finds.html", count=len(self.authoring.finds) + self.authoring.finds_left_out))
+        return None
+
+    def coverage(self) -> "w.Widget | None":
+        """It follows the edits, saved or not."""
+        if is_headless():
+            show_html(styled(self._coverage_html()))
+            return None
+        from evalkit.widgets.parts import html, panel
+
+        view = html(self._coverage_html())
+        self._editor.listeners.append(lambda: view.set_trait("value", self._coverage_html()))
+        return panel(view)
+
+    @cached_property
+    def _editor(self) -> "CaseEditor":
+        from evalkit.widgets.case_editor import CaseEditor
+
+        return CaseEditor(self.authoring)
+
+    def _coverage_html(self) -> str:
+        cases = self.authoring.book.cases
+        tools = tool_coverage(cases, self.authoring.tools)
+        return render("widget_coverage.html", kinds=kind_coverage(cases), tools=tools)

@@ -1,0 +1,69 @@
+"""The cells of gate.ipynb. Headless, they are the sections of the report, and load no widget."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from evalkit.pipeline.gate_notebook import GateOptions, run_afresh
+from evalkit.pipeline.notebook import is_headless
+from evalkit.pipeline.result import GateResult
+from evalkit.records.result import Result
+from evalkit.views import report
+
+if TYPE_CHECKING:
+    import ipywidgets as w
+
+
+class GatePage:
+    """`result` is the run on show. Run again replaces it, here and in every cell."""
+
+    def __init__(self, options: GateOptions, result: GateResult) -> None:
+        self.options, self.result = options, result
+        self._redraws: list[Callable[[], None]] = []
+
+    def run_again_button(self) -> "w.Widget | None":
+        if is_headless():
+            return None
+        from evalkit.widgets.run_again import RunAgain
+
+        return RunAgain(self.result, self._run_again).widget
+
+    def show(self, section: Callable[[Result], report.Section]) -> report.Section | None:
+        """For the sections that are one piece of HTML."""
+        if is_headless():
+            return section(self.result)
+        from IPython.display import display
+
+        def output() -> dict[str, str]:
+            return {"text/html": "".join(each["text/html"] for each in section(self.result).outputs)}
+
+        handle = display(output(), raw=True, display_id=True)
+        self._redraws.append(lambda: handle.update(output(), raw=True))
+        return None
+
+    def tuner(self) -> "w.Widget | report.Section":
+        if is_headless():
+            return report.distributions(self.result)
+        from evalkit.pipeline.tuning import Tuning
+        from evalkit.widgets.parts import column, replace_children
+        from evalkit.widgets.tuner import Tuner
+
+        holder = column()
+        tuning: Tuning | None = None
+
+        def redraw() -> None:
+            nonlocal tuning
+            replace_children(holder, [])
+            if self.result.verdict.rules:
+                tuning = Tuning(self.result, self.options.suite, earlier=tuning)
+                holder.children = [Tuner(tuning).widget]
+
+        redraw()
+        self._redraws.append(redraw)
+        return holder
+
+    def _run_again(self) -> GateResult:
+        self.result = run_afresh(replace(self.options, saved=None, resume=False))
+        for redraw in self._redraws:
+            redraw()
+        return self.result

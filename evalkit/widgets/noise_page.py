@@ -1,0 +1,38 @@
+"""The cells of judge_noise.ipynb that take input. Headless, they load no widget."""
+
+from typing import TYPE_CHECKING
+
+from evalkit.pipeline.notebook import is_headless
+from evalkit.pipeline.study import NoiseStudy
+from evalkit.store.settings import SETTINGS_FILE
+
+if TYPE_CHECKING:
+    import ipywidgets as w
+
+
+def margins(study: NoiseStudy) -> "w.Widget | None":
+    """The shipped recording is not the user's judge, so its margins are not offered."""
+    if is_headless() or study.suite is None:
+        return None
+    from evalkit.store.settings_edits import PolicyEdit, with_rule
+    from evalkit.widgets.parts import panel
+    from evalkit.widgets.save_bar import SaveBar
+
+    edit = PolicyEdit(study.suite.folder / SETTINGS_FILE)
+    for name, noise in study.study.judges.items():
+        if noise.margin is not None:
+            edit.policy = with_rule(edit.policy, name, margin=noise.margin)
+    bar = SaveBar(edit, lambda: bar.refresh(), label="Apply the proposed margins")
+    bar.refresh()
+    return panel(bar.widget)
+
+
+def labels(study: NoiseStudy) -> "w.Widget | None":
+    """Headless, the agreement with the labels that there are."""
+    if is_headless() or not any(noise.scored for noise in study.study.judges.values()):
+        study.show_agreement()
+        return None
+    from evalkit.pipeline.labelling import Labelling
+    from evalkit.widgets.labeller import Labeller
+
+    return Labeller(Labelling(study)).widget
