@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from evalkit.formats import read_traces
     from evalkit.pipeline.api import record_baseline, run_gate
     from evalkit.pipeline.gate import gate
+    from evalkit.pipeline.importing import import_cases
     from evalkit.pipeline.noise import measure_noise
     from evalkit.pipeline.result import GateResult, open_result
     from evalkit.records.case import Case
@@ -22,6 +23,7 @@ __all__ = [
     "Trace",
     "Unavailable",
     "gate",
+    "import_cases",
     "measure_noise",
     "open_result",
     "read_cases",
@@ -39,6 +41,7 @@ _HOMES = {
     "Trace": "records.trace",
     "Unavailable": "records.errors",
     "gate": "pipeline.gate",
+    "import_cases": "pipeline.importing",
     "measure_noise": "pipeline.noise",
     "open_result": "pipeline.result",
     "read_cases": "store.cases",

@@ -1,5 +1,7 @@
 """The `evalkit` command: argument parsing and exit codes, nothing else."""
 
+import atexit
+import gc
 import io
 import sys
 from importlib import import_module
@@ -61,5 +63,8 @@ def main() -> None:
 
     Exit codes: 0 pass, 1 blocked, 2 could not run, 3 inconclusive.
     """
+    # A run makes many small records and almost no cycles, so looking for cycles so often, and again at exit, is waste.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -24,15 +24,14 @@ def describe_gate(suite: Path | str, **choices: Any) -> str:
         ledger = Ledger(job, None)
         if job.recording:
             ledger.check_recording()
-            agent = (0, 0)
-            judge = (_first_judgements(job, Counter(draw.case_id for draw in ledger.draws)),) * 2
+            agent, judge = _span(0), _span(_first_judgements(job, Counter(draw.case_id for draw in ledger.draws)))
         else:
             raise_problems([f"{each.message} {each.remedy}" for each in preflight(ledger.run(), baseline, policy)])
             plan = planned_calls(job.cases, baseline, policy, no_judges=job.no_judges)
-            agent = plan.least_agent_calls, plan.most_agent_calls
-            judge = plan.least_judge_calls, plan.most_judge_calls
+            agent = _span(plan.least_agent_calls, plan.most_agent_calls, plan.usual_agent_calls)
+            judge = _span(plan.least_judge_calls, plan.most_judge_calls, plan.usual_judge_calls)
         canary = canary_calls(job.cases, job.suite.frozen, policy, job.judge_names)
-        extra = [f"Canary:      {_span(canary)} more judge calls"] if canary[1] else []
+        extra = [f"Canary:      {_span(*canary)} more judge calls"] if canary[1] else []
         return _describe(ledger, agent, judge, extra)
 
 
@@ -45,27 +44,29 @@ def describe_baseline(suite: Path | str, *, traces: Iterable[Path | str], draws:
         counts = Counter(draw.case_id for draw in ledger.draws) or Counter({case.id: draws for case in job.cases})
         agent, judge = 0 if job.recording else counts.total(), _first_judgements(job, counts)
         extra = ["Canary:      more judge calls to freeze it, as many as the judge's noise needs"] if judge else []
-        return _describe(ledger, (agent, agent), (judge, judge), extra)
+        return _describe(ledger, _span(agent), _span(judge), extra)
 
 
 def _first_judgements(job: Job, draws: Counter[str]) -> int:
     return sum(draws[case.id] * len(case.judge_names) for case in job.cases) if job.judge_names else 0
 
 
-def _describe(ledger: Ledger, agent: tuple[int, int], judge: tuple[int, int], extra: list[str]) -> str:
+def _describe(ledger: Ledger, agent: str, judge: str, extra: list[str]) -> str:
     entries = ledger.job.suite.baseline.cases.values() if ledger.job.suite.baseline else ()
     costs = [cost for entry in entries for cost in entry.cost_usd if cost is not None]
-    price = f", about {amount(fmean(costs), COST)} each at the baseline" if costs and agent[1] else ""
+    price = f"; one cost {amount(fmean(costs), COST)} at the baseline" if costs and not ledger.job.recording else ""
     return "\n".join(
         [
             f"Dry run of {counted(len(ledger.job.cases), 'case')}: no call was made.",
             *caveats(ledger.run().info),
-            f"Agent calls: {_span(agent)}{price}",
-            f"Judge calls: {_span(judge)}{', fewer if draws fail their code checks' * bool(judge[1])}",
+            f"Agent calls: {agent}{price}",
+            f"Judge calls: {judge}{'; fewer if draws fail their code checks' if ledger.job.judge_names else ''}",
             *extra,
         ]
     )
 
 
-def _span(calls: tuple[int, int]) -> str:
-    return f"{calls[0]:,}" if calls[0] == calls[1] else f"{calls[0]:,} to {calls[1]:,}"
+def _span(least: int, most: int = 0, usual: int = 0) -> str:
+    if most <= least:
+        return f"{least:,}"
+    return f"about {usual:,} for an unchanged agent ({least:,} to {most:,})" if usual else f"{least:,} to {most:,}"

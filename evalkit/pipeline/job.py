@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from evalkit.pipeline.held_out import PULL_REQUEST_TIER, held_out_ids
 from evalkit.pipeline.recorded import Recording
 from evalkit.records.agent_settings import AgentSettings
 from evalkit.records.base import fingerprint
@@ -29,7 +30,10 @@ JudgeSource = JudgeSettings | Callable[..., Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """`cases` are those of the suite that will run. With a `recording`, the agent is not called."""
+    """`cases` are those of the suite that will run. With a `recording`, the agent is not called.
+
+    `name` is the suite's folder as the user gave it, and empty for a Python call that has none.
+    """
 
     suite: Suite
     cases: list[Case]
@@ -140,8 +144,10 @@ class Job:
                     yield f"{Path(self.name, SETTINGS_FILE)}: rules.{name} is for a judge that no case names; {advice}"
 
 
-def cases_in_tier(suite: Suite, tier: str | None) -> list[Case]:
-    cases = [case for case in suite.cases if tier in (None, case.tier)]
+def cases_in_tier(suite: Suite, tier: str | None, started: str = "") -> list[Case]:
+    """For a pull request, less those held out in the month that the run `started`."""
+    held_out = held_out_ids(suite, started) if tier == PULL_REQUEST_TIER else set()
+    cases = [case for case in suite.cases if tier in (None, case.tier) and case.id not in held_out]
     if tier and not cases:
         tiers = sorted({case.tier for case in suite.cases})
         raise InputError(f'no case has the tier "{tier}"; {did_you_mean(tier, tiers)}')

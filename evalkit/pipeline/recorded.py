@@ -31,7 +31,7 @@ class Recording:
         self._ids = {case.id for case in cases}
         self._ids_by_prompt: dict[str, list[str]] = defaultdict(list)
         for case in cases:
-            self._ids_by_prompt[_words(case.prompt)].append(case.id)
+            self._ids_by_prompt[prompt_key(case.prompt)].append(case.id)
 
     def __iter__(self) -> Iterator[Trace]:
         self.unmatched = []
@@ -77,7 +77,7 @@ class Recording:
     def _match(self, trace: Trace) -> str | None:
         if trace.session_id in self._ids:
             return trace.session_id
-        ids = self._ids_by_prompt.get(_words(trace.prompt or ""), [])
+        ids = self._ids_by_prompt.get(prompt_key(trace.prompt or ""), [])
         if len(ids) > 1 and not trace.case_id:
             raise InputError(f'a trace fits both "{ids[0]}" and "{ids[1]}", which share a prompt; give it a case_id')
         return ids[0] if len(ids) == 1 else None
@@ -87,7 +87,7 @@ def recorded_traces(paths: Iterable[Source], cases: Sequence[Case]) -> Iterator[
     return iter(Recording(paths, cases))
 
 
-def _words(prompt: str) -> str:
+def prompt_key(prompt: str) -> str:
     return " ".join(prompt.split())
 
 

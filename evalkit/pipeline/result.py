@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from evalkit.pipeline.job import Job
+from evalkit.pipeline.leakage import leakage_findings
 from evalkit.policy import decide
 from evalkit.policy.padding import padding_findings
 from evalkit.records.result import Result
@@ -58,9 +59,10 @@ class GateResult(Result):
 
 def conclude(job: Job, run: Run, traces: Iterable[Trace], folder: RunFolder | None) -> GateResult:
     baseline, policy = job.suite.baseline, job.suite.settings.policy
-    if job.suite.added:
-        padding = padding_findings(run, baseline, policy, job.suite.added)
-        run = replace(run, findings=[*run.findings, *(each for each in padding if each not in run.findings)])
+    found = padding_findings(run, baseline, policy, job.suite.added)
+    if job.name and run.draws:
+        found += map(redacted, leakage_findings(job.suite, run, policy))
+    run = replace(run, findings=[*run.findings, *(each for each in found if each not in run.findings)])
     verdict = decide(run, baseline, policy)
     return GateResult(
         run=run,

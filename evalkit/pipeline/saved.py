@@ -15,7 +15,7 @@ from evalkit.store.strict import raise_problems
 def decide_again(job: Job, source: RunFolder, folder: RunFolder) -> GateResult:
     saved = source.read_run()
     raise_problems(list(job.unknown_rules()))
-    run = _restated(saved.run, job, source)
+    run = restated(saved.run, job, source)
     if folder.path.resolve() != source.path.resolve():
         folder.forget_run()
         for original, copy in ((source.traces, folder.traces), (source.scores, folder.scores)):
@@ -27,10 +27,10 @@ def decide_again(job: Job, source: RunFolder, folder: RunFolder) -> GateResult:
     return result
 
 
-def _restated(run: Run, job: Job, source: RunFolder) -> Run:
+def restated(run: Run, job: Job, source: RunFolder) -> Run:
     """The run on today's cases, whose weights, tiers and `critical` flags may have changed."""
     tier = job.tier or run.info.tier
-    cases = cases_in_tier(job.suite, tier)
+    cases = cases_in_tier(job.suite, tier, run.info.started)
     advice = (
         f"new or edited since the saved run; gate it afresh, or check the saved traces with --traces {source.traces}"
     )

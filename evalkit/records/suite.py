@@ -3,9 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
 
 from evalkit.records.agent_settings import AgentSettings
-from evalkit.records.base import Name, Positive, PositiveCount, Record, Share
+from evalkit.records.base import Name, Positive, PositiveCount, Record
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
 from evalkit.records.judge_settings import JudgeSettings
@@ -28,7 +31,7 @@ class GateSettings(Record, frozen=True, kw_only=True):
     false_block_rate: FalseBlockRate = 0.02
     max_attempts: PositiveCount | None = None
     agent_files: list[Name] = []
-    held_out: Share = 0.0
+    held_out: Annotated[float, Meta(ge=0, le=0.5)] = 0.0
 
 
 class Settings(Record, frozen=True, kw_only=True):
