@@ -10,6 +10,7 @@ from evalkit.views.figures import AMBER, BAND, BLUE, GREY, RED, Figure, figure, 
 from evalkit.views.text import amount
 
 _STEPS = 10
+_PALE_BLUE = "rgba(59, 125, 216, 0.55)"
 _HATCHED = {"shape": "/", "size": 5, "solidity": 0.55}
 _UNITS = {COST: "dollars a draw", LATENCY: "seconds a draw", CHECKS: "share of draws passed"}
 
@@ -26,7 +27,7 @@ def distribution_figure(rule: RuleResult) -> Figure:
     step = ((max(values) or 1) if is_usage else 1) / _STEPS
     traces = [
         _bars(rule.baseline_case_means, step, name="baseline", marker={"color": GREY, "pattern": _HATCHED}),
-        _bars(rule.case_means, step, name="this run", marker={"color": BLUE, "opacity": 0.55}),
+        _bars(rule.case_means, step, name="this run", marker={"color": _PALE_BLUE}),
         _band(rule, is_judge=not is_usage and rule.evaluator not in (CHECKS, FORBIDDEN_TOOLS)),
         _line(rule.mean, f"mean {amount(rule.mean, rule.evaluator)}", BLUE, "solid"),
         _line(limit, f"{limit_name} {amount(limit, rule.evaluator)}", RED, "dash"),
