@@ -82,5 +82,6 @@ def _is_whole(records: list[Span]) -> bool:
             tops[span.trace_id].append(span)
     if not activities or any(len(top) > 1 or top[0].is_log for top in tops.values()):
         return False
-    has_agent = any(activity.kind in ("agent", "chain") for activity in activities)
-    return has_agent or any(span.name.endswith("/invocations") and span.trace_id in traces for span in spans)
+    if any(activity.kind == "agent" and activity.parent is None for activity in activities):
+        return True
+    return any(span.trace_id in traces and (span.name.endswith("/invocations") or not span.parent_id) for span in spans)

@@ -1,5 +1,6 @@
 """A coding agent: each draw works in its own copy of the repository, and is judged on what it changed there."""
 
+import os
 import re
 import shlex
 import shutil
@@ -30,7 +31,8 @@ from evalkit.store.settings import SETTINGS_FILE
 from evalkit.store.strict import raise_problems
 
 COMMAND_OUTPUT_CHARACTERS = 4000
-KEY_REFUSED = re.compile(r"\b40[13]\b|not logged in|(invalid|incorrect) api key", re.IGNORECASE)
+RULES_FILES = ("AGENTS.md", "CLAUDE.md", "GEMINI.md")
+KEY_REFUSED = re.compile(r"\b40[13]\b|not logged in|(invalid|incorrect) (x-)?api.key|api key not valid", re.IGNORECASE)
 # What a shell reports for each.
 TIMED_OUT, NOT_FOUND = 124, 127
 
@@ -54,6 +56,13 @@ def _problems(settings: AgentSettings, folder: Path) -> Iterator[str]:
         yield f'preset: the program "{settings.preset}" was not found; install it with "npm install -g {package}"'
     if not (root := repository_root(settings, folder)).is_dir():
         yield f"repository: {root} is not a folder; give the path from the suite's folder"
+    rules = [name for name in RULES_FILES if (folder / name).exists()]
+    if rules and not settings.repository and root != folder.resolve():
+        outer = os.path.relpath(root, folder.resolve())
+        yield (
+            f"the suite's folder is left out of each copy, and {rules[0]} with it; "
+            f'set repository = "." to copy this folder, or "{outer}" to go on without it'
+        )
 
 
 async def _draw(settings: AgentSettings, workspaces: Workspaces, case: Case, draw: int) -> Trace:

@@ -63,7 +63,15 @@ def test_sixteen_draws_get_their_own_spans_from_shared_queries(aws, draws):
     assert len(aws.requests["StartQuery"]) < 16 * 2 * 4 / 2  # Alone, each would read two groups four times.
 
 
-@pytest.mark.parametrize("late", [{"agent": 4}, {"tool log": 4}, {"agent": 4, "agent log": 4, "tool": 5}, {"tool": 1}])
+@pytest.mark.parametrize(
+    "late",
+    [
+        {"agent": 4},
+        {"tool log": 4},
+        {"tool": 4},
+        dict.fromkeys(["server", "agent", "agent log", "tool", "tool log"], 4),
+    ],
+)
 def test_a_steady_count_is_not_enough_while_spans_or_their_content_are_late(aws, draw, late):
     aws.late = late
     trace = draw()

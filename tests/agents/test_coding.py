@@ -259,6 +259,14 @@ def test_a_missing_program_and_repository_are_named_together(repo, tmp_path):
         check_agent(settings, folder=repo / "evals")
 
 
+def test_a_rules_file_that_no_draw_would_see_is_refused_until_the_repository_is_named(repo):
+    write(repo, {"evals/AGENTS.md": "rule"})
+    with pytest.raises(InputError, match=r'AGENTS\.md with it; set repository = "\."'):
+        check_agent(shell(), folder=repo / "evals")
+    check_agent(shell(repository="."), folder=repo / "evals")
+    assert draw(repo / "evals", LIST_FILES, shell(repository=".")).output == "AGENTS.md"
+
+
 def test_the_fingerprint_follows_the_rules_file_and_not_the_results(repo):
     before = agent_fingerprint(shell(), folder=repo / "evals")
     write(repo, {"out/traces.jsonl": "", "out/run.json": "", ".env": ""})
