@@ -9,30 +9,24 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from evalkit.stats.evidence_bets import BETS, Bets, Weighing
-from evalkit.stats.evidence_spreads import Counts, Flags, Floats, fall, likelihood
+from evalkit.stats.evidence_bets import Bets, Weighing, as_on_main
+from evalkit.stats.evidence_draws import ROUNDS, Planner
+from evalkit.stats.evidence_spreads import TINY, Counts, Flags, Floats, fall, likelihood
 
 __all__ = ["ROUNDS", "BlindSpot", "Counts", "Flags", "Floats", "Look", "Ratchet"]
 
-ROUNDS = 5
-
-# Fair bets win 1 / rate in at most that share of runs, but only winnings that stop exactly on the line come near the
-# bound. Ours jump far past it, which leaves room for a lower line. tests/benchmarks/gate_rules_sweep.py checks it.
-_LINE = 0.4
-# A spread is set aside when the baseline alone is this many times the line's worth of evidence against it.
-_IMPLAUSIBLE = 3
-
-# A case is drawn until a draw's worth, the chance that it fell times what a draw would show, is below its price.
-_IS_BROAD = np.array([bet.share > 0 for bet in BETS])
-_PRICES = np.where(_IS_BROAD, 0.02, 0.085)
-_SMALL_SUITE = 4
-_MOST_DRAWS_A_ROUND = 10
-_BOOST = 2.0
-_OFF = 0.3
-_BL = [0.95, 0.3, 2.5]
+# Evidence blocks from 1 + LINE / false_block_rate on. Fair bets reach 1 / rate in at most that share of runs, but
+# only winnings that creep up to the line come near that bound. Five looks leave room for a lower line, and one look
+# for a lower one still. tests/benchmarks/gate_rules_sweep.py measures what these lines really let through.
+_LINE = 0.31
+_ONE_LOOK_LINE = 0.2
+# A spread is set aside when it explains the baseline this many times 1 / false_block_rate worse than the best.
+_IMPLAUSIBLE = 1.2
+_BLAMED_FROM = 0.96
 
 _THIN_BELOW = 5
-_MOST_FIXED_DRAWS = 30
+_MOST_DRAWS_NEEDED = 30
+_MOST_DRAWS_WEIGHED = 200
 _DROPS = np.array([1, 2, 3, 5, 7, *range(10, 101, 5)]) / 100
 _RULED_OUT = 0.1
 
@@ -67,10 +61,9 @@ class Ratchet:
         min_draws: ArrayLike = 1,
     ) -> None:
         self._passes, self._draws = _counts(baseline_passes, baseline_draws)
-        self._min_draws = np.maximum(min_draws, 1)
-        self._line = np.log(_LINE / false_block_rate)
-        self._bets = Bets(self._passes, self._draws, max_misfit=self._line + np.log(_IMPLAUSIBLE))
-        self._information = _information(self._bets)
+        self._min_draws, self._rate = min_draws, false_block_rate
+        self._bets = Bets(self._passes, self._draws, max_misfit=np.log(_IMPLAUSIBLE / false_block_rate))
+        self._planner = Planner(self._bets)
 
     @property
     def thin(self) -> bool:
@@ -79,45 +72,28 @@ class Ratchet:
 
     def first_draws(self) -> Counts:
         """The draws of each case in round 1."""
-        nothing = np.zeros_like(self._passes)[None]
-        wanted = self._worth_drawing(self._bets.weigh(nothing, nothing), round=0)[0]
-        # One lucky pass must not clear a case that broke.
-        least = np.where(2 * self._passes > self._draws, 2, 1)
-        first: Counts = np.maximum(np.maximum(wanted, least), self._min_draws)
-        return first
+        draws: Counts = np.maximum(self._planner.first_draws, self._min_draws)
+        return draws
 
     def most_draws(self) -> int:
         """The most that the rounds after the first can ask for, over all cases."""
-        return (ROUNDS - 1) * _MOST_DRAWS_A_ROUND * int(np.count_nonzero(self._passes))
+        return (ROUNDS - 1) * self._planner.most_a_round
 
     def look(self, passes: ArrayLike, draws: ArrayLike, round: int) -> Look:
         """Decide on the cumulative counts after a round, from 1 to ROUNDS. The first settled look is final."""
-        passes, draws = _counts(passes, draws)
-        shape = passes.shape
-        passes, draws = passes.reshape(-1, shape[-1]), draws.reshape(-1, shape[-1])
-        weighing = self._bets.weigh(passes, draws)
-        blocked = weighing.log_evidence >= self._line
-        blame, next_draws = np.zeros_like(passes, dtype=bool), np.zeros_like(draws)
-        if blocked.any():
-            blame[blocked] = self._blame(weighing, blocked, passes[blocked], draws[blocked])
-        if round < ROUNDS:
-            next_draws = self._worth_drawing(weighing, round) * ~blocked[:, None]
-        settled = ~next_draws.any(-1)
-        return Look(
-            blocked.reshape(shape[:-1]), settled.reshape(shape[:-1]), blame.reshape(shape), next_draws.reshape(shape)
-        )
+        return self._look(*_counts(passes, draws), round, _LINE)
 
     def decide_fixed(self, passes: ArrayLike, draws: ArrayLike) -> Look:
-        """Decide on recorded traces or a fixed number of draws."""
-        return self.look(passes, draws, ROUNDS)
+        """Decide once, on recorded traces or a fixed number of draws."""
+        passes, draws = _counts(passes, draws)
+        # With one draw a case the evidence moves in steps so coarse that it can land just over the line.
+        return self._look(passes, draws, ROUNDS, np.where(draws.mean(-1) < 2, _LINE, _ONE_LOOK_LINE))
 
     def draws_needed(self) -> int | None:
         """The fewest fixed draws a case at which failing all of them blocks; None if no number does."""
-        nothing = np.zeros_like(self._passes)[None]
-        for draws in range(1, _MOST_FIXED_DRAWS + 1):
-            if self._bets.weigh(nothing, nothing + draws).log_evidence[0] >= self._line:
-                return draws
-        return None
+        nothing = np.zeros_like(self._passes)
+        tried = range(1, _MOST_DRAWS_NEEDED + 1)
+        return next((draws for draws in tried if self.decide_fixed(nothing, draws).blocked), None)
 
     def blind_spot(self, passes: ArrayLike, draws: ArrayLike) -> BlindSpot:
         """The smallest drops that one run rules out, by being ten times likelier without them."""
@@ -129,47 +105,38 @@ class Ratchet:
         states, sizes = np.unique(keys, return_counts=True)
         group, passes, draws = np.unravel_index(states, shape)
         chances, beliefs = likelihood(passes, draws), bets.beliefs[group]
-        ratios = ((beliefs @ fall(1 - _DROPS) * chances).sum(-1) + 1e-200) / ((beliefs * chances).sum(-1) + 1e-200)
+        ratios = ((beliefs @ fall(1 - _DROPS) * chances).sum(-1) + TINY) / ((beliefs * chances).sum(-1) + TINY)
         reliable = bets.rates[group] >= 0.9 * bets.rates[group].max()
         one_case = np.average(ratios, axis=1, weights=sizes * reliable)
         return BlindSpot(_first_ruled_out(np.log(one_case)), _first_ruled_out(np.log(ratios) @ sizes))
 
-    def _worth_drawing(self, weighing: Weighing, round: int) -> Counts:
-        """The draws that would clear each case if it is innocent, and more as the doubt grows and the rounds run out."""
-        bets = self._bets
-        doubt = np.exp(-np.logaddexp(0, -weighing.log_evidence))[:, None]
-        # Each pass lowers the log of a suspicion by about its information; for a broad fall, every case's does.
-        together = np.maximum(bets.sizes @ (self._information * bets.fall_chances**2), 0.1)
-        clearing = np.where(_IS_BROAD, together, np.maximum(self._information, 0.2))
-        worth = self._information * max(len(bets.group), _SMALL_SUITE) / _PRICES
-        over_price = weighing.suspicion * doubt[..., None] * worth[bets.group]
-        wanted = (np.log(np.maximum(over_price, 1)) / clearing[bets.group]).max(-1)
-        wanted *= 1 + _BOOST * doubt**2 * round / (ROUNDS - 1)
-        draws: Counts = np.minimum(np.ceil(wanted - _OFF), _MOST_DRAWS_A_ROUND).astype(np.int64)
-        return draws
-
-    def _blame(self, weighing: Weighing, runs: Flags, passes: Counts, draws: Counts) -> Flags:
-        """The cases that clearly fell. Where those alone would not block, also the ones that probably did."""
-        as_on_main = -(-draws * self._passes // self._draws)
-        fell = passes < as_on_main
-        suspicion = (weighing.suspicion[runs] * (weighing.payouts[runs] > 1)).sum(-1) * fell
-        top = suspicion.max(-1, keepdims=True)
-        clearly, probably = suspicion >= _BL[0] * top, suspicion >= _BL[1] * top
-        alone = self._bets.weigh(np.where(clearly, passes, as_on_main), draws)
-        enough = alone.log_evidence >= np.minimum(self._line, weighing.log_evidence[runs] - np.log(_BL[2]))
-        return fell & np.where(enough[:, None], clearly, probably)
+    def _look(self, passes: Counts, draws: Counts, round: int, line: ArrayLike) -> Look:
+        shape = passes.shape
+        passes, draws = passes.reshape(-1, shape[-1]), draws.reshape(-1, shape[-1])
+        weighing = self._bets.weigh(passes, draws)
+        blocked = weighing.log_evidence >= np.log1p(np.ravel(line) / self._rate)
+        fell = blocked[:, None] & (passes < as_on_main(draws, self._passes, self._draws))
+        more = self._planner.next_draws(weighing, round) * ~blocked[:, None]
+        return Look(
+            blocked=blocked.reshape(shape[:-1]),
+            settled=(more == 0).all(-1).reshape(shape[:-1]),
+            blame=_most_suspect(weighing, fell).reshape(shape),
+            next_draws=more.reshape(shape),
+        )
 
 
 def _counts(passes: ArrayLike, draws: ArrayLike) -> tuple[Counts, Counts]:
+    """Very many draws are scaled down: the tables grow with them, and the grid of rates can tell no more."""
     passes, draws = np.broadcast_arrays(passes, draws)
-    return passes.astype(np.int64), draws.astype(np.int64)
+    scale = _MOST_DRAWS_WEIGHED / np.maximum(draws, _MOST_DRAWS_WEIGHED)
+    return np.rint(passes * scale).astype(np.int64), np.rint(draws * scale).astype(np.int64)
 
 
-def _information(bets: Bets) -> Floats:
-    """How well one draw tells a fall from no change (twice the Bhattacharyya distance), by [group, bet]."""
-    same, fallen = bets.rates[:, None], bets.fallen_rates
-    overlap = np.sqrt(same * fallen) + np.sqrt((1 - same) * (1 - fallen))
-    return np.where(bets.passes[:, None] > 0, -2 * np.log(overlap), 0)
+def _most_suspect(weighing: Weighing, fell: Flags) -> Flags:
+    """Of the cases that fell, the likeliest culprit and those about as likely."""
+    suspicion = np.einsum("rcb,rcb->rc", weighing.suspicion, weighing.payouts > 1) * fell
+    blame: Flags = fell & (suspicion >= _BLAMED_FROM * suspicion.max(-1, keepdims=True))
+    return blame
 
 
 def _first_ruled_out(log_ratios: Floats) -> float:

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from evalkit.stats.evidence_spreads import RATES, Counts, Floats, binomial, fall, fit_spreads
+from evalkit.stats.evidence_spreads import RATES, TINY, Counts, Floats, binomial, fall, fit_spreads
 
 
 class Bet(NamedTuple):
-    """That about `cases` cases, or else a `share` of them all, fell. `kept` maps a share of passes left to its chance."""
+    """That about `cases` cases fell, or else a `share` of all. `kept` maps the share of passes left to its chance."""
 
     stake: float
     kept: dict[float, float]
@@ -23,23 +24,23 @@ class Bet(NamedTuple):
 
 
 BETS = (
-    Bet(0.16, {0.02: 0.7, 0.3: 0.2, 0.6: 0.1}, cases=1),
-    Bet(0.38, {0.3: 0.15, 0.6: 0.85}, cases=3),
-    Bet(0.05, {0.3: 0.3, 0.6: 0.7}, share=0.25),
-    Bet(0.05, {0.6: 1}, share=1),
-    Bet(0.32, {0.85: 1}, share=1),
-    Bet(0.04, {0.95: 1}, share=1),
+    Bet(0.14, {0.02: 0.7, 0.3: 0.2, 0.6: 0.1}, cases=1),
+    Bet(0.30, {0.3: 0.15, 0.6: 0.85}, cases=3),
+    Bet(0.04, {0.3: 0.3, 0.6: 0.7}, share=0.25),
+    Bet(0.04, {0.6: 1}, share=1),
+    Bet(0.45, {0.85: 1}, share=1),
+    Bet(0.03, {0.95: 1}, share=1),
 )
 _STAKES = np.array([bet.stake for bet in BETS])
 _FALLS = np.array([np.tensordot(list(bet.kept.values()), fall(list(bet.kept)), 1) for bet in BETS])
-_TINY = 1e-200
 
 
 @dataclass(frozen=True)
 class Weighing:
-    """`suspicion[run, case, bet]` is the part of the evidence which says that the case fell in the bet's way.
+    """The evidence in each run, and by [run, case, bet] where it comes from under the best-fitting spread.
 
-    `payouts`, of the same shape, is what the case alone pays: above 1 its own draws point to that fall.
+    `suspicion` is the chance that the case fell in the bet's way, if the agent got worse at all. `payouts` is what
+    the case alone pays: above 1, its own draws point to that fall.
     """
 
     log_evidence: Floats
@@ -79,32 +80,37 @@ class Bets:
         won = np.maximum((products - self._nobody_fell * np.exp(-scale)) @ stakes, 1e-12)
         log_evidence = np.log(won) + scale[..., 0] + self.spreads.misfit
 
-        run, least = np.arange(len(state)), log_evidence.argmin(-1)
-        parts = stakes * products[run, least] / won[run, least, None]
-        fell = (chances * payouts / mixed)[state, least[:, None]]
-        return Weighing(log_evidence[run, least], parts[:, None] * fell, payouts[state, least[:, None]])
+        bet_is_right = stakes * products[:, :1] / won[:, :1, None]
+        case_fell = (chances * payouts / mixed)[:, 0]
+        return Weighing(log_evidence.min(-1), bet_is_right * case_fell[state], payouts[state, 0])
 
     def _look_up(self, passes: Counts, draws: Counts) -> tuple[Counts, Counts, Floats]:
-        """Numbers the distinct (group, draws, passes). Gives each case's number, and each number's group and payouts."""
+        """Each case's state, a number for its (group, draws, passes); then each state's group and payouts."""
         width = draws.max() + 1
         pairs, pair = _distinct(self.group * width + draws)
         states, state = _distinct(pair * width + passes)
         group, state_draws = np.divmod(pairs[states // width], width)
-        rows = zip(group.tolist(), state_draws.tolist(), (states % width).tolist(), strict=True)
-        return state, group, np.array([self._table(*row[:2])[row[2]] for row in rows])
+        tables = map(self._table, group.tolist(), state_draws.tolist())
+        return state, group, np.array([table[row] for table, row in zip(tables, states % width, strict=True)])
 
     def _table(self, group: int, draws: int) -> Floats:
         """What one case pays, by [passes, spread, bet]."""
         if (group, draws) not in self._tables:
-            unchanged = (binomial(draws) @ self.spreads.beliefs[group].T)[..., None] + _TINY
-            fallen = binomial(draws) @ self._fallen_beliefs[group].reshape(-1, len(RATES)).T + _TINY
+            unchanged = (binomial(draws) @ self.spreads.beliefs[group].T)[..., None] + TINY
+            fallen = binomial(draws) @ self._fallen_beliefs[group].reshape(-1, len(RATES)).T + TINY
             ratios = fallen.reshape(draws + 1, -1, len(BETS)) / unchanged
             # Beating main pays the same as matching it, so a gain excuses nothing. Fewer passes never pay less.
-            as_on_main = -(-draws * self.passes[group] // self.draws[group])
-            ratios[as_on_main:] = ratios[as_on_main]
+            enough = as_on_main(draws, self.passes[group], self.draws[group])
+            ratios[enough:] = ratios[enough]
             ratios = np.maximum.accumulate(ratios[::-1])[::-1]
             self._tables[group, draws] = ratios / (unchanged * ratios).sum(0)  # fair again
         return self._tables[group, draws]
+
+
+def as_on_main(draws: ArrayLike, baseline_passes: Counts, baseline_draws: Counts) -> Counts:
+    """The fewest passes in `draws` that match the baseline's rate."""
+    passes: Counts = np.ceil(np.multiply(draws, baseline_passes) / baseline_draws).astype(np.int64)
+    return passes
 
 
 def _distinct(keys: Counts) -> tuple[Counts, Counts]:

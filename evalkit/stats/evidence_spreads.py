@@ -16,16 +16,22 @@ Flags = NDArray[np.bool_]
 
 # Dense near 0 and 1, where a small difference in rate matters most. The ends stop short so that logs stay finite.
 RATES = np.clip(np.sin(np.linspace(0, np.pi / 2, 48)) ** 2, 1e-12, 1 - 1e-12)
+TINY = 1e-200
+_NEVER, _ALWAYS = np.eye(len(RATES))[[0, -1]]
 
 # Fitting starts from several shapes because few draws cannot tell them apart: one draw a case looks the same when
-# all cases pass half the time as when half always pass. A higher number is a shape gathered closer to the mean.
-_CONCENTRATIONS = np.array([0, 2, 8, 64])
+# all cases pass half the time as when half always pass. A hump's tightness is in draws: 64 is as narrow as what 64
+# draws say about a rate.
+_TIGHTNESSES = np.array([1, 8, 64])
+_SIDE_HUMP_RATES = np.array([0.3, 0.6, 0.8, 0.93])
+_SIDE_HUMP_TIGHTNESS = 24
 _FIT_STEPS = 10
 # Made-up cases added to every fit, so that a small suite is not taken at its word.
 _CASES_OF_START_SHAPE = 2.0
 _CASES_OF_ANY_RATE = 1.0
-# How many of the baseline's passes may have been luck.
+# Each fit is also tried lower down, as if this many of the baseline's passes had been luck.
 _LUCKY_PASSES = np.append(0, 1.6 ** np.arange(18))
+_MISFIT_STEP = 0.7
 
 
 @dataclass(frozen=True)
@@ -42,13 +48,19 @@ class Spreads:
 def fit_spreads(passes: Counts, draws: Counts, sizes: Counts, *, max_misfit: float) -> Spreads:
     """The plausible spreads, for groups of `sizes` cases that each passed `passes` of `draws`."""
     chances = likelihood(passes, draws)
-    fitted = _fit(_start_shapes(float(np.average(passes / draws, weights=sizes))), chances, sizes)
-    spreads = (fitted @ fall(np.exp(-_LUCKY_PASSES / max(passes @ sizes, 1)))).reshape(-1, len(RATES))
-    fit = np.log(spreads @ chances.T + 1e-300) @ sizes
+    mean = float(np.average(passes / draws, weights=sizes))
+    luck_of_all = fall(np.exp(-_LUCKY_PASSES / max(passes @ sizes, 1)))
+    luck_of_the_flaky = luck_of_all.copy()
+    luck_of_the_flaky[:, -1] = _ALWAYS
+    humps = _fit(_one_hump(mean), chances, sizes) @ luck_of_all
+    spikes = _fit(_hump_and_spike(mean), chances, sizes) @ luck_of_the_flaky
+    spreads = np.hstack([humps, spikes])  # [luck, shape, rate]
+
+    fit = np.log(spreads @ chances.T + TINY) @ sizes
     misfit = fit.max() - fit
-    plausible = np.argsort(misfit, kind="stable")[: np.count_nonzero(misfit <= max_misfit)]
-    beliefs = chances[:, None] * spreads[plausible]
-    return Spreads(misfit[plausible], _normalised(beliefs))
+    plausible = (misfit <= max_misfit) & _worth_keeping(misfit)
+    order = np.argsort(misfit[plausible], kind="stable")
+    return Spreads(misfit[plausible][order], _normalised(chances[:, None] * spreads[plausible][order]))
 
 
 def likelihood(passes: ArrayLike, draws: ArrayLike) -> Floats:
@@ -77,10 +89,19 @@ def _log_chance(passes: ArrayLike, draws: ArrayLike) -> Floats:
     return np.outer(passes, np.log(RATES)) + np.outer(np.subtract(draws, passes), np.log1p(-RATES))
 
 
-def _start_shapes(mean: float) -> Floats:
-    always_or_never = np.zeros_like(RATES)
-    always_or_never[[0, -1]] = 1 - mean, mean
-    return _normalised(np.vstack([always_or_never, likelihood(_CONCENTRATIONS * mean, _CONCENTRATIONS)]))
+def _one_hump(mean: float) -> Floats:
+    """Shapes in which all cases gather around the mean, loosely or tightly."""
+    return _normalised(likelihood(_TIGHTNESSES * mean, _TIGHTNESSES))
+
+
+def _hump_and_spike(mean: float) -> Floats:
+    """Shapes in which some cases gather elsewhere, and the rest always or never pass, as the mean requires."""
+    side_humps = likelihood(_SIDE_HUMP_RATES * _SIDE_HUMP_TIGHTNESS, _SIDE_HUMP_TIGHTNESS)
+    humps = np.vstack([_NEVER, _normalised(side_humps)])
+    centres = (humps @ RATES)[:, None]
+    share = np.minimum((1 - mean) / (1 - centres), mean / centres)
+    shapes: Floats = share * humps + (1 - share) * np.where(centres <= mean, _ALWAYS, _NEVER)
+    return shapes
 
 
 def _fit(shapes: Floats, chances: Floats, sizes: Counts) -> Floats:
@@ -90,6 +111,13 @@ def _fit(shapes: Floats, chances: Floats, sizes: Counts) -> Floats:
     for _ in range(_FIT_STEPS):
         cases = made_up + cases * ((sizes / (cases @ chances.T)) @ chances)
     return _normalised(cases)
+
+
+def _worth_keeping(misfit: Floats) -> Flags:
+    """Each shape's best fit, and the luckiest of any neighbours that fit alike. The others would only cost time."""
+    step = misfit // _MISFIT_STEP
+    keep: Flags = (misfit == misfit.min(0)) | (step != np.roll(step, -1, axis=0))
+    return keep
 
 
 def _normalised(weights: Floats) -> Floats:
