@@ -59,11 +59,12 @@ def _sources(study: Study, names: list[str]) -> Figure:
     bars |= {"textposition": "outside"}
     judge = {"name": "judge, on one trace", "x": [noise.sd for noise in judges], "marker": {"color": BLUE}}
     agent = {"name": "agent, between draws", "x": [noise.agent_sd for noise in judges], "marker": {"color": AMBER}}
+    widest = max(sd or 0.0 for noise in judges for sd in (noise.sd, noise.agent_sd))
     return figure(
         [bars | judge, bars | agent] if any(noise.agent_sd is not None for noise in judges) else [bars | judge],
         title="Judge noise beside agent noise",
         height=130 + 50 * len(names),
         showlegend=True,
-        xaxis={"rangemode": "tozero", "title": {"text": "standard deviation"}},
+        xaxis={"range": [0, 1.2 * widest or 0.1], "title": {"text": "standard deviation"}},
         yaxis={"autorange": "reversed", "showgrid": False, "type": "category"},
     )
