@@ -5,6 +5,7 @@ simulated runs go through at once. docs/method.md explains the method and gives 
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,11 +16,14 @@ from evalkit.stats.evidence_spreads import TINY, Counts, Flags, Floats, fall, li
 
 __all__ = ["ROUNDS", "BlindSpot", "Counts", "Flags", "Floats", "Look", "Ratchet"]
 
-# Evidence blocks from 1 + LINE / false_block_rate on. Fair bets reach 1 / rate in at most that share of runs, but
+# Evidence blocks from 1 + line / false_block_rate on. Fair bets reach 1 / rate in at most that share of runs, but
 # only winnings that creep up to the line come near that bound. Five looks leave room for a lower line, and one look
-# for a lower one still. tests/benchmarks/gate_rules_sweep.py measures what these lines really let through.
-_LINE = 0.31
-_ONE_LOOK_LINE = 0.2
+# for a lower one still. Very few draws, on either side, move the evidence in steps that can land just over the line.
+# tests/benchmarks/gate_rules_sweep.py measures what these lines really let through.
+_LINE = 0.3
+_ONE_LOOK_LINE = 0.17
+_ONE_DRAW_LINE = 0.5
+_THIN_BASELINE_FACTOR = 1.75
 # A spread is set aside when it explains the baseline this many times 1 / false_block_rate worse than the best.
 _IMPLAUSIBLE = 1.2
 _BLAMED_FROM = 0.96
@@ -65,7 +69,7 @@ class Ratchet:
         self._bets = Bets(self._passes, self._draws, max_misfit=np.log(_IMPLAUSIBLE / false_block_rate))
         self._planner = Planner(self._bets)
 
-    @property
+    @cached_property
     def thin(self) -> bool:
         """Whether the baseline has too few draws to vouch for a single case."""
         return bool(np.median(self._draws) < _THIN_BELOW)
@@ -86,8 +90,7 @@ class Ratchet:
     def decide_fixed(self, passes: ArrayLike, draws: ArrayLike) -> Look:
         """Decide once, on recorded traces or a fixed number of draws."""
         passes, draws = _counts(passes, draws)
-        # With one draw a case the evidence moves in steps so coarse that it can land just over the line.
-        return self._look(passes, draws, ROUNDS, np.where(draws.mean(-1) < 2, _LINE, _ONE_LOOK_LINE))
+        return self._look(passes, draws, ROUNDS, np.where(draws.mean(-1) < 2, _ONE_DRAW_LINE, _ONE_LOOK_LINE))
 
     def draws_needed(self) -> int | None:
         """The fewest fixed draws a case at which failing all of them blocks; None if no number does."""
@@ -114,7 +117,8 @@ class Ratchet:
         shape = passes.shape
         passes, draws = passes.reshape(-1, shape[-1]), draws.reshape(-1, shape[-1])
         weighing = self._bets.weigh(passes, draws)
-        blocked = weighing.log_evidence >= np.log1p(np.ravel(line) / self._rate)
+        line = np.ravel(line) * (_THIN_BASELINE_FACTOR if self.thin else 1)
+        blocked = weighing.log_evidence >= np.log1p(line / self._rate)
         fell = blocked[:, None] & (passes < as_on_main(draws, self._passes, self._draws))
         more = self._planner.next_draws(weighing, round) * ~blocked[:, None]
         return Look(

@@ -25,10 +25,10 @@ class Bet(NamedTuple):
 
 BETS = (
     Bet(0.14, {0.02: 0.7, 0.3: 0.2, 0.6: 0.1}, cases=1),
-    Bet(0.30, {0.3: 0.15, 0.6: 0.85}, cases=3),
+    Bet(0.28, {0.3: 0.15, 0.6: 0.85}, cases=3),
     Bet(0.04, {0.3: 0.3, 0.6: 0.7}, share=0.25),
     Bet(0.04, {0.6: 1}, share=1),
-    Bet(0.45, {0.85: 1}, share=1),
+    Bet(0.47, {0.85: 1}, share=1),
     Bet(0.03, {0.95: 1}, share=1),
 )
 _STAKES = np.array([bet.stake for bet in BETS])
