@@ -41,9 +41,12 @@ def steps(calls: list[ToolCall]) -> Iterator[list[ToolCall]]:
 
 def _find_fault(expected: list[Expected], match: TrajectoryMatch, trace: Trace) -> Fault | None:
     calls = tool_calls(trace)
+    names = iter([call.name for call in calls])
+    if match != "exact" and all(step in names for step in expected):  # the usual pass needs no pairing
+        return None
     done = 0
     for step in [calls] if match == "any_order" else steps(calls):
-        paired = _count_paired(expected[done : done + len(step)], step)
+        paired = count_paired(expected[done : done + len(step)], step, _fits)
         done += paired
         if match == "exact" and paired < len(step):
             break
@@ -52,12 +55,6 @@ def _find_fault(expected: list[Expected], match: TrajectoryMatch, trace: Trace) 
     if match == "exact" and done < len(calls):
         return Fault(list_calls(calls), call=done)
     return None
-
-
-def _count_paired(wanted: list[Expected], step: list[ToolCall]) -> int:
-    if len(step) == 1:  # by far the most common, so it skips the search
-        return int(bool(wanted) and _fits(wanted[0], step[0]))
-    return count_paired(wanted, step, _fits)
 
 
 def _explain(expected: list[Expected], unmet: int, calls: list[ToolCall]) -> Fault:
