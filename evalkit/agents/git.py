@@ -4,6 +4,7 @@ import ast
 import os
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 
 from evalkit.records.errors import Unavailable
@@ -52,9 +53,10 @@ def unignored_files(folder: Path, git_dir: Path | None = None) -> Iterator[Path]
     """Every file and symlink under `folder` that git tracks or would add, those of submodules included."""
     env = {"GIT_DIR": str(git_dir), "GIT_WORK_TREE": str(folder)} if git_dir else {}
     names = git("ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=folder, env=env)
+    real = cache(os.path.realpath)
     for name in dict.fromkeys(os.fsdecode(names).split("\0")[:-1]):
         path = folder / name
-        if path.parent.resolve() != path.parent:
+        if real(parent := str(path.parent)) != parent:
             continue  # Tracked, but its folder has since become a symlink.
         if path.is_symlink() or path.is_file():
             yield path

@@ -16,7 +16,7 @@ from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import SETTINGS_FILE
 from evalkit.store.suite import read_suite
 
-SUITE_NAMES = (SETTINGS_FILE, BASELINE_FILE, FROZEN_FILE, "labels.jsonl", "history.jsonl", "rubrics")
+SUITE_NAMES = (SETTINGS_FILE, BASELINE_FILE, FROZEN_FILE, "labels.jsonl", "history.jsonl", "rubrics", ".evalkit")
 
 
 class Repository:
@@ -26,7 +26,8 @@ class Repository:
         self.suite = folder.resolve()
         self.root = repository_root(settings, folder)
         paths = _unignored_files(self.root)
-        self._hidden = {*_suite_paths(self.suite), *_output_folders(paths)} - {self.root, *self.root.parents}
+        hidden = {*_suite_paths(self.suite), *_output_folders(paths)} - {self.root, *self.root.parents}
+        self._hidden = tuple(f"{path}/" for path in hidden)
         self.files = {path.relative_to(self.root) for path in paths if self._is_shown(path)}
 
     def copy_to(self, destination: Path) -> None:
@@ -34,20 +35,18 @@ class Repository:
         for name in self.files:
             source, copy = self.root / name, destination / name
             copy.parent.mkdir(parents=True, exist_ok=True)
-            target = _target(source)
+            target = _target(source) if source.is_symlink() else source
             # No link may lead out of the copy, or a draw could write through it.
-            if source.is_symlink() and target.is_relative_to(self.root):
+            if target != source and target.is_relative_to(self.root):
                 copy.symlink_to(os.path.relpath(target, source.parent))
             elif target.is_file():
                 shutil.copy(target, copy)
 
     def is_hidden(self, path: Path) -> bool:
-        return not self._hidden.isdisjoint([path, *path.parents])
+        return f"{path}/".startswith(self._hidden)
 
     def _is_shown(self, path: Path) -> bool:
-        return not (
-            self.is_hidden(path) or self.is_hidden(_target(path)) or ".evalkit" in path.relative_to(self.root).parts
-        )
+        return not (self.is_hidden(path) or (path.is_symlink() and self.is_hidden(_target(path))))
 
 
 def repository_root(settings: AgentSettings, folder: Path) -> Path:

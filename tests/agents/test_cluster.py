@@ -100,6 +100,11 @@ def test_a_function_runs_on_the_workers_and_its_faults_keep_their_kind(address, 
     assert not raised.value.retry
 
 
+def test_a_coding_agents_draws_each_get_a_copy_on_the_workers(address, tmp_path):
+    source = AgentSettings(command=["sh", "-c", "echo $EVALKIT_DRAW >> log; echo done"], workspace=True)
+    assert [trace.files for trace in draws(source, tmp_path, address, 6)] == [{"log": str(n)} for n in range(6)]
+
+
 def test_a_cancelled_run_stops_the_agent_on_the_worker(address, tmp_path):
     source = AgentSettings(command=["sh", "-c", "echo $$ > new; mv new pid; exec sleep 120"])
 
