@@ -54,7 +54,7 @@ jobs:
           name: evalkit-data-support-${{ github.run_attempt }}
           path: ${{ runner.temp }}/evalkit
 
-      - name: Append to the history
+      - name: Append to the history, and look for trends
         if: ${{ !cancelled() && steps.gate.outcome != 'skipped' }}
         env:
           BRANCH: evalkit-data-support-history
@@ -72,6 +72,7 @@ jobs:
           git add history.jsonl
           git -c user.name=evalkit -c user.email=evalkit@localhost commit --quiet --allow-empty -m "Add run $GITHUB_RUN_ID"
           git push --quiet "$origin" "$BRANCH"
+          evalkit github trends history.jsonl
 
       - name: Open, update or close the issue
         if: ${{ !cancelled() && steps.gate.outcome != 'skipped' }}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from evalkit.pipeline.github import comment_on_pull_request, prepare, track_nightly_drop
+from evalkit.pipeline.github import comment_on_pull_request, prepare, publish_trends, track_nightly_drop
 from evalkit.records.verdict import EXIT_CODES
 
 _suite = click.argument("suite", type=click.Path(path_type=Path))
@@ -45,3 +45,10 @@ def comment_command(suite: Path, out: Path, report_url: str) -> None:
 def issue_command(suite: Path, out: Path, report_url: str) -> None:
     """Open or update one issue if the run was blocked, and close it after a pass."""
     track_nightly_drop(suite, out, report_url)
+
+
+@command.command("trends")
+@click.argument("history", type=click.Path(path_type=Path))
+def trends_command(history: Path) -> None:
+    """Add a history's signals to the job summary, with a warning for each that fired."""
+    publish_trends(history)

@@ -11,6 +11,7 @@ from evalkit.github.event import ACCEPT_LABEL, RETRY_LABEL, Event, is_vouched_fo
 from evalkit.github.posts import Comment, read_comment, write_comment, write_issue
 from evalkit.pipeline.base import suite_at_base
 from evalkit.pipeline.gate import could_not_run
+from evalkit.pipeline.history_trends import Trends
 from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.run import Finding
 from evalkit.records.verdict import Verdict
@@ -20,6 +21,7 @@ from evalkit.store.run_folder import RunFolder
 from evalkit.store.suite import read_suite, suite_folder
 from evalkit.views.markdown import code
 from evalkit.views.text import counted
+from evalkit.views.trends import signals_markdown
 
 
 def prepare(suite: Path, base: str) -> bool:
@@ -64,6 +66,13 @@ def track_nightly_drop(suite: Path, out: Path, report_url: str) -> None:
     if verdict.status in ("pass", "blocked"):
         with _only_warning("The issue could not be opened or updated"):
             write_issue(_name(suite), text, dropped=verdict.status == "blocked")
+
+
+def publish_trends(history: Path) -> None:
+    trends = Trends(history)
+    runner.add_to_summary(signals_markdown(trends.timeline, trends.signals))
+    fired = [signal for signal in trends.signals if signal.state == "fired"]
+    runner.annotate([Finding(level="warning", message=each.message, remedy=each.remedy) for each in fired])
 
 
 def _publish(suite: Path, out: Path, report_url: str, event: Event) -> tuple[Verdict, str]:

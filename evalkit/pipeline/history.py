@@ -101,9 +101,9 @@ def _toolless(result: Result, case: Case, draws: list[ScoredDraw]) -> float | No
     if case.expected_trajectory == [] or not judges:
         return None
     return _mean(
-        not draw.tool_call_count and all(reaches(scores[name], result.policy.rule(name).pass_at) for name in judges)
+        not draw.tool_call_count
         for draw, scores in draws
-        if all(name in scores for name in judges)
+        if all(name in scores and reaches(scores[name], result.policy.rule(name).pass_at) for name in judges)
     )
 
 

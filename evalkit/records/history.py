@@ -3,7 +3,7 @@
 from typing import Literal
 
 from evalkit.records.agentcore_settings import Sweep
-from evalkit.records.base import Amount, Count, Positive, Record, Share
+from evalkit.records.base import Amount, Count, Positive, PositiveCount, Record, Share
 from evalkit.records.run import Cost
 from evalkit.records.verdict import Status
 
@@ -11,12 +11,12 @@ from evalkit.records.verdict import Status
 class CaseEntry(Record, frozen=True, kw_only=True, gc=False):
     """One case in one run. Counts and means cover the first round, because later draws go to cases that looked bad.
 
-    `toolless` is the share of its judged draws that pleased every judge without a tool call.
+    `toolless` is the share with no tool call among the draws that every judge passed.
     """
 
     fingerprint: str
     passes: Count
-    draws: Count
+    draws: PositiveCount
     flaky: bool = False
     scores: dict[str, Share] = {}
     cost_usd: Amount | None = None

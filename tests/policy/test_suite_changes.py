@@ -62,6 +62,7 @@ def weakenings(old, new):
         ("[gate]\nratchet = 'strict'", ""),
         ("", "[gate]\nfalse_block_rate = 0.001"),
         ("[gate]\nmax_attempts = 3", ""),
+        ("", "[gate]\nheld_out = 0.2"),
         ("", "[run]\ndraws = 2"),
         ("[run]\ndraws = 5", "[run]\ndraws = 3"),
     ],
