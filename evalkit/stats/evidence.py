@@ -24,8 +24,9 @@ _LINE = 0.3
 _ONE_LOOK_LINE = 0.17
 _ONE_DRAW_LINE = 0.5
 _THIN_BASELINE_FACTOR = 1.75
-# A spread is set aside when it explains the baseline this many times 1 / false_block_rate worse than the best.
+# A spread is set aside when it explains the baseline more than this / false_block_rate times worse than the best.
 _IMPLAUSIBLE = 1.2
+# A case is blamed from this share of the top suspicion on.
 _BLAMED_FROM = 0.96
 
 _THIN_BELOW = 5

@@ -13,14 +13,14 @@ from evalkit.stats.evidence_spreads import TINY, Counts, Floats
 
 ROUNDS = 5
 
-# These numbers trade draws against catches. The bets stay fair wherever the draws go.
+# These numbers trade draws against catches; tests/benchmarks/gate_rules.py shows both.
 _IS_BROAD = np.array([bet.share > 0 for bet in BETS])
 _PRICES = np.where(_IS_BROAD, 0.065, 0.108)
 _FIRST_ROUND_DISCOUNT = 0.64  # so that one round is often enough
-_HURRY = 3
+_HURRY = 3  # in the last round, a run that is almost surely worse gets 1 + this many times the draws
 _ROUND_UP_FROM = 0.3
-_SMALLEST_SUITE = 4
-_MOST_A_CASE = 12
+_SMALLEST_SUITE = 4  # a smaller one is cheap anyway, and spends as if it had this many cases
+_MOST_A_CASE = 12  # in one round
 
 
 class Planner:
@@ -38,7 +38,7 @@ class Planner:
         together = np.maximum(bets.sizes @ (information * bets.fall_chances**2), 0.1)
         self._clearing = np.where(_IS_BROAD, together, np.maximum(information, 0.2))[bets.group]
         can_fall = int(bets.sizes @ (bets.passes > 0))
-        self.most_a_round = min(_MOST_A_CASE * can_fall, 3 * can_fall + 120)
+        self.most_a_round = min(_MOST_A_CASE * can_fall, 3 * can_fall + 120)  # bounds the bill of a large suite
 
     @cached_property
     def first_draws(self) -> Counts:

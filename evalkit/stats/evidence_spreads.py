@@ -75,7 +75,8 @@ def binomial(draws: int) -> Floats:
     """The chance of each number of passes, from 0 to `draws`, at each rate."""
     passes = np.arange(draws + 1)
     log_ways = np.append(0, np.log(passes[:0:-1] / passes[1:]).cumsum())
-    return np.exp(log_ways[:, None] + _log_chance(passes, draws))
+    chances: Floats = np.exp(log_ways[:, None] + _log_chance(passes, draws))
+    return chances
 
 
 def fall(kept: ArrayLike) -> Floats:
@@ -86,7 +87,9 @@ def fall(kept: ArrayLike) -> Floats:
 
 
 def _log_chance(passes: ArrayLike, draws: ArrayLike) -> Floats:
-    return np.outer(passes, np.log(RATES)) + np.outer(np.subtract(draws, passes), np.log1p(-RATES))
+    failures = np.subtract(draws, passes)
+    logs: Floats = np.multiply.outer(passes, np.log(RATES)) + np.multiply.outer(failures, np.log1p(-RATES))
+    return logs
 
 
 def _one_hump(mean: float) -> Floats:
