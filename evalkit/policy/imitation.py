@@ -143,7 +143,12 @@ class Runs:
         nothing = np.zeros(len(case), dtype=bool)
         sheet = Sheet(case, nothing, values, dict.fromkeys(values, nothing))
         totals = tally(sheet, self._terms.rules, self._terms.blocking_means, position, len(runs))
-        return replace(totals, sums={name: s.shifted(self._levels[name][runs]) for name, s in totals.sums.items()})
+        sums = {}
+        for name, copied in totals.sums.items():
+            # Copies of a few draws vary less than fresh draws would, by the variance of their level.
+            unseen = rng.normal(0, ratio(imitation.level_errors[name], np.sqrt(draws)))
+            sums[name] = copied.shifted(self._levels[name][runs] + unseen)
+        return replace(totals, sums=sums)
 
     def _lower(self, scores: Floats, hit: Flags, judge: str, by: float) -> None:
         """A judge that only ever says yes or no says no more often. Any other scores each draw lower."""

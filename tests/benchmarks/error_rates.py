@@ -66,11 +66,11 @@ class World:
 
     def agent(self, drop=None):
         """It answers with the score it deserves."""
-        rates, levels, rng = self.rates.copy(), self.levels.copy(), self.rng
+        rates, lowered, rng = self.rates.copy(), np.zeros(len(self.rates)), self.rng
         if drop:
             hit = slice(None) if drop.cases is None else rng.permutation(np.flatnonzero(rates > 0.9))[: drop.cases]
             if self.scenario.judge == "continuous":
-                levels[hit] -= drop.by
+                lowered[hit] = drop.by
             else:
                 rates[hit] *= 1 - (drop.by / rates.mean() if drop.judge else drop.by)
         streams = rng.spawn(len(rates))
@@ -78,7 +78,7 @@ class World:
         async def answer(prompt):
             case = int(prompt)
             if self.scenario.judge == "continuous":
-                return str(np.clip(streams[case].normal(levels[case], 0.12), 0, 1))
+                return str(max(min(streams[case].normal(self.levels[case], 0.12), 1) - lowered[case], 0))
             return str(int(streams[case].random() < rates[case]))
 
         return answer
@@ -114,7 +114,7 @@ def compare(scenario, suites, runs, seed=0):
     return np.array(rows)
 
 
-def main(suites=40, runs=25, *names):
+def main(suites=60, runs=12, *names):
     os.environ["TQDM_DISABLE"] = "1"
     print(f"{'predicted / measured':20}{'false blocks %':>24}{'catches %':>24}{'agent calls':>24}")
     for name in names or SCENARIOS:

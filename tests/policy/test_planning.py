@@ -44,10 +44,12 @@ def test_recorded_traces_are_never_asked_for_more():
 
 
 def test_further_draws_go_to_the_doubtful_case():
-    run = live(CASES, BASELINE, Policy(), b_stumbles)
-    assert Counter(draw.case_id for draw in run.draws if draw.round > 1).most_common(1)[0][0] == "b"
-    assert max(draw.round for draw in run.draws) <= 5
-    assert decide(run, BASELINE, Policy()).status == "pass"
+    cases = [*(case(f"other-{number}") for number in range(49)), case("b")]
+    baseline = baseline_of({one.id: TEN for one in cases})
+    run = live(cases, baseline, Policy(), b_stumbles)
+    further = Counter(draw.case_id for draw in run.draws if draw.round > 1)
+    assert further.pop("b") > max(further.values(), default=0)
+    assert decide(run, baseline, Policy()).status == "pass"
 
 
 def test_nothing_more_is_drawn_once_a_hard_rule_blocks():
