@@ -9,17 +9,18 @@ from typing import NamedTuple
 from evalkit.formats import iter_traces
 from evalkit.pipeline.case_book import CaseBook, Draft
 from evalkit.pipeline.gate import default_out
-from evalkit.pipeline.recorded import _words as prompt_key
+from evalkit.pipeline.recorded import prompt_key
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.find import Find
 from evalkit.records.trace import FrozenTrace, Trace
 from evalkit.scoring.suggested_checks import Suggestion, checks_it_fails, checks_it_passes
+from evalkit.store.baseline import FROZEN_FILE, read_frozen
 from evalkit.store.case_edits import case_table
 from evalkit.store.documents import read_lines
 from evalkit.store.redaction import current_redactor
 from evalkit.store.run_folder import RunFolder
-from evalkit.store.suite import read_suite
+from evalkit.store.settings import SETTINGS_FILE, read_settings
 
 FINDS_FILE = "finds.jsonl"
 GOLDEN_TAG = "golden"
@@ -40,14 +41,13 @@ class Authoring:
     def __init__(
         self, folder: Path, *, traces: Sequence[Path] = (), finds: Path | None = None, tools: Iterable[str] = ()
     ) -> None:
-        suite = read_suite(folder)
         self.folder = folder.absolute()
-        self.book = CaseBook(folder / suite.settings.cases)
+        self.book = CaseBook(folder / read_settings(folder / SETTINGS_FILE).cases)
         self.tools = set(tools)
         self.finds: list[Find] = []
         self.finds_left_out = 0
         self._samples: dict[str, list[Sample]] = defaultdict(list)
-        self._prompts = {case.id: case.prompt for case in suite.cases}
+        self._prompts = {case.id: case.prompt for case in self.book.cases}
         self._known = set(map(prompt_key, self._prompts.values()))
 
         found = finds or default_out(folder, "discover")
@@ -58,7 +58,7 @@ class Authoring:
             self._collect(iter_traces(path, case_ids=self._prompts), path.name)
         if (last_run := RunFolder(default_out(folder))).verdict.exists():
             self._collect(last_run.read_traces(), "last run")
-        self._collect(suite.frozen, "baseline")
+        self._collect(read_frozen(folder / FROZEN_FILE), "baseline")
 
     def samples(self, draft: Draft) -> list[Sample]:
         """The traces of the draft's prompt, the newest first."""

@@ -22,7 +22,11 @@ class Draft:
     """A case as it stands in the form. `case` is None while there are `problems`, and `saved` is None if it is new."""
 
     def __init__(self, saved: Case | None) -> None:
-        self.saved = self.case = saved
+        self.saved = saved
+        self.revert()
+
+    def revert(self) -> None:
+        self.case = self.saved
         self.problems: list[str] = []
         self.is_changed = self.is_deleted = False
         self._form: Form | None = None
@@ -57,11 +61,11 @@ class Draft:
 
 
 class CaseBook:
-    """Nothing reaches the file before `save`."""
+    """Nothing reaches the file before `save`. It may be empty or missing, so that a suite can start here."""
 
     def __init__(self, path: Path) -> None:
         self.file = EditedFile(path)
-        self.drafts = [Draft(case) for case in read_cases(path)]
+        self.drafts = [Draft(case) for case in read_cases(path)] if self.file.text.strip() else []
 
     @property
     def cases(self) -> list[Case]:

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalkit.pipeline.gate import suite_job
-from evalkit.pipeline.saved import _restated as restated
+from evalkit.pipeline.saved import restated
 from evalkit.policy import Drop, ErrorRates, decide, error_rates, suggest, trade_off
 from evalkit.records.errors import InputError
 from evalkit.records.policy import Policy

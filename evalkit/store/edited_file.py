@@ -35,4 +35,4 @@ class EditedFile:
 
     def _on_disk(self) -> str:
         with reading(self.path):
-            return self.path.read_bytes().decode()
+            return self.path.read_bytes().decode() if self.path.exists() else ""

@@ -22,17 +22,18 @@ class CaseEditor:
 
     def __init__(self, authoring: Authoring) -> None:
         self.book = authoring.book
-        self.draft = self.book.drafts[0]
+        self.draft = self._first_draft()
         self.listeners: list[Callable[[], None]] = []
         self.fields = CaseFields(self._edit)
         self.trial = CaseTrial(authoring, lambda: self.draft, lambda: self.open(self.draft))
-        self.bar = SaveBar(self.book, self._reopen)
         self.state, self._count, self.notice = html(), html(look="ek-hint"), Notice()
         controls = {"search": w.Text(description="Search", placeholder="id, prompt or tag"), "case": w.Select(rows=14)}
         self.browser = Inputs(controls, self._browse)
         self.new = self.notice.button("New case", self._new)
         self.copy = self.notice.button("Copy", self._copy)
         self.delete = self.notice.button("Delete", self._delete)
+        self.undo = self.notice.button("Undo this case", self._undo)
+        self.bar = SaveBar(self.book, self._reopen, beside=[self.undo])
         buttons = row(self.new, self.copy, self.delete)
         side = column(*controls.values(), self._count, buttons, self.notice.widget, look="ek-side")
         self.widget = panel(row(side, column(self.fields.widget, self.state)), self.trial.widget, self.bar.widget)
@@ -62,7 +63,18 @@ class CaseEditor:
         self._refresh()
 
     def _reopen(self) -> None:
-        self.open(next((draft for draft in self.book.drafts if draft.id == self.draft.id), self.book.drafts[0]))
+        self.open(next((draft for draft in self.book.drafts if draft.id == self.draft.id), None) or self._first_draft())
+
+    def _first_draft(self) -> Draft:
+        return self.book.drafts[0] if self.book.drafts else self.book.add({})
+
+    def _undo(self) -> None:
+        if self.draft.saved:
+            self.draft.revert()
+            self.open(self.draft)
+        else:
+            self.book.drafts.remove(self.draft)
+            self._reopen()
 
     def _refresh(self) -> None:
         problems = self.book.problems()

@@ -1,26 +1,24 @@
 """A figure that is redrawn in place."""
 
-import plotly.graph_objects as go
+import anywidget
+import traitlets
+from plotly.offline import get_plotlyjs
 
 from evalkit.views.figures import CONFIG, Figure
-from evalkit.widgets.parts import column
+from evalkit.views.html import static
 
 
-class Chart:
-    """Every figure must have the traces of the first. Only what differs is sent, which keeps a slider smooth."""
+class Chart(anywidget.AnyWidget):
+    """Set `figure` to redraw it. One chart on the page must bring plotly.js, which the others then share.
 
-    def __init__(self, figure: Figure) -> None:
-        self.figure = figure
-        self.plot = go.FigureWidget(figure)
-        self.plot.layout.template = {}
-        self.plot.set_trait("_config", CONFIG)
-        self.widget = column(self.plot, look="ek-chart")
+    plotly's own FigureWidget would send its 5 MB for each chart, and validate every change.
+    """
 
-    def show(self, figure: Figure) -> None:
-        with self.plot.batch_update():
-            for trace, old, new in zip(self.plot.data, self.figure["data"], figure["data"], strict=True):
-                trace.update({key: value for key, value in new.items() if value != old[key]})
-            for key, value in figure["layout"].items():
-                if value != self.figure["layout"][key]:
-                    self.plot.layout[key] = value
-        self.figure = figure
+    _esm = static("chart.js")
+    figure: "traitlets.Dict[str, object]" = traitlets.Dict().tag(sync=True)
+    figure_config: "traitlets.Dict[str, object]" = traitlets.Dict(CONFIG).tag(sync=True)
+    plotly = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, figure: Figure, *, brings_plotly: bool = False) -> None:
+        super().__init__(figure=figure, plotly=get_plotlyjs() if brings_plotly else "")
+        self.add_class("ek-chart")

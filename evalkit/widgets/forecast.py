@@ -12,7 +12,7 @@ from evalkit.policy.rules import named_judges
 from evalkit.views.html import render
 from evalkit.views.trade_off import trade_off_figure
 from evalkit.widgets.chart import Chart
-from evalkit.widgets.parts import Inputs, Notice, html, option, row, set_shown
+from evalkit.widgets.parts import Inputs, Notice, column, html, option, row, set_shown
 
 PAUSE_S = 0.3
 
@@ -29,6 +29,7 @@ class Forecast:
         self.notice, self.tiles = Notice(), html(render("widget_rates.html", rates=None, drop=None))
         self.caveats = html(look="ek-hint")
         self.chart = Chart(trade_off_figure([], None))
+        self.curve = column(self.chart)  # an anywidget keeps the classes it was first drawn with
         drops = [("One case's passes", Drop()), ("Every case's passes", Drop(cases=None, by=0.2))]
         for name in sorted(named_judges(tuning.cases)):
             drops.append((f"The mean of {option(name, 40)}", Drop(cases=None, by=0.15, judge=name)))
@@ -43,7 +44,7 @@ class Forecast:
         """Call it after every change to the rules."""
         if self._timer:
             self._timer.cancel()
-        for widget in (self.tiles, self.chart.widget):
+        for widget in (self.tiles, self.curve):
             widget.add_class(_STALE)
         self._timer = threading.Timer(PAUSE_S, self._update)
         self._timer.daemon = True
@@ -72,8 +73,8 @@ class Forecast:
         self.tiles.remove_class(_STALE)
         points = self._tuning.trade_off(drop)
         if self._is_newest():
-            self.chart.show(trade_off_figure(points, rates))
-            self.chart.widget.remove_class(_STALE)
+            self.chart.figure = trade_off_figure(points, rates)
+            self.curve.remove_class(_STALE)
 
     def _is_newest(self) -> bool:
         return threading.current_thread() is self._timer

@@ -9,7 +9,7 @@ from evalkit.records.score import FORBIDDEN_TOOLS
 from evalkit.records.verdict import RuleResult
 from evalkit.views.distributions import distribution_figure
 from evalkit.views.html import render
-from evalkit.views.text import ordered_findings
+from evalkit.views.text import caveats, ordered_findings
 from evalkit.widgets.chart import Chart
 from evalkit.widgets.forecast import Forecast
 from evalkit.widgets.parts import Inputs, Notice, column, html, option, panel, row
@@ -29,7 +29,7 @@ class Tuner:
         self.verdict = tuning.verdict()
         self.evaluator = min(self._rules().values(), key=_order_of_interest).evaluator
         self.banner, self.notice = html(), Notice()
-        self.chart = Chart(distribution_figure(self._rules()[self.evaluator]))
+        self.chart = Chart(distribution_figure(self._rules()[self.evaluator]), brings_plotly=True)
         self.picker = Inputs({"evaluator": w.ToggleButtons()}, self._pick)
         self.rule = RuleControls(self._set_rule)
         self.gate = Inputs(
@@ -69,12 +69,12 @@ class Tuner:
             look="ek-controls",
         )
         return panel(
-            html(render("widget_tuner.html", caveat=self.tuning.caveat)),
+            html(render("widget_tuner.html", caveat=self.tuning.caveat, about_run=caveats(self.tuning.run.info))),
             self.banner,
             self.forecast.tiles,
             self.forecast.notice.widget,
-            column(self.picker["evaluator"], row(self.chart.widget, self.rule.widget), look="ek-section"),
-            row(self.forecast.chart.widget, long_run, look="ek-section"),
+            column(self.picker["evaluator"], row(self.chart, self.rule.widget), look="ek-section"),
+            row(self.forecast.curve, long_run, look="ek-section"),
             self.bar.widget if self.bar else row(self.undo, look="ek-section"),
         )
 
@@ -83,7 +83,7 @@ class Tuner:
 
     def _pick(self, _: str, evaluator: str) -> None:
         self.evaluator = evaluator
-        self.chart.show(distribution_figure(self._rules()[evaluator]))
+        self.chart.figure = distribution_figure(self._rules()[evaluator])
         self.rule.fill(self._rules()[evaluator], self.tuning.policy.rule(evaluator))
 
     def _set_rule(self, **changes: Any) -> None:
@@ -111,7 +111,7 @@ class Tuner:
         rules = self._rules()
         self.evaluator = self.evaluator if self.evaluator in rules else next(iter(rules))
         self.banner.value = render("widget_verdict.html", verdict=self.verdict, findings=ordered_findings(self.verdict))
-        self.chart.show(distribution_figure(rules[self.evaluator]))
+        self.chart.figure = distribution_figure(rules[self.evaluator])
         options = [(f"{_SIGNS[rule.outcome]} {option(name, 30)}", name) for name, rule in rules.items()]
         self.picker.offer("evaluator", options, self.evaluator)
         self.gate["false_block_rate"].disabled = self.tuning.policy.ratchet == "strict"

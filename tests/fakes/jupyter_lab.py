@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,10 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+from tests.conftest import CHROMIUM_FLAGS
 
 PATIENCE_MS = 120_000
 
@@ -69,6 +74,16 @@ def jupyter_lab(root):
         finally:
             server.terminate()
             server.wait()
+
+
+@contextmanager
+def lab_page(root, notebook, *, height):
+    """For a script: a server, a browser, and a page on which the notebook has been run."""
+    with jupyter_lab(root) as lab, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=CHROMIUM_FLAGS)
+        page = browser.new_context(viewport={"width": 1280, "height": height}).new_page()
+        lab.run_all(page, notebook)
+        yield page
 
 
 def _url_of(server, home):

@@ -81,6 +81,24 @@ def test_a_file_changed_meanwhile_is_refused_and_reload_keeps_both_edits(editor,
     assert ("hums" in first.prompt, first.weight) == (True, 3)
 
 
+def test_undo_restores_a_saved_case_and_drops_a_new_one(editor):
+    type_in(editor, input="")
+    editor.undo.click()
+    editor.copy.click()
+    assert editor.draft.id == "simple-refund-2"
+    editor.undo.click()
+    assert editor.fields.inputs["input"].value.startswith("The lamp")
+    assert (editor.book.diff(), editor.book.problems()) == ([], {})
+
+
+def test_a_suite_can_start_with_no_case_file(tmp_path):
+    (tmp_path / "evalkit.toml").touch()
+    editor = CaseEditor(Authoring(tmp_path))
+    type_in(editor, input="Hi", must_match="Hello")
+    editor.bar.save.click()
+    assert [case.prompt for case in read_cases(tmp_path / "cases.jsonl")] == ["Hi"]
+
+
 def test_running_the_notebook_again_keeps_unsaved_edits(support):
     AuthorPage(support).authoring.book.add(HELLO).edit(must_match="(")
     draft = AuthorPage(support).authoring.book.drafts[-1]
