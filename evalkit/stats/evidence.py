@@ -91,7 +91,11 @@ class Ratchet:
     def decide_fixed(self, passes: ArrayLike, draws: ArrayLike) -> Look:
         """Decide once, on recorded traces or a fixed number of draws."""
         passes, draws = _counts(passes, draws)
-        return self._look(passes, draws, ROUNDS, np.where(draws.mean(-1) < 2, _ONE_DRAW_LINE, _ONE_LOOK_LINE))
+        line = np.where(draws.mean(-1) < 2, _ONE_DRAW_LINE, _ONE_LOOK_LINE)
+        if self.thin:
+            net_loss = _log_evidence_of_net_loss(passes, draws, self._passes, self._draws)
+            return self._look(passes, draws, ROUNDS, line, proven=net_loss >= -np.log(self._rate))
+        return self._look(passes, draws, ROUNDS, line)
 
     def draws_needed(self) -> int | None:
         """The fewest fixed draws a case at which failing all of them blocks; None if no number does."""
@@ -114,12 +118,12 @@ class Ratchet:
         one_case = np.average(ratios, axis=1, weights=sizes * reliable)
         return BlindSpot(_first_ruled_out(np.log(one_case)), _first_ruled_out(np.log(ratios) @ sizes))
 
-    def _look(self, passes: Counts, draws: Counts, round: int, line: ArrayLike) -> Look:
+    def _look(self, passes: Counts, draws: Counts, round: int, line: ArrayLike, proven: ArrayLike = False) -> Look:
         shape = passes.shape
         passes, draws = passes.reshape(-1, shape[-1]), draws.reshape(-1, shape[-1])
         weighing = self._bets.weigh(passes, draws)
         line = np.ravel(line) * (_THIN_BASELINE_FACTOR if self.thin else 1)
-        blocked = weighing.log_evidence >= np.log1p(line / self._rate)
+        blocked = (weighing.log_evidence >= np.log1p(line / self._rate)) | np.ravel(proven)
         fell = blocked[:, None] & (passes < as_on_main(draws, self._passes, self._draws))
         more = self._planner.next_draws(weighing, round) * ~blocked[:, None]
         return Look(
@@ -135,6 +139,21 @@ def _counts(passes: ArrayLike, draws: ArrayLike) -> tuple[Counts, Counts]:
     passes, draws = np.broadcast_arrays(passes, draws)
     scale = _MOST_DRAWS_WEIGHED / np.maximum(draws, _MOST_DRAWS_WEIGHED)
     return np.rint(passes * scale).astype(np.int64), np.rint(draws * scale).astype(np.int64)
+
+
+def _log_evidence_of_net_loss(passes: Counts, draws: Counts, main_passes: Counts, main_draws: Counts) -> Floats:
+    """How surely the run has fewer than its share of both sides' passes: Bennett's bound on a Mantel-Haenszel sum.
+
+    Against a thin baseline an unchanged agent loses many cases by chance, and gains as many. The bets ignore gains,
+    so they cannot see that these are missing. This can, and it needs no spread.
+    """
+    total = draws + main_draws
+    pooled = (passes + main_passes) / total
+    shortfall = (draws * pooled - passes).sum(-1, keepdims=True)
+    variance = (pooled * (1 - pooled) * draws * main_draws / np.maximum(total - 1, 1)).sum(-1, keepdims=True)
+    tilts = np.array([0.25, 0.5, 1])
+    log_evidence: Floats = (tilts * shortfall - (np.expm1(tilts) - tilts) * variance).max(-1)
+    return log_evidence
 
 
 def _most_suspect(weighing: Weighing, fell: Flags) -> Flags:

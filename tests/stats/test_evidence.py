@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -60,6 +62,14 @@ def test_broad_loss_blocks_although_gains_leave_the_mean_higher():
     assert look.blame.tolist() == [True] * 20 + [False] * 20
 
 
+def test_pass_rate_falling_from_40_to_18_percent_blocks_at_two_draws_a_side():
+    sizes = [22, 8, 8, 7, 5]
+    main, here = np.repeat([0, 1, 1, 2, 2], sizes), np.repeat([0, 1, 0, 0, 2], sizes)
+    look = ratchet_for(main, 2).decide_fixed(here, 2)
+    assert look.blocked
+    assert look.blame[(main == 2) & (here == 0)].all()
+
+
 def test_dip_means_more_where_nothing_wavers_than_where_everything_does():
     among_steady = ratchet_for([10] * 30).decide_fixed([4] + [10] * 29, 10)
     wavering = [9, 8, 7, 6, 5, 7, 6, 8, 7] * 3
@@ -92,7 +102,10 @@ def test_turning_a_pass_into_a_failure_never_lifts_a_block(suite):
 def test_gains_change_neither_the_verdict_nor_the_blame(suite):
     baseline_passes, baseline_draws, passes, draws = suite
     held = passes * baseline_draws >= baseline_passes * draws
-    look = ratchet_for(baseline_passes, baseline_draws).decide_fixed([passes, np.where(held, draws, passes)], draws)
+    ratchet = ratchet_for(baseline_passes, baseline_draws)
+    # Against a thin baseline a net loss is a second way to block, which gains do bear on. `look` is the bets alone.
+    decide = partial(ratchet.look, round=ROUNDS) if ratchet.thin else ratchet.decide_fixed
+    look = decide([passes, np.where(held, draws, passes)], draws)
     assert look.blocked[0] == look.blocked[1]
     assert look.blame[0].tolist() == look.blame[1].tolist()
 
