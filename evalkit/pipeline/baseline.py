@@ -166,7 +166,7 @@ def _accepted(baseline: Baseline, job: Job, reason: str | None) -> Baseline:
     if lowered := lowered_cases(baseline, old, job.suite.cases, job.suite.settings.policy):
         if reason is None:
             raise WouldLower(
-                f"The baseline was not moved: the ratchet would block it against the old one ({listed(lowered, 8)}).\n"
+                f"The baseline was not moved: the ratchet would block it against the old one ({listed(lowered)}).\n"
                 'Fix the agent, or accept the drop by adding --resume --lower "the reason", which reuses these draws.'
             )
         lowerings.append(Lowering(date=baseline.recorded[:10], reason=reason, case_ids=lowered))

@@ -1,13 +1,11 @@
 """What a run spent."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
+from evalkit.records.base import total
 from evalkit.records.run import Cost, Finding, Run
 from evalkit.records.score import Score
 from evalkit.records.trace import Draw
-
-Number = TypeVar("Number", int, float)
 
 
 def cost_of(draws: Sequence[Draw], scores: Sequence[Score], *, agent_calls: int) -> Cost:
@@ -17,12 +15,12 @@ def cost_of(draws: Sequence[Draw], scores: Sequence[Score], *, agent_calls: int)
     return Cost(
         agent_calls=agent_calls,
         judge_calls=sum(score.calls for score in scores),
-        agent_input_tokens=_total([draw.input_tokens for draw in answered]),
-        agent_output_tokens=_total([draw.output_tokens for draw in answered]),
-        agent_usd=_total([draw.cost_usd for draw in answered]),
-        judge_input_tokens=_total([score.input_tokens for score in judged]),
-        judge_output_tokens=_total([score.output_tokens for score in judged]),
-        judge_usd=_total([score.cost_usd for score in judged]),
+        agent_input_tokens=total([draw.input_tokens for draw in answered]),
+        agent_output_tokens=total([draw.output_tokens for draw in answered]),
+        agent_usd=total([draw.cost_usd for draw in answered]),
+        judge_input_tokens=total([score.input_tokens for score in judged]),
+        judge_output_tokens=total([score.output_tokens for score in judged]),
+        judge_usd=total([score.cost_usd for score in judged]),
     )
 
 
@@ -41,8 +39,3 @@ def unseen_spending(run: Run, max_usd: float | None) -> list[Finding]:
         for name, calls, usd in spenders
         if max_usd is not None and calls and usd is None
     ]
-
-
-def _total(parts: list[Number | None]) -> Number | None:
-    known = [part for part in parts if part is not None]
-    return round(sum(known), 10) if known and len(known) == len(parts) else None

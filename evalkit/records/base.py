@@ -1,17 +1,19 @@
 """What all records share."""
 
 import hashlib
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
 FORMAT = 1
+TOLERANCE = 1e-9  # a value this close to a line is on it
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e15)]
 PositiveCount = Annotated[int, msgspec.Meta(ge=1)]
+Number = TypeVar("Number", int, float)
 Name = Annotated[str, msgspec.Meta(min_length=1)]
 
 
@@ -22,3 +24,9 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults
 def fingerprint(value: object) -> str:
     """A short hash of anything JSON can hold. Baselines store it, so it must never change."""
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
+
+
+def total(parts: list[Number | None]) -> Number | None:
+    """Unknown unless there are parts, and every one is known."""
+    known = [part for part in parts if part is not None]
+    return round(sum(known), 10) if known and len(known) == len(parts) else None

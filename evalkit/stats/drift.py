@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import NormalDist, fmean
 
-from evalkit.stats.noise import TOLERANCE, Repeats, pooled_variance
+from evalkit.records.base import TOLERANCE
+from evalkit.stats.noise import Repeats, pooled_variance
 
 FALSE_ALARM_RATE = 0.006
 # In standard errors: how far a shift of twice the margin stays clear of each pass's threshold.

@@ -8,11 +8,10 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from statistics import fmean
 
+from evalkit.records.base import TOLERANCE
 from evalkit.stats.intervals import Z_95
 
 Repeats = Sequence[Sequence[float]]
-
-TOLERANCE = 1e-9
 
 
 def reaches(value: float, line: float) -> bool:

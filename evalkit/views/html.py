@@ -51,6 +51,6 @@ def _environment() -> "Environment":
         lstrip_blocks=True,
         auto_reload=False,
     )
-    for function in (text.amount, text.counted, text.listed, text.moment, text.shorten):
+    for function in (text.amount, text.commands, text.counted, text.listed, text.moment, text.shorten):
         environment.filters[function.__name__] = function
     return environment

@@ -7,7 +7,6 @@ from evalkit.records.verdict import Verdict
 from evalkit.views.text import HEADLINES, caveats, counted, listed, log_line, ordered_findings, score_line, shorten
 
 _MOST_FINDINGS = 8
-_MOST_CASES = 8
 _LONGEST_FINDING = 400
 _LONGEST_ERROR = 2000
 
@@ -43,9 +42,9 @@ def _finding_lines(verdict: Verdict) -> Iterator[str]:
 def _facts(result: Result) -> Iterator[tuple[str, str]]:
     verdict = result.verdict
     yield "Score", score_line(verdict)
-    yield "Fixed", listed(verdict.fixed, _MOST_CASES)
-    yield "Regressed", listed(verdict.regressed, _MOST_CASES)
-    yield "Flaky", listed(verdict.flaky, _MOST_CASES)
+    yield "Fixed", listed(verdict.fixed)
+    yield "Regressed", listed(verdict.regressed)
+    yield "Flaky", listed(verdict.flaky)
     if verdict.cost.agent_calls or verdict.cost.judge_calls:
         yield "Calls", f"{verdict.cost.agent_calls:,} to the agent, {verdict.cost.judge_calls:,} to the judge"
     yield "Status", f"{verdict.status} (exit {verdict.exit_code}). {HEADLINES[verdict.status]}"

@@ -1,11 +1,13 @@
 """The words and numbers that every view shares."""
 
 import re
-from collections.abc import Sequence
 
 from evalkit.records.policy import COST, LATENCY
 from evalkit.records.run import Finding, RunInfo
 from evalkit.records.verdict import Status, Verdict
+from evalkit.records.wording import counted as counted
+from evalkit.records.wording import listed as listed
+from evalkit.records.wording import shorten as shorten
 
 HEADLINES: dict[Status, str] = {
     "pass": "No rule blocks this change, so it can merge.",
@@ -31,18 +33,9 @@ def log_line(text: str) -> str:
     return visible(_CI_COMMANDS.sub(r"\g<0> ", _LINE_BREAKS.sub(" ", text)))
 
 
-def shorten(text: str, limit: int) -> str:
-    return text if len(text) <= limit else text[: limit - 3] + "..."
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def listed(names: Sequence[str], limit: int) -> str:
-    """The first few names, and how many more there are."""
-    shown = ", ".join(shorten(name, 80) for name in names[:limit])
-    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+def commands(sentence: str) -> list[tuple[str, str, str]]:
+    """The sentence in pieces: some words, the `command` that follows them, and the stop after that."""
+    return re.findall(r"(?s)(.*?)(?:`([^`]+)`([.,;:]?)|\Z)", sentence)
 
 
 def amount(value: float | None, evaluator: str = "") -> str:

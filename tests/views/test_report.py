@@ -127,7 +127,7 @@ def test_text_too_long_to_embed_is_cut_and_says_where_the_rest_is():
 def test_draws_that_failed_alike_are_shown_once_and_a_crash_apart():
     traces = [*greetings("bye", "hello", "ciao"), Trace(case_id="greet", draw=3, error="KeyError: 'name'")]
     text = text_of(case_list_html(result_of([GREET], traces)))
-    assert "failed Draws 0, 2" in text
+    assert "failed Draws 0 and 2" in text
     assert "agent crashed Draw 3" in text
     assert "KeyError" in text
     assert "ciao" not in text

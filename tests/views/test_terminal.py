@@ -22,7 +22,7 @@ def test_it_ends_with_the_score_the_cases_the_status_and_the_report(tmp_path):
     assert lines[-6:] == [
         "Score: pass^3 0.750 before, 0.500 after",
         "Fixed: c",
-        "Regressed: a, b",
+        "Regressed: a and b",
         "Flaky: b",
         "Status: blocked (exit 1). This change should not merge yet.",
         f"Report: {tmp_path / 'report.html'}",

@@ -3,10 +3,10 @@
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from evalkit.calls import Budget, Caller
-from evalkit.records.base import fingerprint
+from evalkit.records.base import fingerprint, total
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.judge_settings import JudgeSettings
@@ -17,7 +17,6 @@ from evalkit.scoring.judges.grade import CannotGrade, Grade, Grader, Provider
 from evalkit.store.strict import raise_problems
 from evalkit.store.user_code import load_function
 
-Number = TypeVar("Number", int, float)
 JudgeSource = JudgeSettings | Callable[..., Any]
 
 
@@ -53,9 +52,9 @@ class Judge:
             repeat=repeat,
             reason=grade.reason,
             calls=calls,
-            input_tokens=_total([each.input_tokens for each in grades]),
-            output_tokens=_total([each.output_tokens for each in grades]),
-            cost_usd=_total([each.cost_usd for each in grades]),
+            input_tokens=total([each.input_tokens for each in grades]),
+            output_tokens=total([each.output_tokens for each in grades]),
+            cost_usd=total([each.cost_usd for each in grades]),
             model=grade.model,
         )
 
@@ -102,8 +101,3 @@ def _provider(source: JudgeSource, folder: Path) -> Provider:
     from evalkit.scoring.judges.chat import ChatProvider
 
     return ChatProvider(source, source.model, folder)
-
-
-def _total(amounts: list[Number | None]) -> Number | None:
-    known = [amount for amount in amounts if amount is not None]
-    return sum(known) if known and len(known) == len(amounts) else None
