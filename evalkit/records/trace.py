@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import field
 
-from evalkit.records.base import Amount, Count, Record
+from evalkit.records.base import Amount, Count, Record, Share
 from evalkit.records.score import Score
 
 
@@ -65,7 +65,7 @@ class FrozenTrace(Trace, frozen=True, kw_only=True):
 
     passed: bool
     case_fingerprint: str | None = None
-    scores: dict[str, list[float]] = {}
+    scores: dict[str, list[Share]] = {}
 
 
 class Draw(Record, frozen=True, kw_only=True, gc=False):

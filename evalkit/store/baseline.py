@@ -1,6 +1,7 @@
 """`baseline.json` and `frozen.jsonl`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -18,12 +19,8 @@ FROZEN_FILE = "frozen.jsonl"
 
 
 def read_baseline(path: Path | str) -> Baseline:
-    try:
+    with _restorable(path):
         baseline = read_document(Path(path), Baseline)
-    except InputError as error:
-        raise InputError(
-            *error.problems, f"{path}: restore it from git, or delete it and run evalkit baseline"
-        ) from None
     raise_problems(
         [
             f'{path} (case "{case_id}"): its lists should have one value for each draw; restore the file from git'
@@ -37,7 +34,11 @@ def read_baseline(path: Path | str) -> Baseline:
 
 
 def read_frozen(path: Path) -> Iterable[FrozenTrace]:
-    return Reread(lambda: read_lines(path, FrozenTrace) if path.exists() else ())
+    def read() -> Iterator[FrozenTrace]:
+        with _restorable(path):
+            yield from read_lines(path, FrozenTrace) if path.exists() else ()
+
+    return Reread(read)
 
 
 def write_baseline(folder: Path, baseline: Baseline, frozen: Iterable[FrozenTrace]) -> None:
@@ -47,6 +48,15 @@ def write_baseline(folder: Path, baseline: Baseline, frozen: Iterable[FrozenTrac
     entries = [b"    %s: %s" % (_spaced(case_id), _spaced(entry)) for case_id, entry in table.pop("cases").items()]
     head = msgspec.json.format(stamped(msgspec.json.encode(table)), indent=2).removesuffix(b"\n}")
     write_atomic(folder / BASELINE_FILE, b'%s,\n  "cases": {\n%s\n  }\n}\n' % (head, b",\n".join(entries)))
+
+
+@contextmanager
+def _restorable(path: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        way_out = f"{path}: restore it from git, or delete it and run evalkit baseline"
+        raise InputError(*error.problems, way_out) from None
 
 
 def _spaced(value: object) -> bytes:

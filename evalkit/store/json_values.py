@@ -11,11 +11,13 @@ import msgspec
 
 from evalkit.records.errors import InputError
 from evalkit.store.files import read_text, reading
+from evalkit.store.redaction import map_text
 
 MAX_LINE_CHARACTERS = 256 * 2**20
 MAX_NESTING = 200
 
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels; flatten it"
 
 
@@ -29,7 +31,7 @@ def read_json_values(path: Path | str) -> Iterator[tuple[int, Any]]:
 
 
 def parse_json(text: str, *, unique_keys: bool = False) -> Any:
-    """Parse as Python and JavaScript write it, which includes NaN and halves of surrogate pairs."""
+    """Parse as Python and JavaScript write it, which includes NaN, and half a surrogate pair, read as "?"."""
     try:
         value = json.loads(text, object_pairs_hook=_refuse_repeated_keys if unique_keys else None)
     except json.JSONDecodeError as error:
@@ -40,7 +42,7 @@ def parse_json(text: str, *, unique_keys: bool = False) -> Any:
         raise InputError("a number has too many digits; put it in quotes") from None
     if may_nest_deeply(text) and _depth(value) > MAX_NESTING:
         raise InputError(_TOO_DEEP)
-    return value
+    return map_text(value, lambda each: each.encode(errors="replace").decode()) if _SURROGATE.search(text) else value
 
 
 def may_nest_deeply(text: str) -> bool:
@@ -107,7 +109,7 @@ def _not_json(error: json.JSONDecodeError) -> str:
         return "not UTF-8 text; save it again with the encoding UTF-8"
     if "escape" in error.msg:
         advice = "write each backslash twice"
-    elif error.pos >= len(error.doc.rstrip()):
+    elif error.msg.startswith("Unterminated") or error.pos >= len(error.doc.rstrip()):
         advice = "it ends too soon, so close every bracket and quote"
     else:
         advice = "JSON takes straight double quotes, no comments and no trailing comma"

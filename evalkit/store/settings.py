@@ -57,7 +57,10 @@ def rule_problems(rules: object) -> Iterator[Problem]:
         changes_a_judge = not is_usage and table.get("on_miss") in ("hard", "warn")
         if table.keys() <= {"margin", "on_miss"} and not changes_a_judge:
             line = "ceiling" if is_usage else "floor"
-            yield Problem(("rules", name), f"rules.{name} has neither {line} nor delta, so it cannot fail; add one")
+            message = f"rules.{name} has neither {line} nor delta, so it cannot fail; add one"
+            if "margin" in table and name not in (CHECKS, COST, LATENCY):
+                message += ", or pass_at = 0.5 if it is only there for the margin"
+            yield Problem(("rules", name), message)
 
 
 def line_of(text: str, keys: Keys) -> int:

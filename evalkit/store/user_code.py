@@ -57,22 +57,32 @@ def _load_module(source: str, folder: Path) -> ModuleType:
         return _modules[path]
     # A base commit's check code and the change's agent may each import a neighbour of the same name.
     _forget_neighbours(keep=folder)
-    roots = list(dict.fromkeys([str(path.parent), str(folder)]))
+    top = _import_root(path, folder)
+    roots = list(dict.fromkeys(map(str, [path.parent, folder, top])))
     sys.path[:] = [*roots, *(entry for entry in sys.path if entry not in roots)]
     importlib.invalidate_caches()
     before = set(sys.modules)
     try:
-        _modules[path] = _run_file(path) if source.endswith(".py") else importlib.import_module(source)
+        _modules[path] = _run_file(path, top) if source.endswith(".py") else importlib.import_module(source)
     finally:
         _neighbours.update({name: folder for name in sys.modules.keys() - before if _is_found_in(name, roots)})
     return _modules[path]
 
 
-def _run_file(path: Path) -> ModuleType:
+def _import_root(path: Path, folder: Path) -> Path:
+    """The folder that holds the file's outermost package. One beside or below the suite needs no `__init__.py`."""
+    root = path.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    return root.parent if root == path.parent and not folder.is_relative_to(root) else root
+
+
+def _run_file(path: Path, root: Path) -> ModuleType:
     """Compiled from source: cached bytecode misses an edit of the same size within the same second."""
     name = path.stem if path.stem not in {*sys.modules, *sys.stdlib_module_names} else f"suite_{fingerprint(str(path))}"
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
+    module.__package__ = ".".join(path.parent.relative_to(root).parts)
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
 

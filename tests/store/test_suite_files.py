@@ -167,3 +167,13 @@ def test_a_function_that_cannot_be_loaded_says_why(tmp_path, reference, cause):
     saved(tmp_path, "raise SystemExit(3)", "broken.py")
     with pytest.raises(InputError, match=cause):
         load_function(reference, tmp_path)
+
+
+@pytest.mark.parametrize("marker", ["__init__.py", "notes.txt"])
+def test_a_file_in_a_package_imports_its_siblings_either_way(tmp_path, marker):
+    agent = "from .tools import A\nfrom shop_app.tools import B\ndef answer():\n    return A + B\n"
+    (tmp_path / "shop_app").mkdir()
+    (tmp_path / "evals").mkdir()
+    for name, text in {marker: "", "tools.py": "A, B = 1, 2", "agent.py": agent}.items():
+        (tmp_path / "shop_app" / name).write_text(text)
+    assert load_function("../shop_app/agent.py:answer", tmp_path / "evals")() == 3
