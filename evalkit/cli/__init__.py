@@ -3,9 +3,10 @@
 import atexit
 import gc
 import io
+import os
 import sys
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -56,6 +57,20 @@ def say(text: str, *, err: bool = False) -> None:
     click.echo("\n".join(map(log_line, redact(text).split("\n"))), err=err)
 
 
+def _guard_the_exit_code() -> None:
+    """A Python agent runs in this process, where its `os._exit(0)` would read as a pass."""
+    leave, our_pid = os._exit, os.getpid()
+
+    def guarded(status: int) -> NoReturn:
+        if os.getpid() != our_pid:
+            leave(status)
+        print(f"Could not run: the agent, a judge or a check called os._exit({status}).", file=sys.__stderr__)
+        leave(COULD_NOT_RUN)
+
+    os._exit = guarded
+    click.get_current_context().call_on_close(lambda: setattr(os, "_exit", leave))
+
+
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="agent-evalkit", prog_name="evalkit")
 def main() -> None:
@@ -66,5 +81,6 @@ def main() -> None:
     # A run makes many small records and almost no cycles, so looking for cycles so often, and again at exit, is waste.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    _guard_the_exit_code()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

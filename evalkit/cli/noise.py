@@ -1,11 +1,11 @@
-"""`evalkit noise`."""
-
+from contextlib import chdir
 from pathlib import Path
 
 import click
 
 from evalkit.cli import say
 from evalkit.pipeline.noise import DEFAULT_REPEATS, NOTEBOOK, measure_noise
+from evalkit.pipeline.printing import guarded_prints
 
 
 @click.command("noise")
@@ -22,7 +22,8 @@ from evalkit.pipeline.noise import DEFAULT_REPEATS, NOTEBOOK, measure_noise
 @click.option("--no-report", is_flag=True, help="Write noise.json without the notebook and report.html.")
 def command(suite: Path, traces: tuple[Path, ...], repeats: int, out: Path | None, no_report: bool) -> None:
     """Measure how much the judges of SUITE vary on the same traces, and propose margins."""
-    study = measure_noise(suite, traces=traces, repeats=repeats, out=out)
+    with chdir("."), guarded_prints():
+        study = measure_noise(suite, traces=traces, repeats=repeats, out=out)
     try:
         if not no_report:
             from evalkit.headless import execute_notebook

@@ -1,7 +1,7 @@
 """The gate: from a suite to a verdict."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -88,7 +88,8 @@ def suite_job(
     no_judges: bool = False,
 ) -> Iterator[Job]:
     forget_user_code()
-    with _suite(suite_folder(folder), base, accept_suite_change) as (suite, changes, findings):
+    # Undoes any change of directory that the user's code makes.
+    with chdir("."), _suite(suite_folder(folder), base, accept_suite_change) as (suite, changes, findings):
         recording = Recording(traces, suite.cases)
         yield Job(
             suite=suite,
@@ -107,6 +108,8 @@ def suite_job(
 
 def gate_job(job: Job, folder: RunFolder | None, *, resume: bool = False) -> GateResult:
     baseline, policy = job.suite.baseline, job.suite.settings.policy
+    if not job.recording:
+        list(job.suite.frozen)  # a damaged file is better found before the draws are paid for
     ledger = Ledger(job, folder, resume=resume)
     if job.recording:
         ledger.check_recording()

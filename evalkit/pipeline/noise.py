@@ -27,7 +27,7 @@ from evalkit.store.files import locked, scratch_folder
 from evalkit.store.labels import suite_labels
 from evalkit.store.redaction import current_redactor, redacted
 from evalkit.store.studies import study_path, write_study
-from evalkit.store.suite import judge_names, read_suite
+from evalkit.store.suite import judge_names, read_suite, suite_folder
 from evalkit.store.user_code import forget_user_code
 
 NOTEBOOK = "judge_noise"
@@ -52,10 +52,10 @@ def measure_noise(
         raise InputError(f"repeats is {repeats!r}; give 2 or more, as one score has no spread")
     forget_user_code()
     loaded = read_suite(suite)
+    path = study_path(loaded.folder, out).absolute()
     judge, names = _judge_of(loaded), judge_names(loaded.cases)
     identity = identify(judge, names=names, folder=loaded.folder)
     suite_labels(loaded)  # a bad file is better found before the calls are paid for
-    path = study_path(loaded.folder, out)
     if out is None:
         scratch_folder(loaded.folder)
     with locked(path, wait_s=0):
@@ -71,7 +71,7 @@ def measure_noise(
         every = [score for each in scores.values() for score in each]
         study = Study(
             started=started,
-            suite=str(loaded.folder),
+            suite=str(suite_folder(suite)),
             source=subjects.source,
             repeats=repeats,
             judge=identity,

@@ -4,14 +4,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from evalkit.pipeline.gate import suite_job
 from evalkit.pipeline.gather import gather
+from evalkit.pipeline.job import Job
 from evalkit.pipeline.ledger import Ledger
 from evalkit.records.errors import InputError
 from evalkit.records.policy import Policy
-from evalkit.records.run import Run
+from evalkit.records.run import Finding, Run
 from evalkit.store.run_folder import RunFolder, SavedRun
 from evalkit.store.strict import raise_problems
+from evalkit.store.suite import judge_names
 
 DRAWS_WITHOUT_A_VERDICT = 3
 
@@ -47,9 +51,17 @@ def draw_traces(
         ledger = Ledger(replace(job, shard=str(shard) if shard else None), folder, resume=resume)
         gather(ledger, lambda gatherer: gatherer.draw_each(wanted))
         run = ledger.close()
-        folder.write_run(SavedRun(run=run, baseline=job.suite.baseline, policy=policy, inputs=ledger.inputs))
+        saved = msgspec.structs.replace(run, findings=[*run.findings, *_unjudged(job, folder)])
+        folder.write_run(SavedRun(run=saved, baseline=job.suite.baseline, policy=policy, inputs=ledger.inputs))
     raise_unless_complete(run, policy, scored=False)
     return run
+
+
+def _unjudged(job: Job, folder: RunFolder) -> list[Finding]:
+    """Or `--from` would pass these traces on their code checks alone."""
+    message = "evalkit run saved these traces, so no judge has scored them."
+    remedy = f"Gate them with --traces {folder.path} in place of --from."
+    return [Finding(level="error", message=message, remedy=remedy)] if judge_names(job.cases) else []
 
 
 def raise_unless_complete(run: Run, policy: Policy, *, scored: bool = True) -> None:

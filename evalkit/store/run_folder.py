@@ -31,14 +31,15 @@ class SavedRun(Record, frozen=True, kw_only=True):
 class RunFolder:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
-        self.saved_run = self.path / "run.json"
-        self.traces = self.path / "traces.jsonl"
-        self.scores = self.path / "scores.jsonl"
-        self.canary_scores = self.path / "canary-scores.jsonl"
-        self.baseline_traces = self.path / "baseline-traces.jsonl"
-        self.verdict = self.path / "verdict.json"
-        self.summary = self.path / "summary.md"
-        self.junit = self.path / "junit.xml"
+        home = self.path.absolute()  # a Python agent may change the working directory
+        self.saved_run = home / "run.json"
+        self.traces = home / "traces.jsonl"
+        self.scores = home / "scores.jsonl"
+        self.canary_scores = home / "canary-scores.jsonl"
+        self.baseline_traces = home / "baseline-traces.jsonl"
+        self.verdict = home / "verdict.json"
+        self.summary = home / "summary.md"
+        self.junit = home / "junit.xml"
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

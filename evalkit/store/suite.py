@@ -39,13 +39,14 @@ def read_suite(suite: Path | str) -> Suite:
     except InputError as error:
         problems += error.problems
     raise_problems(problems)
+    home = folder.absolute()  # a Python agent may change the working directory
     return Suite(
-        folder=folder,
-        agent_folder=folder,
+        folder=home,
+        agent_folder=home,
         settings=settings,
         cases=[case for _, case in numbered],
         baseline=baseline,
-        frozen=read_frozen(folder / FROZEN_FILE),
+        frozen=read_frozen(home / FROZEN_FILE),
         case_places={case.id: f"{cases_path}:{line}" for line, case in numbered},
     )
 
