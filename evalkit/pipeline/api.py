@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -15,20 +15,22 @@ from evalkit.pipeline.recorded import Recording, Source
 from evalkit.pipeline.result import GateResult
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
-from evalkit.records.errors import EvalkitError, InputError
+from evalkit.records.errors import InputError
 from evalkit.records.policy import Draws, Ratchet
 from evalkit.records.suite import Settings, Suite
-from evalkit.records.trace import FrozenTrace, Trace
+from evalkit.records.trace import FrozenTrace
 from evalkit.store.baseline import BASELINE_FILE, FROZEN_FILE, read_baseline, read_frozen, write_baseline
-from evalkit.store.cases import case_problems, parse_case
+from evalkit.store.cases import parse_case, read_cases
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import rule_problems
 from evalkit.store.strict import convert, raise_problems
+from evalkit.store.traces import parse_trace
 
-Cases = Iterable[Case | dict[str, Any]]
+T = TypeVar("T")
+Cases = Path | str | Iterable[Case | dict[str, Any]]
 Function = Callable[..., Any]
 Table = Mapping[str, Any]
-Traces = Path | str | Iterable[Source]
+Traces = Source | Iterable[Source | dict[str, Any]]
 
 
 class RecordedBaseline(Baseline, frozen=True, kw_only=True):
@@ -56,6 +58,7 @@ def run_gate(
     """Gate an agent, or recorded `traces`. Whatever goes wrong is a result with the status `error`.
 
     `agent` and `judge` are functions, or their tables from `evalkit.toml` as dicts; so is each of `rules`.
+    `cases` and `traces` are records, dicts or the path of a file.
     `baseline` is what `record_baseline` returned, or the path of a `baseline.json`. Only `out` makes it write.
     """
     table = {
@@ -71,7 +74,7 @@ def run_gate(
         return in_folder(RunFolder(out), decide, suite="")
     try:
         return decide(None)
-    except EvalkitError as error:
+    except Exception as error:
         return error_result(findings_for(error), suite="", out=None)
 
 
@@ -118,15 +121,14 @@ def _job(
     settings = convert(table | tables, Settings)
     raise_problems([problem.message for problem in rule_problems(table["rules"])])
     known, frozen = _with_canary(baseline)
-    here = Path()
+    here = Path.cwd()
     suite = Suite(folder=here, agent_folder=here, settings=settings, cases=_valid(cases), baseline=known, frozen=frozen)
-    sources = [traces] if isinstance(traces, Path | str | Trace) else traces
     return Job(
         suite=suite,
         cases=cases_in_tier(suite, tier),
         agent=agent if callable(agent) else settings.agent,
         judge=judge if callable(judge) else settings.judge,
-        recording=None if sources is None else Recording(sources, suite.cases),
+        recording=None if traces is None else Recording(_sources(traces), suite.cases),
         tier=tier,
         no_judges=no_judges,
     )
@@ -135,23 +137,37 @@ def _job(
 def _with_canary(baseline: Baseline | Path | str | None) -> tuple[Baseline | None, Iterable[FrozenTrace]]:
     if isinstance(baseline, Path | str):
         path = Path(baseline, BASELINE_FILE) if Path(baseline).is_dir() else Path(baseline)
-        return read_baseline(path), read_frozen(path.with_name(FROZEN_FILE))
+        return read_baseline(path), read_frozen(path.absolute().with_name(FROZEN_FILE))
     if isinstance(baseline, RecordedBaseline):
         fields = msgspec.structs.asdict(baseline)
         frozen = fields.pop("frozen")
         return Baseline(**fields), frozen
+    if not isinstance(baseline, Baseline | None):
+        raise InputError("baseline takes what evalkit.record_baseline returned, or the path of a baseline.json")
     return baseline, ()
 
 
 def _valid(given: Cases) -> list[Case]:
-    cases, problems = [], []
-    for index, each in enumerate(given):
-        try:
-            raise_problems(list(case_problems(each)) if isinstance(each, Case) else [])
-            cases.append(each if isinstance(each, Case) else parse_case(each))
-        except InputError as error:
-            problems += [f"cases[{index}]: {problem}" for problem in error.problems]
+    cases = read_cases(given) if isinstance(given, Path | str) else _parsed("cases", given, parse_case)
     counts = Counter(case.id for case in cases)
-    problems += [f'duplicate id "{each}"; give each case its own' for each, count in counts.items() if count > 1]
-    raise_problems(problems if cases or problems else ["there are no cases; read some with evalkit.read_cases"])
+    problems = [f'duplicate id "{each}"; give each case its own' for each, count in counts.items() if count > 1]
+    raise_problems(problems if cases else ["there are no cases; read some with evalkit.read_cases"])
     return cases
+
+
+def _sources(given: Traces) -> list[Source]:
+    items = [given] if isinstance(given, Source) else list(given)
+    paths = [item for item in items if isinstance(item, Path | str)]
+    return [*paths, *_parsed("traces", (item for item in items if not isinstance(item, Path | str)), parse_trace)]
+
+
+def _parsed(name: str, items: Iterable[object], parse: Callable[[Any], T]) -> list[T]:
+    """A record that was made by hand has had none of its fields checked, so it is read as a line of a file is."""
+    records, problems = [], []
+    for index, item in enumerate(items):
+        try:
+            records.append(parse(msgspec.to_builtins(item, enc_hook=repr)))
+        except InputError as error:
+            problems += [f"{name}[{index}]: {problem}" for problem in error.problems]
+    raise_problems(problems)
+    return records

@@ -19,7 +19,8 @@ from evalkit.records.run import Finding, Run, RunInfo, SuiteChange
 from evalkit.records.score import CHECKS, JudgeIdentity
 from evalkit.records.suite import Suite
 from evalkit.scoring.checks import Checker
-from evalkit.store.commit import current_commit
+from evalkit.store.git import current_commit
+from evalkit.store.redaction import current_redactor
 from evalkit.store.settings import SETTINGS_FILE
 from evalkit.store.strict import did_you_mean, raise_problems
 from evalkit.store.suite import judge_names
@@ -92,7 +93,7 @@ class Job:
 
     def empty_run(self) -> Run:
         """The run before its first call. `InputError` lists everything that would stop it."""
-        problems = list(self.unknown_rules())
+        problems = [*self.unknown_rules(), *self._secret_ids()]
         for part in ("checkers", "judge_identity", "agent_description"):
             try:
                 getattr(self, part)
@@ -142,6 +143,12 @@ class Job:
                 if name not in known:
                     advice = did_you_mean(name, dict.fromkeys(known))
                     yield f"{Path(self.name, SETTINGS_FILE)}: rules.{name} is for a judge that no case names; {advice}"
+
+    def _secret_ids(self) -> Iterator[str]:
+        redact = current_redactor().text
+        for case in self.cases:
+            if redact(case.id) != case.id:
+                yield f"{self.suite.place(case)}: the id holds a secret, or looks like a key; rename the case"
 
 
 def cases_in_tier(suite: Suite, tier: str | None, started: str = "") -> list[Case]:

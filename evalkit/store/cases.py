@@ -14,6 +14,7 @@ from evalkit.store.documents import without_stamp
 from evalkit.store.files import write_atomic
 from evalkit.store.json_values import json_texts, parse_json
 from evalkit.store.patterns import compile_pattern
+from evalkit.store.redaction import treat_as_case_id
 from evalkit.store.strict import convert, raise_problems
 
 _CASE_LISTS = ("judges", "forbidden_tools", "tags")
@@ -57,18 +58,15 @@ def parse_case(value: Any) -> Case:
         case = convert(table, Case)
     except InputError as error:
         raise InputError(*error.problems, *_problems_in_readable_part(table)) from None
-    raise_problems(list(case_problems(case)))
+    problems = list(_check_problems(case))
+    if not (_has_code_checks(case) or case.judge_names):
+        problems.append('nothing to check; add "expected_trajectory", "assertions", "assert" or "judges"')
+    raise_problems(problems)
+    treat_as_case_id(case.id)
     return case
 
 
-def case_problems(case: Case) -> Iterator[str]:
-    """What is wrong with a case whose types are right."""
-    yield from _check_problems(case)
-    if not (has_code_checks(case) or case.judge_names):
-        yield 'nothing to check; add "expected_trajectory", "assertions", "assert" or "judges"'
-
-
-def has_code_checks(case: Case) -> bool:
+def _has_code_checks(case: Case) -> bool:
     return bool(
         case.expected_trajectory is not None
         or case.assertions

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import msgspec
 from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
+from evalkit.records.base import Record
+
 T = TypeVar("T")
 
 MARK = "[REDACTED]"
@@ -35,13 +37,20 @@ _KEY_SHAPES = {
 }
 _WORD_START = r"(?:(?<![A-Za-z\d])|(?<=\\[nrt]))"
 _URL_PASSWORD = r"(?P<keep>://[^\s/:@\"']{0,200}:)[^\s/@\"']{1,200}(?=@)"
+_PLAIN_WORDS = re.compile(r"[a-z]{1,15}(?:[_-](?:[a-z]{1,15}|\d{1,4}))*")
 
 _named_secrets: set[str] = set()
+_case_ids: set[str] = set()
 
 
 def treat_as_secret(variable: str) -> None:
     """Redact this environment variable's value whatever its name looks like."""
     _named_secrets.add(variable)
+
+
+def treat_as_case_id(case_id: str) -> None:
+    """Plain words in it are no secret: with DB_PASSWORD=password, "password-reset" must keep its name."""
+    _case_ids.add(case_id)
 
 
 class Redactor:
@@ -61,7 +70,7 @@ class Redactor:
     def text(self, text: str) -> str:
         encoded = text.encode(errors="replace")
         text = encoded.decode()
-        return self._pattern.sub(rf"\g<keep>{MARK}", text) if self._scan.find_matches_as_indexes(encoded) else text
+        return self._pattern.sub(_mask, text) if self._scan.find_matches_as_indexes(encoded) else text
 
     def encode(self, record: object) -> tuple[bytes, bool]:
         """The record as JSON without its secrets, and whether anything had to change."""
@@ -103,6 +112,18 @@ _redactor = lru_cache(maxsize=1)(Redactor)
 @lru_cache(maxsize=4096)
 def _looks_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not _NOT_SECRET_NAME.search(name)
+
+
+def _mask(match: re.Match[str]) -> str:
+    is_name = _PLAIN_WORDS.fullmatch(match[0]) and _is_in_a_name(match[0], len(_case_ids))
+    return match[0] if is_name else (match["keep"] or "") + MARK
+
+
+@lru_cache(maxsize=4096)
+def _is_in_a_name(words: str, _ids_so_far: int) -> bool:
+    """Files are read back by their case ids, and by our own keys and choices, as in SORT_KEY=session_id."""
+    ours = (str(record.__annotations__) for record in Record.__subclasses__())
+    return any(words in name for name in (*_case_ids, *ours))
 
 
 def map_text(value: Any, change: Callable[[str], str]) -> Any:

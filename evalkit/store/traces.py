@@ -34,18 +34,19 @@ def write_traces(path: Path | str, traces: Iterable[Trace]) -> None:
     write_lines(Path(path), traces)
 
 
+def parse_trace(value: Any) -> Trace:
+    if isinstance(value, dict) and type(value.get("case_id")) is int:
+        value = {**value, "case_id": str(value["case_id"])}
+    return convert(without_stamp(value), Trace)
+
+
 def _parse(text: str, *, is_first: bool) -> Trace:
     if not (is_first or may_nest_deeply(text)):
         try:
             return _decoder.decode(text)
         except msgspec.DecodeError:
             pass  # the slow way below forgives more, and explains the rest
-    return convert(_with_text_id(without_stamp(parse_json(text))), Trace)
-
-
-def _with_text_id(value: Any) -> Any:
-    is_number = isinstance(value, dict) and type(value.get("case_id")) is int
-    return {**value, "case_id": str(value["case_id"])} if is_number else value
+    return parse_trace(parse_json(text))
 
 
 def _numbered(trace: Trace, text: str, line: int, lines_by_draw: dict[str, dict[int, int]]) -> Trace:

@@ -1,19 +1,27 @@
 """A run as a pandas DataFrame."""
 
-from typing import TYPE_CHECKING
+import pandas as pd
 
 from evalkit.records.run import Run
-
-if TYPE_CHECKING:
-    import pandas as pd
+from evalkit.views.html import styled
+from evalkit.views.text import visible
 
 _SCORE_COLUMNS = ["case_id", "draw", "evaluator", "repeat", "status", "value", "reason"]
 
 
-def scores_table(run: Run) -> "pd.DataFrame":
-    """One row a score. `value` is NaN unless `status` is "scored", so check the status before taking a mean."""
-    import pandas as pd
+class Table(pd.DataFrame):
+    """A DataFrame whose text a notebook shows whole and literally. pandas would clip it at 50 characters."""
 
+    @property
+    def _constructor(self) -> type["Table"]:
+        return Table
+
+    def _repr_html_(self) -> str:
+        return styled(visible(self.to_html(max_rows=pd.get_option("display.max_rows"), show_dimensions=True)))
+
+
+def scores_table(run: Run) -> pd.DataFrame:
+    """One row a score. `value` is NaN unless `status` is "scored", so check the status before taking a mean."""
     rows = [
         (
             score.case_id,
@@ -26,4 +34,4 @@ def scores_table(run: Run) -> "pd.DataFrame":
         )
         for score in run.scores
     ]
-    return pd.DataFrame(rows, columns=_SCORE_COLUMNS).astype({"draw": int, "repeat": int, "value": float})
+    return Table(rows, columns=_SCORE_COLUMNS).astype({"draw": int, "repeat": int, "value": float})
