@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from evalkit.pipeline.authoring import FINDS_FILE
 from evalkit.pipeline.discover_groups import Group, across_intents, grouped, without_cases
 from evalkit.pipeline.discover_input import read_production, read_prompts
 from evalkit.pipeline.discover_ranking import ranked_finds
@@ -32,7 +33,6 @@ from evalkit.store.user_code import forget_user_code
 from evalkit.views.finds import finds_text
 from evalkit.views.text import caveats, counted
 
-FINDS_FILE = "finds.jsonl"
 AUTHORING_NOTEBOOK = "author_cases"
 MOST_FINDS = 200
 DEFAULT_SAMPLE = 50

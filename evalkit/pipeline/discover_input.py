@@ -1,5 +1,7 @@
 """The file that discovery is given: prompts to try, or traces that have already happened."""
 
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,14 @@ from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
 from evalkit.store.files import read_text, reading
-from evalkit.store.json_values import read_json_values
+from evalkit.store.json_values import json_texts, parse_json, read_json_values
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.strict import raise_problems
 from evalkit.store.tables import read_csv_rows
 
 PROMPT_KEYS = ("prompt", "input", "query", "question", "message", "text")
 _SIGNS_OF_A_TRACE = {*CONTENT_KEYS, "tool_calls", "error", "role", "spans"}
+_DECIDING_VALUES = 3
 
 
 def read_prompts(path: Path) -> list[str] | None:
@@ -54,12 +57,13 @@ def _opens_an_object(path: Path) -> bool:
 
 
 def _holds_prompts(path: Path) -> bool:
-    """The first value decides. What is wrong with a file that has none is for the reader of traces to say."""
-    try:
-        _, first = next(read_json_values(path), (0, None))
-    except InputError:
-        return False
-    return _prompt_in(first) is not None and (not isinstance(first, dict) or _SIGNS_OF_A_TRACE.isdisjoint(first))
+    """The first few values decide, so that one bad line is reported as what it is."""
+    values = []
+    for _, text in islice(json_texts(path), _DECIDING_VALUES):
+        with suppress(InputError):
+            values.append(parse_json(text))
+    keys = {key for value in values if isinstance(value, dict) for key in value}
+    return any(map(_prompt_in, values)) and _SIGNS_OF_A_TRACE.isdisjoint(keys)
 
 
 def _json_prompts(path: Path) -> list[str | None]:

@@ -14,7 +14,7 @@ from evalkit.records.trace import ToolCall, Trace
 from evalkit.stats.noise import reaches
 from evalkit.stats.words import words
 from evalkit.store.redaction import current_redactor
-from evalkit.views.text import listed
+from evalkit.views.text import listed, shorten
 
 SEVERITY = {
     "error": 10,
@@ -31,6 +31,7 @@ _SAME_CALLS = 3
 _LONG_STREAK = 6
 _UNLIKE_ANSWERS = 0.2  # the share of their words that two answers have in common
 _NAMED_TOOLS = 8
+_ROUTE_CHARACTERS = 200
 
 Route = tuple[str, ...]
 
@@ -149,4 +150,4 @@ def _collapsed(names: Iterable[str]) -> Route:
 
 
 def _spelled(route: Route) -> str:
-    return listed(route, _NAMED_TOOLS) or "no tool"
+    return shorten(" > ".join(route), _ROUTE_CHARACTERS) or "no tool"

@@ -45,7 +45,7 @@ def judge_drift(timeline: Timeline) -> Reading:
         (name, step) for name in timeline.judges for step in steps(timeline.scores[name].values, timeline.stretches)
     ]
     said = _canary_drifts(timeline)
-    for name, step in sorted(tests, key=lambda test: test[1].chance):
+    for name, step in sorted(tests, key=lambda test: -test[1].sharpness):
         # The median ignores the odd bad draw, but misses a pass-or-fail judge that turned on a minority of cases.
         move = float(np.median(step.changes) or step.changes.mean())
         if _matters(move) and step.chance * len(tests) <= _UNLIKELY and name not in said:
@@ -54,7 +54,7 @@ def judge_drift(timeline: Timeline) -> Reading:
                 f"{name} {'rose' if move > 0 else 'fell'} by about {abs(move):.2f} across "
                 f"{counted(len(step.changes), 'case')} on {run.day}, with main still at commit {run.commit:.7}."
             )
-    if said:
+    if said := _canary_slides(timeline) | said:
         return Reading(True, " ".join(said.values()))
     if not tests:
         return Reading(None, "It takes two judged runs in a row on the same git commit.")
@@ -64,6 +64,17 @@ def judge_drift(timeline: Timeline) -> Reading:
 
 def _matters(move: float) -> bool:
     return abs(move) >= _LEAST_SCORE_MOVE - 1e-9
+
+
+def _canary_slides(timeline: Timeline) -> dict[str, str]:
+    """Over many runs, the frozen traces show a move that is within the margin of each single one."""
+    series = {name: values for name, values in timeline.canaries.items() if len(values) >= LEAST_RUNS}
+    said = {}
+    for name, values in series.items():
+        before, after = _ends(values)
+        if _matters(after - before) and _rises(values * np.sign(after - before), among=2 * len(series)):
+            said[name] = f"{name} went from {before:.2f} to {after:.2f} on the frozen traces, which no merge changes."
+    return said
 
 
 def _canary_drifts(timeline: Timeline) -> dict[str, str]:

@@ -10,7 +10,7 @@ from evalkit.policy.wording import counted, listed
 from evalkit.records.errors import InputError
 from evalkit.records.run import Finding
 from evalkit.records.suite import Suite
-from evalkit.stats.quotation import Document, blocks_of
+from evalkit.stats.quotation import Document, telltale_blocks
 from evalkit.stats.words import words
 from evalkit.store.baseline import BASELINE_FILE, FROZEN_FILE
 from evalkit.store.files import read_text
@@ -63,7 +63,7 @@ def _quoted_cases(suite: Suite, documents: dict[str, Document]) -> dict[str, lis
     texts = ((case, text) for case in suite.cases for text in (case.prompt, case.reference) if text and blocks)
     found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for case, text in texts:
-        if not blocks.isdisjoint(blocks_of(case_words := _words(text))):
+        if not blocks.isdisjoint(telltale_blocks(case_words := _words(text))):
             for name, document in documents.items():
                 found[name][case.id].update(document.passages(case_words))
     quoted = {}

@@ -4,7 +4,7 @@ from typing import Literal
 
 from evalkit.records.agentcore_settings import Sweep
 from evalkit.records.base import Amount, Count, Positive, PositiveCount, Record, Share
-from evalkit.records.run import Cost
+from evalkit.records.run import CanaryGroup, Cost
 from evalkit.records.verdict import Status
 
 
@@ -27,7 +27,7 @@ class CaseEntry(Record, frozen=True, kw_only=True, gc=False):
 
 
 class Entry(Record, frozen=True, kw_only=True):
-    """A line of `history.jsonl`. `judges` has their fingerprints, and `drifted` those whose canary moved."""
+    """A line of `history.jsonl`. `judges` has their fingerprints."""
 
     started: str
     status: Status
@@ -37,7 +37,7 @@ class Entry(Record, frozen=True, kw_only=True):
     baseline_score: Share | None = None
     k: int | None = None
     judges: dict[str, str] = {}
-    drifted: list[str] = []
+    canary: list[CanaryGroup] = []
     floors: dict[str, Share] = {}
     cost: Cost = Cost()
     sweep: Sweep | None = None
@@ -46,6 +46,10 @@ class Entry(Record, frozen=True, kw_only=True):
     @property
     def day(self) -> str:
         return self.started[:10]
+
+    @property
+    def drifted(self) -> set[str]:
+        return {group.judge for group in self.canary if group.drifted}
 
 
 class Signal(Record, frozen=True, kw_only=True, omit_defaults=False):

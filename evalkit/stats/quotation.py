@@ -1,6 +1,6 @@
 """Whether a document quotes a text at such length that chance or a stock phrase does not explain it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from evalkit.stats.words import is_unspaced
 
@@ -22,26 +22,32 @@ _EVERYDAY = frozenset(_EVERYDAY_TEXT.split())
 
 
 class Document:
-    """Any passage holds a whole block of `LEAST_WORDS` at a known stride, so most texts are cleared by a look-up."""
+    """A block is `LEAST_WORDS` words in a row."""
 
     def __init__(self, words: Sequence[str]) -> None:
         self._text = f" {' '.join(words)} "
-        self.blocks = set(zip(*(words[start:] for start in range(LEAST_WORDS)), strict=False))
+        self.blocks = set(_every_block(words))
 
     def passages(self, words: Sequence[str]) -> list[str]:
-        """The distinctive passages of the text that this document holds too."""
-        if not any(map(self.blocks.__contains__, blocks_of(words))):
-            return []
+        """The distinctive passages of a text, of one block or more, that this document holds too."""
         length = min(len(words), _PASSAGE_CHARACTERS if is_unspaced(words[len(words) // 2]) else PASSAGE_WORDS)
-        windows = (words[start : start + length] for start in range(len(words) - length + 1))
-        likely = (window for window in windows if tuple(window[:LEAST_WORDS]) in self.blocks)
-        passages = (" ".join(window) for window in likely if _substance(window) >= _LEAST_SUBSTANCE)
+        shared = bytes(map(self.blocks.__contains__, _every_block(words)))
+        whole = bytes([True]) * (length - LEAST_WORDS + 1)
+        if whole not in shared:
+            return []
+        windows = (words[start : start + length] for start in range(len(shared)) if shared.startswith(whole, start))
+        passages = (" ".join(window) for window in windows if _substance(window) >= _LEAST_SUBSTANCE)
         return [passage for passage in passages if f" {passage} " in self._text]
 
 
-def blocks_of(words: Sequence[str]) -> list[tuple[str, ...]]:
+def telltale_blocks(words: Sequence[str]) -> list[tuple[str, ...]]:
+    """Any passage holds one of these few whole, so most texts are cleared by a look-up or two."""
     stride = PASSAGE_WORDS - LEAST_WORDS + 1
     return [tuple(words[start : start + LEAST_WORDS]) for start in range(0, len(words) - LEAST_WORDS + 1, stride)]
+
+
+def _every_block(words: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    return zip(*[words[start:] for start in range(LEAST_WORDS)], strict=False)
 
 
 def _substance(words: Sequence[str]) -> float:

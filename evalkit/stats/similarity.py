@@ -79,7 +79,7 @@ def _signatures(texts: Sequence[str]) -> NDArray[np.uint32]:
     """MinHash: two texts agree in a column as often as they share a piece."""
     padded = [f" {text} ".ljust(3) for text in texts]
     codes = np.frombuffer("".join(padded).encode("utf-32-le", "replace"), np.uint32).astype(np.uint64)
-    pieces = codes[:-2] << 42 | codes[1:-1] << 21 | codes[2:]
+    pieces: NDArray[np.uint64] = (codes[:-2] << 42 | codes[1:-1] << 21 | codes[2:]).astype(np.uint64)
     ends = np.cumsum([len(text) for text in padded])
     pieces = np.delete(pieces, np.concatenate([ends[:-1] - 2, ends[:-1] - 1])) * _odd_numbers(1)
     pieces ^= pieces >> 32

@@ -89,5 +89,15 @@ class Timeline:
         rows = [list(group) for commit, group in groups if commit]
         return [range(group[0], group[-1] + 1) for group in rows if len(group) > 1]
 
+    @cached_property
+    def canaries(self) -> dict[str, Floats]:
+        """Each judge's mean on the passing frozen traces, for as long as they have been the same ones."""
+        passing = [group for run in self.runs for group in run.canary if group.group == "passing"]
+        latest = {group.judge: group.before for group in passing}
+        return {
+            name: np.array([group.after for group in passing if (group.judge, group.before) == (name, before)])
+            for name, before in latest.items()
+        }
+
     def _scores_of(self, name: str) -> Grid:
         return self.grid(lambda case: case.scores.get(name), judge=name)

@@ -1,5 +1,6 @@
 """Changes over a history. Arrays are runs by cases, oldest run first, with NaN where a case has no value."""
 
+import math
 from collections.abc import Iterator, Sequence
 from statistics import NormalDist
 from typing import NamedTuple
@@ -30,9 +31,13 @@ class Rise(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Between `run` and the one before it. `changes` has one value for each case that both sides scored."""
+    """Between `run` and the one before it. `changes` has one value for each case that both sides scored.
+
+    The runs around a large step all have a tiny `chance`; `sharpness` is highest at the step itself.
+    """
 
     chance: float
+    sharpness: float
     run: int
     changes: Floats
 
@@ -101,27 +106,31 @@ def late_rise(values: Floats) -> Rise:
 def steps(values: Floats, stretches: Sequence[range]) -> Iterator[Step]:
     """For each pair of neighbours within a stretch of runs: how surely the cases moved together between them."""
     places = ranks(values)
-    spread = np.sqrt(known_mean(np.diff(places, axis=0) ** 2) / 2)
+    nightly = np.diff(places, axis=0)
+    spread = np.sqrt(known_mean(nightly**2))
     # Some nights are better than others for every case at once, which is no news if it happens all the time.
-    nightly = [abs(_together(places[run - 1 : run], places[run : run + 1], spread)) for run in range(1, len(values))]
-    usual = float(np.median(nightly)) / _MEDIAN_OF_NORMAL if len(values) >= LEAST_RUNS else 1.0
+    joint = [_jointly(ratio(night, spread)[~np.isnan(night)]) for night in nightly]
+    usual = max(1.0, float(np.median(joint)) / _MEDIAN_OF_NORMAL) if len(values) >= LEAST_RUNS else 1.0
     for stretch in stretches:
         for run in stretch[1:]:
             before = slice(max(stretch.start, run - _STEP_SPAN), run)
             after = slice(run, min(stretch.stop, run + _STEP_SPAN))
             changes = known_mean(values[after]) - known_mean(values[before])
             if (known := ~np.isnan(changes)).any():
-                score = abs(_together(places[before], places[after], spread)) / max(usual, 1.0)
-                yield Step(2 * NormalDist().cdf(-score), run, changes[known])
+                moves = _moves(places[before, known], places[after, known], spread[known])
+                chance = 2 * NormalDist().cdf(-_jointly(moves) / usual)
+                yield Step(chance, abs(float(moves.sum())), run, changes[known])
 
 
-def _together(before: Floats, after: Floats, spread: Floats) -> float:
-    """The cases' joint move in standard errors. No single case can make it large."""
-    changes = known_mean(after) - known_mean(before)
+def _moves(before: Floats, after: Floats, spread: Floats) -> Floats:
+    """Each case's change in standard errors, given the spread of its changes from one run to the next."""
     counts = [np.sum(~np.isnan(side), axis=0) for side in (before, after)]
-    errors = spread * np.sqrt(ratio(1, counts[0]) + ratio(1, counts[1]))
-    scores = np.clip(ratio(changes, errors)[~np.isnan(changes)], -_MOST_FROM_ONE_CASE, _MOST_FROM_ONE_CASE)
-    return float(scores.sum() / np.sqrt(max(len(scores), 1)))
+    return ratio(known_mean(after) - known_mean(before), spread * np.sqrt((1 / counts[0] + 1 / counts[1]) / 2))
+
+
+def _jointly(moves: Floats) -> float:
+    """The size of the cases' joint move in standard errors. No single case can make it large."""
+    return abs(float(np.clip(moves, -_MOST_FROM_ONE_CASE, _MOST_FROM_ONE_CASE).sum())) / math.sqrt(len(moves) or 1)
 
 
 def burst(shares: Floats) -> Burst:

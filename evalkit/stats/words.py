@@ -1,6 +1,7 @@
 """Text as words, in any script, without its case, punctuation and line breaks."""
 
 import unicodedata
+from functools import lru_cache
 
 _APOSTROPHES = "'’ʼ"
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
@@ -29,5 +30,6 @@ def words(text: str) -> list[str]:
     return unicodedata.normalize("NFKC", text).casefold().translate(_SPACING).split()
 
 
+@lru_cache(maxsize=2**16)
 def is_unspaced(word: str) -> bool:
     return not word.isascii() and unicodedata.name(word[0], "").startswith(_UNSPACED_SCRIPTS)

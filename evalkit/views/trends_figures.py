@@ -51,7 +51,9 @@ def _scores(timeline: Timeline, name: str) -> Figure:
         style = {"color": RED, "width": 1, "dash": "dash"}
         ends = [-0.5, len(rows) - 0.5]
         data.append({"type": "scatter", "mode": "lines", "name": "floor", "x": ends, "y": [floor] * 2, "line": style})
-    return _over_runs(timeline, data, name, showlegend=True, yaxis={"tickformat": ".2f"})
+    shown = np.array([*low, *high, *grid.levels, np.nan if floor is None else floor])
+    axis = {"tickformat": ".2f", "range": [float(np.nanmin(shown)) - 0.04, min(float(np.nanmax(shown)) + 0.04, 1.01)]}
+    return _over_runs(timeline, data, name, showlegend=True, yaxis=axis)
 
 
 def _failures(timeline: Timeline, flaky: list[str]) -> Figure:

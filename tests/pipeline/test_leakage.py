@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from evalkit.pipeline.gate import gate
 from evalkit.pipeline.held_out import held_out_ids
 from evalkit.pipeline.leakage import leakage_findings
 from evalkit.records.baseline import Baseline, BaselineEntry
@@ -13,6 +14,7 @@ from evalkit.records.run import Run, RunInfo
 from evalkit.records.score import Score
 from evalkit.records.suite import GateSettings, Settings, Suite
 from evalkit.records.trace import Draw
+from evalkit.store.baseline import write_baseline
 from evalkit.store.suite import read_suite
 
 LAMP = "The lamp from order A-1204 flickers. I would like a refund."
@@ -219,3 +221,19 @@ def test_a_share_too_small_to_hold_anything_out_is_reported(tmp_path):
     suite = suite_with([[1]] * 4, tmp_path, held_out=0.1)
     (finding,) = findings_on(suite, every_case(suite, [1]))
     assert "holds out none of the 4 cases" in finding.message
+
+
+def test_the_gate_passes_with_a_warning_and_only_the_pr_tier_leaves_cases_out(make_suite):
+    cases = cases_for(LAMP, "b", "c", "d")
+    lines = [json.dumps({"case_id": case["id"], "output": "x"}) for case in cases for _ in range(10)]
+    folder = make_suite(cases, "[gate]\nheld_out = 0.25", {"prompt.md": LAMP, "t.jsonl": "\n".join(lines)})
+    entries = {
+        case.id: BaselineEntry(fingerprint=case.fingerprint, checks=[1] * 10) for case in read_suite(folder).cases
+    }
+    write_baseline(folder, Baseline(cases=entries), [])
+    whole = gate(folder, traces=[folder / "t.jsonl"])
+    assert (whole.status, len(whole.run.cases)) == ("pass", 4)
+    assert whole.verdict.warnings[0].startswith("prompt.md holds text from 1 case")
+    part = gate(folder, traces=[folder / "t.jsonl"], tier="pr")
+    assert (part.status, len(part.run.cases)) == ("pass", 3)
+    assert "Held out this month and not run: 1 of 4 cases" in (part.out / "summary.md").read_text()
