@@ -22,7 +22,7 @@ __all__ = ["ROUNDS", "BlindSpot", "Counts", "Flags", "Floats", "Look", "Ratchet"
 # tests/benchmarks/gate_rules_sweep.py measures what these lines really let through.
 _LINE = 0.3
 _ONE_LOOK_LINE = 0.17
-_ONE_DRAW_LINE = 0.5
+_ONE_DRAW_LINE = 0.5  # for one draw a case, or a run that is only one pass short
 _THIN_BASELINE_FACTOR = 1.75
 # A spread is set aside when it explains the baseline more than this / false_block_rate times worse than the best.
 _IMPLAUSIBLE = 1.2
@@ -91,7 +91,8 @@ class Ratchet:
     def decide_fixed(self, passes: ArrayLike, draws: ArrayLike) -> Look:
         """Decide once, on recorded traces or a fixed number of draws."""
         passes, draws = _counts(passes, draws)
-        line = np.where(draws.mean(-1) < 2, _ONE_DRAW_LINE, _ONE_LOOK_LINE)
+        passes_short = np.maximum(as_on_main(draws, self._passes, self._draws) - passes, 0).sum(-1)
+        line = np.where((draws.mean(-1) < 2) | (passes_short < 2), _ONE_DRAW_LINE, _ONE_LOOK_LINE)
         if self.thin:
             net_loss = _log_evidence_of_net_loss(passes, draws, self._passes, self._draws)
             return self._look(passes, draws, ROUNDS, line, proven=net_loss >= -np.log(self._rate))

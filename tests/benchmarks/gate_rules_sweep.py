@@ -11,6 +11,7 @@ from itertools import product
 
 import numpy as np
 
+from evalkit.stats.evidence_spreads import RATES, binomial
 from tests.fakes.ratchet_runs import SHARED, false_block_share, play, ratchet_for
 
 rng = np.random.default_rng(1)
@@ -89,6 +90,21 @@ def report_other_rates(runs):
         print(f"| {rate:.1%} | {' | '.join(f'{share:.1%}' for share in shares)} |", flush=True)
 
 
+def report_one_case():
+    """One case and fixed draws need no simulation: every outcome is added up, at every true rate."""
+    found = []
+    for baseline_draws in range(1, 31):
+        ratchets = [ratchet_for([passes], baseline_draws) for passes in range(baseline_draws + 1)]
+        for draws in range(1, 11):
+            blocked = np.array([one.decide_fixed(np.arange(draws + 1)[:, None], draws).blocked for one in ratchets])
+            shares = (binomial(baseline_draws) * (blocked @ binomial(draws))).sum(0)
+            found.append((shares.max(), RATES[shares.argmax()], baseline_draws, draws))
+    print("\n| One case: worst share | True rate | Baseline draws | Draws |\n|---|---|---|---|")
+    for share, rate, baseline_draws, draws in sorted(found, reverse=True)[:5]:
+        print(f"| {share:.1%} | {rate:.2f} | {baseline_draws} | {draws} |")
+
+
 if __name__ == "__main__":
     for report in (report_real_trials, report_simulated, report_other_rates):
-        report(int(sys.argv[1]) if sys.argv[1:] else 2000)
+        report(int(sys.argv[1]) if sys.argv[1:] else 1000)
+    report_one_case()

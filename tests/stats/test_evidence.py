@@ -79,9 +79,10 @@ def test_dip_means_more_where_nothing_wavers_than_where_everything_does():
 
 
 @pytest.mark.parametrize("cases", [1, 12, 100])
-@pytest.mark.parametrize("draws", [1, 3])
-def test_one_failed_draw_alone_does_not_block(cases, draws):
-    assert not ratchet_for([10] * cases).decide_fixed([draws - 1] + [draws] * (cases - 1), draws).blocked
+@pytest.mark.parametrize(("baseline_draws", "draws"), [(10, 1), (10, 3), (20, 2), (30, 3)])
+def test_one_failed_draw_alone_does_not_block(cases, baseline_draws, draws):
+    ratchet = ratchet_for([baseline_draws] * cases, baseline_draws)
+    assert not ratchet.decide_fixed([draws - 1] + [draws] * (cases - 1), draws).blocked
 
 
 @any_suite
