@@ -8,7 +8,7 @@ from evalkit.policy import ErrorRates
 from evalkit.records.policy import Policy
 from evalkit.views.figures import AMBER, BLUE, INK, Figure, figure
 
-_TICKS = (0, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 0.75, 1)
+_TICKS = (0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 1)
 
 
 def trade_off_figure(points: Sequence[tuple[Policy, ErrorRates]], chosen: ErrorRates | None) -> Figure:
@@ -35,6 +35,7 @@ def trade_off_figure(points: Sequence[tuple[Policy, ErrorRates]], chosen: ErrorR
             "title": {"text": "unchanged runs blocked", "standoff": 6},
             "range": [-0.03 * widest, 1.06 * widest],
             "tickvals": [math.sqrt(share) for share in _TICKS],
+            "tickangle": 0,
             "ticktext": [f"{share:.0%}" for share in _TICKS],
         },
         yaxis={

@@ -16,7 +16,7 @@ class Chart(anywidget.AnyWidget):
 
     _esm = static("chart.js")
     figure: "traitlets.Dict[str, object]" = traitlets.Dict().tag(sync=True)
-    figure_config: "traitlets.Dict[str, object]" = traitlets.Dict(CONFIG).tag(sync=True)
+    figure_config = traitlets.Dict(CONFIG).tag(sync=True)
     plotly = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, figure: Figure, *, brings_plotly: bool = False) -> None:

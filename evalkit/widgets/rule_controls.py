@@ -1,6 +1,8 @@
 """The sliders of one evaluator's rule."""
 
+import math
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 import ipywidgets as w
@@ -9,9 +11,8 @@ from evalkit.policy.rules import USAGE
 from evalkit.records.policy import Rule
 from evalkit.records.score import CHECKS
 from evalkit.records.verdict import RuleResult
-from evalkit.widgets.parts import Inputs, column, html, row, set_shown, with_look
+from evalkit.widgets.parts import Inputs, column, html, row, with_look
 
-_LINES = ("floor", "ceiling", "delta")
 _ON_MISS = [
     ("Block, after judging a near miss again", "rerun"),
     ("Block", "fail"),
@@ -21,54 +22,55 @@ _ON_MISS = [
 
 
 class RuleControls:
-    """`on_change` gets the fields of the rule that the user changed. A line whose box is cleared is None."""
+    """`on_change` gets the fields of the rule that the user changed. A line whose box is cleared is None.
 
-    def __init__(self, on_change: Callable[..., None]) -> None:
+    Make new controls for another rule: in the browser, a slider that is given a new range reports a move.
+    """
+
+    def __init__(self, result: RuleResult, rule: Rule, on_change: Callable[..., None]) -> None:
         self._on_change = on_change
-        controls = {name: _slider(name) for name in (*_LINES, "margin")}
-        controls |= {f"has_{name}": w.Checkbox(description=name.capitalize(), indent=False) for name in _LINES}
-        self.inputs = Inputs(
-            controls | {"on_miss": w.Dropdown(description="On a miss", options=_ON_MISS)}, self._changed
-        )
-        self._rows = {name: row(controls[f"has_{name}"], controls[name], look="ek-slider") for name in _LINES}
-        self._rows["margin"] = row(html("Margin"), controls["margin"], look="ek-slider")
-        self._hint = html(look="ek-hint")
-        self.widget = column(*self._rows.values(), self.inputs["on_miss"], self._hint, look="ek-controls")
-
-    def fill(self, result: RuleResult, rule: Rule) -> None:
-        is_usage = result.evaluator in USAGE
-        highest = 2 * max(*result.case_means, *result.baseline_case_means, rule.ceiling or 0, 1e-4)
-        with self.inputs.quietly():
-            self.inputs["ceiling"].max = _rounded(highest, digits=1)
-            self.inputs["ceiling"].step = self.inputs["ceiling"].max / 200
-            self.inputs["delta"].max = max(2.0, rule.delta or 0) if is_usage else 1.0
-        # An unset line waits where it cannot be missed.
-        unset = {"floor": 0.0, "ceiling": self.inputs["ceiling"].max, "delta": self.inputs["delta"].max}
-        for name in _LINES:
+        controls, rows = {}, []
+        for name, top in _ranges(result, rule).items():
             line = getattr(rule, name)
-            self.inputs.fill({name: unset[name] if line is None else line, f"has_{name}": line is not None})
-        self.inputs.fill({"margin": rule.margin, "on_miss": rule.on_miss})
-        set_shown(self._rows["floor"], not is_usage)
-        set_shown(self._rows["ceiling"], is_usage)
-        set_shown(self._rows["margin"], not is_usage and result.evaluator != CHECKS)
-        self._hint.value = _hint(result)
+            cannot_be_missed = 0.0 if name == "floor" else top
+            controls[name] = _slider(name, cannot_be_missed if line is None else line, top)
+            controls[f"has_{name}"] = w.Checkbox(line is not None, description=name.capitalize(), indent=False)
+            rows.append(row(controls[f"has_{name}"], controls[name], look="ek-slider"))
+        if result.evaluator not in (CHECKS, *USAGE):
+            controls["margin"] = _slider("margin", rule.margin, 1.0)
+            rows.append(row(html("Margin"), controls["margin"], look="ek-slider"))
+        controls["on_miss"] = w.Dropdown(description="On a miss", options=_ON_MISS, value=rule.on_miss)
+        self.inputs = Inputs(controls, self._changed)
+        self._values = {name: control.value for name, control in controls.items()}
+        self.widget = column(*rows, controls["on_miss"], html(_hint(result), "ek-hint"))
 
     def _changed(self, name: str, value: Any) -> None:
         if name.startswith("has_"):
             name = name.removeprefix("has_")
-            value = self.inputs[name].value if value else None
-        elif name in _LINES:
-            self.inputs.fill({f"has_{name}": True})
-        self._on_change(**{name: _rounded(value, digits=6) if isinstance(value, float) else value})
+            self._on_change(**{name: self._values[name] if value else None})
+            return
+        # A slider reports 0.7 back as 0.7000000000000001, even before it is touched.
+        value = round(value, 12) if isinstance(value, float) else value
+        if value != self._values[name]:
+            self._values[name] = value
+            if f"has_{name}" in self._values:
+                self.inputs.fill({f"has_{name}": True})
+            self._on_change(**{name: value})
 
 
-def _slider(name: str) -> w.FloatSlider:
-    digits = ".3g" if name == "ceiling" else ".3f"
-    return with_look(w.FloatSlider(max=1, step=0.01, readout_format=digits), f"ek-{name}")
+def _ranges(result: RuleResult, rule: Rule) -> dict[str, float]:
+    """Each line that the evaluator can have, and the top of its slider."""
+    if result.evaluator not in USAGE:
+        return {"floor": 1.0, "delta": 1.0}
+    highest = max(*result.case_means, *result.baseline_case_means, rule.ceiling or 0, 1e-4)
+    return {"ceiling": float(f"{2 * highest:.1g}"), "delta": max(2.0, rule.delta or 0)}
 
 
-def _rounded(value: float, *, digits: int) -> float:
-    return float(f"{value:.{digits}g}")
+def _slider(name: str, value: float, top: float) -> w.FloatSlider:
+    """Its steps are fine enough to hold `value`, which it would otherwise move to the nearest one."""
+    places = max(2 - math.floor(math.log10(top)), -int(Decimal(str(value)).normalize().as_tuple().exponent), 0)
+    slider = w.FloatSlider(value, max=top, step=10.0**-places, readout_format=f".{places}f")
+    return with_look(slider, f"ek-{name}")
 
 
 def _hint(result: RuleResult) -> str:

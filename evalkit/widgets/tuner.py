@@ -12,7 +12,7 @@ from evalkit.views.html import render
 from evalkit.views.text import caveats, ordered_findings
 from evalkit.widgets.chart import Chart
 from evalkit.widgets.forecast import Forecast
-from evalkit.widgets.parts import Inputs, Notice, column, html, option, panel, row
+from evalkit.widgets.parts import Inputs, Notice, column, html, option, panel, replace_children, row
 from evalkit.widgets.rule_controls import RuleControls
 from evalkit.widgets.save_bar import SaveBar
 
@@ -31,7 +31,7 @@ class Tuner:
         self.banner, self.notice = html(), Notice()
         self.chart = Chart(distribution_figure(self._rules()[self.evaluator]), brings_plotly=True)
         self.picker = Inputs({"evaluator": w.ToggleButtons()}, self._pick)
-        self.rule = RuleControls(self._set_rule)
+        self._rule_box = column(look="ek-controls")
         self.gate = Inputs(
             {
                 "ratchet": w.Dropdown(description="Ratchet", options=["evidence", "strict"]),
@@ -52,7 +52,7 @@ class Tuner:
         """Set every control from the policy."""
         policy = self.tuning.policy
         self._redraw()
-        self.rule.fill(self._rules()[self.evaluator], policy.rule(self.evaluator))
+        self._show_rule()
         rates = [(_percent(rate), rate) for rate in sorted({*_RATES, policy.false_block_rate})]
         draws = [(str(count), count) for count in dict.fromkeys(["auto", *_DRAWS, policy.draws])]
         self.gate.offer("false_block_rate", rates, policy.false_block_rate)
@@ -73,7 +73,7 @@ class Tuner:
             self.banner,
             self.forecast.tiles,
             self.forecast.notice.widget,
-            column(self.picker["evaluator"], row(self.chart, self.rule.widget), look="ek-section"),
+            column(self.picker["evaluator"], row(self.chart, self._rule_box), look="ek-section"),
             row(self.forecast.curve, long_run, look="ek-section"),
             self.bar.widget if self.bar else row(self.undo, look="ek-section"),
         )
@@ -84,7 +84,12 @@ class Tuner:
     def _pick(self, _: str, evaluator: str) -> None:
         self.evaluator = evaluator
         self.chart.figure = distribution_figure(self._rules()[evaluator])
-        self.rule.fill(self._rules()[evaluator], self.tuning.policy.rule(evaluator))
+        self._show_rule()
+
+    def _show_rule(self) -> None:
+        name = self.evaluator
+        self.rule = RuleControls(self._rules()[name], self.tuning.policy.rule(name), self._set_rule)
+        replace_children(self._rule_box, [self.rule.widget])
 
     def _set_rule(self, **changes: Any) -> None:
         self.tuning.set_rule(self.evaluator, **changes)

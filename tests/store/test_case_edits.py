@@ -71,3 +71,10 @@ def test_a_file_that_changed_on_disk_is_not_overwritten(tmp_path):
     with pytest.raises(EvalkitError, match="changed on disk"):
         file.save(C)
     assert path.read_text() == B
+
+
+def test_the_example_inside_an_installed_evalkit_is_not_written_to(tmp_path, monkeypatch):
+    monkeypatch.setattr("evalkit.store.edited_file._PACKAGE", tmp_path.resolve())
+    with pytest.raises(EvalkitError, match="evalkit init"):
+        EditedFile(tmp_path / "data" / "cases.jsonl").save(A)
+    assert list(tmp_path.iterdir()) == []

@@ -34,6 +34,7 @@ python = "shop.py:answer"
 python = "shop.py:score"
 [rules."{JUDGE}"]
 floor = 0.78  # just under the mean
+delta = 0.125
 """
 
 expect.set_options(timeout=PATIENCE_MS)
@@ -99,6 +100,11 @@ def test_move_a_floor_until_the_verdict_flips_then_save_and_run_again(lab, suite
     banner = page.locator(".ek-tuned")
     expect(banner).to_contain_text("Pass under these rules")
     expect(page.locator(".gtitle", has_text=JUDGE)).to_be_visible()
+    # Looking at a rule must not move it: Save is checked below to change the floor alone.
+    for evaluator in ("latency", "checks", JUDGE):
+        button(page, f"✓ {evaluator}").click()
+        expect(page.locator(".gtitle", has_text=evaluator)).to_be_visible()
+    expect(page.locator(".ek-delta")).to_contain_text("0.125")
     for floor, status in (("0.790", "Pass"), ("0.800", "Pass"), ("0.810", "Blocked")):
         page.locator(".ek-floor .noUi-handle").press("ArrowRight")
         expect(page.locator(".legendtext", has_text=f"floor {floor}")).to_be_visible()

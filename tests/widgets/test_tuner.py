@@ -73,8 +73,8 @@ def test_error_rates_and_the_trade_off_follow_the_last_change(open_tuner, suppor
     tuner.forecast.inputs["by"].value = 0.5
     wait_until(lambda: "ek-stale" not in tuner.forecast.curve._dom_classes)
     rates = error_rates(suite.cases, suite.baseline, tuner.tuning.policy, drop=Drop(by=0.5))
-    assert f"unchanged agent{rates.false_blocks:.1%}" in text_of(tuner.forecast.tiles)
-    assert f"chosen drop{rates.catches:.1%}" in text_of(tuner.forecast.tiles)
+    assert f"unchanged agent {rates.false_blocks:.1%}" in text_of(tuner.forecast.tiles)
+    assert f"chosen drop {rates.catches:.1%}" in text_of(tuner.forecast.tiles)
     assert "36 agent" in text_of(tuner.forecast.tiles)
     assert [len(trace["x"]) for trace in tuner.forecast.chart.figure["data"]] == [5, 1, 1]
 
