@@ -5,7 +5,7 @@ from typing import Any
 
 from evalkit.formats.call_log import CallLog
 from evalkit.formats.parts import Message, Outcome, Request, read_message
-from evalkit.formats.values import as_amount, as_count, as_name, as_object, at, first, total
+from evalkit.formats.values import as_amount, as_count, as_name, as_object, at, first, known_sum
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
 
@@ -25,9 +25,9 @@ def trace_from_messages(messages: Sequence[Any]) -> Trace:
         prompt=next(iter(user_texts(conversation)), None),
         output=_answer(conversation, log),
         tool_calls=log.calls,
-        input_tokens=total(as_count(first(usage, "input_tokens", "prompt_tokens")) for usage in usages),
-        output_tokens=total(as_count(first(usage, "output_tokens", "completion_tokens")) for usage in usages),
-        cost_usd=total(as_amount(usage.get("cost")) for usage in usages),
+        input_tokens=known_sum(as_count(first(usage, "input_tokens", "prompt_tokens")) for usage in usages),
+        output_tokens=known_sum(as_count(first(usage, "output_tokens", "completion_tokens")) for usage in usages),
+        cost_usd=known_sum(as_amount(usage.get("cost")) for usage in usages),
         model=next(filter(None, reversed(models)), None),
     )
 

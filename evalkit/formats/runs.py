@@ -23,7 +23,7 @@ from evalkit.formats.values import (
 from evalkit.records.trace import Trace
 
 CONTENT_KEYS = ("messages", "traj", "trajectory", "conversation", "history", "transcript", "items", "events", "output")
-CASE_KEYS = ("case_id", "task_id", "test_id", "eval_id")
+CASE_KEYS = ("case_id", "task_id", "test_id", "eval_id", "custom_id")
 DRAW_KEYS = ("draw", "trial")
 SESSION_KEYS = ("session_id", "conversation_id")
 
@@ -35,20 +35,20 @@ def is_message(value: Any) -> bool:
 
 def is_run(value: Any) -> bool:
     if isinstance(value, dict):
-        return "role" not in value and bool(_content(value) or _named_spans(value))
+        return "role" not in value and bool(_content(_unwrapped(value)) or _named_spans(value))
     return any(is_message(item) or reader_for(item) for item in as_list(value))
 
 
 def trace_from_run(value: Any) -> Trace:
     if isinstance(value, list):
         return trace_from_events(value) if any(map(reader_for, value)) else trace_from_messages(value)
-    record = as_object(value)
+    record = _unwrapped(as_object(value))
     error = as_text(record.get("error")) or as_text(at(record, "error", "message"))
     try:
         spans = spans_from(_named_spans(record))
         trace = trace_from_spans(spans) if spans else trace_from_run(_content(record))
     except NoReply:
-        if not error:
+        if not (error or isinstance(record.get("output"), str)):
             raise
         trace = Trace()
     return labelled(replace(trace, error=error or trace.error), record)
@@ -79,8 +79,14 @@ def _content(record: Json) -> list[Any]:
     content = next(filter(is_run, lists), [])
     if content and content is record.get("output"):
         content = objects_in(record.get("input")) + content
-    replies = [choice.get("message") for choice in objects_in(record.get("choices"))]
+    replies = [choice.get("message") for choice in objects_in(record.get("choices"))] or [record.get("response")]
     return content + list(filter(is_message, replies[:1]))
+
+
+def _unwrapped(record: Json) -> Json:
+    """A call that was logged as a `request` and a `response`, or a line of a batch's output, as one record."""
+    request, response = (as_object(at(record, side, "body") or record.get(side)) for side in ("request", "response"))
+    return request | ({} if "role" in response else response) | record
 
 
 def _named_spans(record: Json) -> list[Any]:

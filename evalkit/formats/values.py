@@ -79,7 +79,7 @@ def at(value: Any, *path: str) -> Any:
     return value
 
 
-def total(numbers: Iterable[Number | None]) -> Number | None:
+def known_sum(numbers: Iterable[Number | None]) -> Number | None:
     """The sum of the known numbers, or None when none is known."""
     known = [number for number in numbers if number is not None]
     return sum(known) if known else None

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, closing
 from typing import Any
 
 from evalkit.aws import AwsError, aws_client, aws_problems, call_aws
-from evalkit.formats.values import at, total
+from evalkit.formats.values import at, known_sum
 from evalkit.records.case import Case
 from evalkit.records.judge_settings import JudgeSettings
 from evalkit.records.trace import Trace
@@ -122,8 +122,8 @@ def _request(evaluator: Evaluator, session: SpanSession, expected: dict[str, Any
 def _lowest(evaluator: Evaluator, results: list[Result]) -> Grade:
     """A good tool call must not hide a bad one, nor a scored one an unscored one."""
     tokens = {
-        "input_tokens": total(at(result, "tokenUsage", "inputTokens") for result in results),
-        "output_tokens": total(at(result, "tokenUsage", "outputTokens") for result in results),
+        "input_tokens": known_sum(at(result, "tokenUsage", "inputTokens") for result in results),
+        "output_tokens": known_sum(at(result, "tokenUsage", "outputTokens") for result in results),
     }
     scored = []
     for result in results or [{"errorMessage": "no result"}]:

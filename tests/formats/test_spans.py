@@ -192,11 +192,48 @@ def test_a_routers_output_is_not_the_answer():
     assert read(spans).output == "Hello"
 
 
-@pytest.mark.parametrize(("reason", "unavailable"), [("429 Too Many Requests", True), ("prompt is too long", False)])
+@pytest.mark.parametrize(
+    ("reason", "unavailable"),
+    [
+        ("429 Too Many Requests", True),
+        ("prompt is too long", False),
+        ("more than 500 tokens", False),
+        ("Request timed out", True),
+    ],
+)
 def test_failed_last_turn_is_an_error_and_not_the_answer_of_the_turn_before(reason, unavailable):
     failed = span(1, None, 1000, 1001, model("And order 8?"), trace=2, status={"code": "ERROR", "message": reason})
     trace = read([*refund_run(), failed])
     assert (trace.output, trace.error, trace.unavailable) == (None, reason, unavailable)
+
+
+@pytest.mark.parametrize(
+    ("reason", "unavailable"),
+    [("KeyError: 'order'", False), ("Permission denied: 503.txt", False), ("RateLimitError: Error code: 429", True)],
+)
+def test_what_the_model_said_before_the_agent_crashed_is_no_answer(reason, unavailable):
+    crashed = span(1, None, 0, 9, {"gen_ai.operation.name": "invoke_agent"}, status={"code": 2, "message": reason})
+    trace = read([crashed, span(2, 1, 1, 2, model("Refund order 7", "Let me look."))])
+    assert (trace.output, trace.error, trace.unavailable) == (None, reason, unavailable)
+
+
+def test_structured_answer_of_a_chain_with_no_model_span_is_kept():
+    attributes = {"openinference.span.kind": "CHAIN", "output.value": '{"status": "paid", "order": 7}'}
+    assert read([span(1, None, 0, 1, attributes)]).output == '{"status": "paid", "order": 7}'
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"attributes": {"input.value": '{"order": 7}', "tool.name": "lookup"}},
+        {"attributes": {"input": {"value": {"order": 7}}, "tool": {"name": "lookup"}}},
+        {"attributes.input.value": '{"order": 7}', "attributes.tool.name": "lookup", "attributes.tool.id": None},
+    ],
+)
+def test_phoenix_rows_are_read_flat_nested_or_in_columns(attributes):
+    row = {"name": "run", "span_kind": "TOOL", "context.trace_id": "a", "context.span_id": "b"}
+    trace = read([row | attributes | {"start_time": 1_700_000_000_000, "end_time": 1_700_000_000_250}])
+    assert (trace.tool_calls, trace.latency_s) == ([ToolCall(name="lookup", arguments={"order": 7}, step=0)], 0.25)
 
 
 def test_failed_tool_keeps_its_reason_and_does_not_fail_the_run():

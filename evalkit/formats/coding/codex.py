@@ -3,7 +3,7 @@
 from evalkit.formats.call_log import CallLog
 from evalkit.formats.coding import CUT_SHORT
 from evalkit.formats.parts import Outcome, Request, plain_result
-from evalkit.formats.values import Json, as_count, as_name, as_object, as_text, at, decoded, first, total
+from evalkit.formats.values import Json, as_count, as_name, as_object, as_text, at, decoded, first, known_sum
 from evalkit.records.trace import ToolCall, Trace
 
 ARGUMENTS = {
@@ -31,8 +31,8 @@ def read(events: list[Json]) -> Trace:
     return Trace(
         output=(as_text(messages[-1]) if messages else "") if completed else None,
         tool_calls=_calls(events),
-        input_tokens=total(as_count(at(usage, "input_tokens")) for usage in usages),
-        output_tokens=total(as_count(at(usage, "output_tokens")) for usage in usages),
+        input_tokens=known_sum(as_count(at(usage, "input_tokens")) for usage in usages),
+        output_tokens=known_sum(as_count(at(usage, "output_tokens")) for usage in usages),
         error=None if completed else reason if failed else CUT_SHORT,
         unavailable=failed,
     )

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from evalkit.formats.call_log import CallLog
 from evalkit.formats.coding import CUT_SHORT
 from evalkit.formats.parts import Outcome, Request
-from evalkit.formats.values import Json, as_amount, as_count, as_name, as_object, as_text, at, first, total
+from evalkit.formats.values import Json, as_amount, as_count, as_name, as_object, as_text, at, first, known_sum
 from evalkit.records.trace import Trace
 
 OWN_FAULTS = ("FatalTurnLimitedError", "FatalToolExecutionError", "FatalCancellationError")
@@ -70,8 +70,8 @@ def _from_summary(summary: Json) -> Trace:
     tokens = [as_object(at(model, "tokens")) for model in as_object(at(summary, "stats", "models")).values()]
     trace = Trace(
         tool_calls=[] if at(summary, "stats", "tools", "totalCalls") == 0 else None,
-        input_tokens=total(as_count(first(counts, "prompt", "input")) for counts in tokens),
-        output_tokens=total(as_count(counts.get("candidates")) for counts in tokens),
+        input_tokens=known_sum(as_count(first(counts, "prompt", "input")) for counts in tokens),
+        output_tokens=known_sum(as_count(counts.get("candidates")) for counts in tokens),
     )
     response = as_text(summary.get("response"))
     return _failed(trace, summary) if summary.get("error") or response is None else replace(trace, output=response)

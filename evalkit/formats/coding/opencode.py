@@ -3,7 +3,7 @@
 from evalkit.formats.call_log import CallLog
 from evalkit.formats.coding import CUT_SHORT
 from evalkit.formats.parts import Outcome, Request
-from evalkit.formats.values import Json, as_amount, as_count, as_name, as_object, as_text, at, total
+from evalkit.formats.values import Json, as_amount, as_count, as_name, as_object, as_text, at, known_sum
 from evalkit.records.trace import Trace
 
 OWN_FAULTS = ("MessageAbortedError", "MessageOutputLengthError", "ContextOverflowError", "StructuredOutputError")
@@ -42,9 +42,9 @@ def read(events: list[Json]) -> Trace:
     return Trace(
         output=None if error else "\n".join(said),
         tool_calls=log.calls,
-        input_tokens=total(as_count(at(part, "tokens", "input")) for part in steps),
-        output_tokens=total(as_count(at(part, "tokens", "output")) for part in steps),
-        cost_usd=total(as_amount(at(part, "cost")) for part in steps),
+        input_tokens=known_sum(as_count(at(part, "tokens", "input")) for part in steps),
+        output_tokens=known_sum(as_count(at(part, "tokens", "output")) for part in steps),
+        cost_usd=known_sum(as_amount(at(part, "cost")) for part in steps),
         latency_s=(max(times) - min(times)) / 1000 if len(times) > 1 else None,
         error=error,
         unavailable=bool(failure) and failure.get("name") not in OWN_FAULTS,

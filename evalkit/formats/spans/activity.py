@@ -11,7 +11,7 @@ from evalkit.formats.parts import Message, Request
 from evalkit.formats.spans import content, dialects
 from evalkit.formats.spans.dialects import Kind
 from evalkit.formats.spans.span import Span, joined
-from evalkit.formats.values import Json, Number, as_count, as_name, as_text, first, total
+from evalkit.formats.values import Json, Number, as_count, as_name, as_text, first, known_sum
 
 
 class Activity:
@@ -108,8 +108,8 @@ def measure(activities: list[Activity], amount: Callable[[Activity], Number | No
         amounts = [totals[child] for child in activity.children]
         if all(totals[child] is None for child in activity.children if activity.kind != "model" or child.repeats):
             amounts.append(amount(activity))
-        totals[activity] = total(amounts)
-    return total(totals[activity] for activity in activities if activity.parent is None)
+        totals[activity] = known_sum(amounts)
+    return known_sum(totals[activity] for activity in activities if activity.parent is None)
 
 
 def _twins_nested(spans: list[Span]) -> Iterator[Span]:

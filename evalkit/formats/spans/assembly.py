@@ -1,20 +1,15 @@
 """All the spans of one draw, read as one trace."""
 
-import re
 from collections.abc import Iterable
 
+from evalkit.formats.error_text import is_outage
 from evalkit.formats.spans import dialects
 from evalkit.formats.spans.activity import Activity, activities_in, measure
 from evalkit.formats.spans.span import Span, joined
 from evalkit.formats.spans.texts import answer_of, prompt_of
 from evalkit.formats.spans.tools import tool_calls
-from evalkit.formats.values import as_amount, as_count, as_name, total
+from evalkit.formats.values import as_amount, as_count, as_name, known_sum
 from evalkit.records.trace import Trace
-
-OUTAGE = re.compile(
-    r"\b(401|403|429|5\d\d)\b|rate.?limit|throttl|overloaded|unavailable|connect|time.?out|timed out|authentic|denied",
-    re.IGNORECASE,
-)
 
 
 def trace_from_spans(spans: Iterable[Span]) -> Trace:
@@ -30,6 +25,7 @@ def assemble(spans: list[Span], activities: list[Activity]) -> Trace:
     wrappers = [activity for activity in activities if _speaks_for_the_run(activity)]
     output = answer_of(wrappers, last_model)
     error = _error(wrappers, last_model) if output is None else None
+    failed_call = last_model.error if last_model else None
     return Trace(
         case_id=named(spans, dialects.CASE_ID) or "",
         draw=as_count(named(spans, dialects.DRAW)) or 0,
@@ -44,7 +40,7 @@ def assemble(spans: list[Span], activities: list[Activity]) -> Trace:
         span_count=_count(spans),
         model=as_name(last_model.get(dialects.MODEL)) if last_model else None,
         error=error,
-        unavailable=bool(error and last_model and OUTAGE.search(last_model.error or "")),
+        unavailable=bool(error and is_outage(failed_call or error, of_a_model_call=bool(failed_call))),
     )
 
 
@@ -81,12 +77,15 @@ def _speaks_for_the_run(activity: Activity) -> bool:
 
 def _error(wrappers: list[Activity], last_model: Activity | None) -> str | None:
     last = max(wrappers, key=lambda wrapper: wrapper.span.end_ns, default=None)
-    return (last.error if last else None) or (last_model.error if last_model else None)
+    reasons = [activity.error for activity in (last, last_model) if activity and activity.error]
+    return min(reasons, key=lambda reason: reason == "error", default=None)
 
 
 def _cost(activity: Activity) -> float | None:
     whole = as_amount(activity.get(dialects.COST))
-    return total(as_amount(activity.attributes.get(name)) for name in dialects.COST_PARTS) if whole is None else whole
+    return (
+        known_sum(as_amount(activity.attributes.get(name)) for name in dialects.COST_PARTS) if whole is None else whole
+    )
 
 
 def _latency(outermost: list[Span]) -> float | None:

@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from evalkit.formats.spans.dialects import KINDS
 from evalkit.formats.spans.span import Event, Span
 from evalkit.formats.values import (
+    LATEST_SECOND,
     Json,
     as_list,
     as_name,
@@ -69,6 +71,8 @@ def _record(fields: Json, resource: Json, scope: str) -> Span | None:
         return None
     trace_id = _hex_id(first(ids, *TRACE_ID), TRACE_ID_DIGITS)
     attributes = _attributes(first(fields, "attributes", "SpanAttributes", "tags"))
+    if "span_kind" in fields:
+        attributes = _phoenix_attributes(fields, attributes)
     name = as_text(first(fields, *NAME))
     if name is None and ("body" in fields or first(fields, *LOG_TIME) is not None):
         time = as_nanoseconds(first(fields, *LOG_TIME)) or as_nanoseconds(first(fields, *LOG_TIME[2:], "timestamp"))
@@ -86,20 +90,38 @@ def _record(fields: Json, resource: Json, scope: str) -> Span | None:
     if name is None and not attributes and first(fields, *START) is None:
         return None
     parent = first(fields, *PARENT_ID) or first(as_object(first(fields, "parent", "parentSpanContext")), *SPAN_ID)
-    start = as_nanoseconds(first(fields, *START))
+    start, end = (as_nanoseconds(first(fields, *names)) for names in (START, END))
+    if "context.span_id" in fields and 0 < start < LATEST_SECOND * 1000:  # pandas writes milliseconds
+        start, end = start * 10**6, end * 10**6
     return Span(
         trace_id=trace_id,
         span_id=span_id,
         parent_id=_hex_id(parent, SPAN_ID_DIGITS),
         name=name or "",
         start_ns=start,
-        end_ns=as_nanoseconds(first(fields, *END)) or start + as_nanoseconds(first(fields, "durationNano", "Duration")),
+        end_ns=end or start + as_nanoseconds(first(fields, "durationNano", "Duration")),
         attributes=attributes,
         resource=resource,
         scope=scope,
         events=_span_events(fields),
         error=_error(fields),
     )
+
+
+def _phoenix_attributes(fields: Json, attributes: Json) -> Json:
+    """Phoenix takes the kind out of the attributes, and nests the rest or gives each a column."""
+    columns = {name.removeprefix("attributes."): fields[name] for name in fields if name.startswith("attributes.")}
+    kind = fields["span_kind"] if str(fields["span_kind"]).lower() in KINDS["openinference.span.kind"] else None
+    return dict(_dotted({"openinference.span.kind": kind} | attributes | columns, ""))
+
+
+def _dotted(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    is_whole = path.endswith((".value", ".arguments", ".parameters", ".messages", ".result"))
+    if is_whole or not (isinstance(value, dict) or objects_in(value)):
+        yield from [] if value is None else [(path, value)]
+        return
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _dotted(item, f"{path}.{key}" if path else key)
 
 
 def _jaeger_spans(trace: Json) -> Iterator[Span]:

@@ -39,6 +39,8 @@ def answer_of(wrappers: list[Activity], last_model: Activity | None) -> str | No
     for wrapper in closing:
         if text := _prose(decoded(_said(wrapper))):
             return text
+    if closing and closing[0].error and not _said(closing[0]):
+        return None  # The run crashed, and whatever the model said before that never reached the user.
     if last_model and (text := _reply(last_model)) is not None:
         return text
     for wrapper in closing:
@@ -46,7 +48,7 @@ def answer_of(wrappers: list[Activity], last_model: Activity | None) -> str | No
             continue
         if wrapper.outputs or "final_result" in wrapper.attributes:
             return written(said)
-        is_all_there_is = wrapper.kind == "agent" and not last_model and isinstance(decoded(said), dict | list)
+        is_all_there_is = not last_model and isinstance(decoded(said), dict | list)
         return _unwrapped(decoded(said), ANSWER_KEYS, "assistant") or (written(said) if is_all_there_is else None)
     return None
 
