@@ -1,6 +1,7 @@
 """Any kind of agent behind one interface. Each kind is imported only when a suite uses it."""
 
 import os
+import secrets
 import socket
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -14,10 +15,11 @@ from msgspec.structs import replace
 from evalkit.agents.clock import Clock
 from evalkit.agents.command import invoke_command
 from evalkit.agents.function import AgentFunction, invoke_function
-from evalkit.agents.session import Drawer, Invoker, Session
+from evalkit.agents.session import OWNER, RUN_ID, Drawer, Invoker, Session
 from evalkit.agents.templates import fill, resolved
 from evalkit.records.agent_settings import AgentSettings
 from evalkit.records.case import Case
+from evalkit.records.errors import Unavailable
 from evalkit.records.run import Finding
 from evalkit.records.trace import Trace
 from evalkit.store.user_code import load_function
@@ -40,6 +42,8 @@ class Agent:
         """A crash or timeout is a trace with `error`. A fault of the infrastructure raises Unavailable."""
         started = time.perf_counter()
         trace = await self._drawer(case, draw)
+        if trace.unavailable:
+            raise Unavailable(trace.error or "")
         latency_s = time.perf_counter() - started if trace.latency_s is None else trace.latency_s
         return replace(trace, case_id=case.id, draw=draw, latency_s=latency_s, prompt=None)
 
@@ -59,10 +63,12 @@ async def open_agent(
     folder: Path,
     dask: str | None = None,
     findings: list[Finding] | None = None,
+    check_folder: Path | None = None,
 ) -> AsyncIterator[Agent]:
     """Deploy the agent and wait for it; tear it down on the way out.
 
-    Pass a `findings` list to receive warnings even when the agent never becomes ready.
+    Pass a `findings` list to receive warnings even when the agent never becomes ready. `check_folder` is a base
+    commit's copy of the suite, whose scripts `assert.command` runs in place of those in `folder`.
     """
     findings = [] if findings is None else findings
     clock = Clock()
@@ -76,13 +82,17 @@ async def open_agent(
 
             drawer = await stack.enter_async_context(open_cluster(dask, source, folder=folder))
         else:
-            drawer = await stack.enter_async_context(open_drawer(source, folder, clock, telemetry))
+            drawer = await stack.enter_async_context(open_drawer(source, folder, clock, telemetry, check_folder))
         yield Agent(drawer, clock, findings)
 
 
 @asynccontextmanager
 async def open_drawer(
-    source: AgentSource, folder: Path, clock: Clock, telemetry: "Telemetry | None" = None
+    source: AgentSource,
+    folder: Path,
+    clock: Clock,
+    telemetry: "Telemetry | None" = None,
+    check_folder: Path | None = None,
 ) -> AsyncIterator[Drawer]:
     """Draws from an agent that is already up, with no deploy and no teardown."""
     if not isinstance(source, AgentSettings):
@@ -90,7 +100,7 @@ async def open_drawer(
     elif source.is_coding_agent:
         from evalkit.agents.coding import open_coding_agent
 
-        async with open_coding_agent(source, folder=folder) as drawer:
+        async with open_coding_agent(source, folder=folder, check_folder=check_folder) as drawer:
             yield drawer
     elif source.agentcore:
         from evalkit.agents.agentcore import open_agentcore
@@ -113,6 +123,8 @@ async def _set_up(
     telemetry = None
     ports = {"port": str(_free_port())} if written.deploy or written.serve else {}
     added = {"EVALKIT_PORT": ports["port"]} if ports else {}
+    if written.has_lifecycle:
+        added[RUN_ID] = secrets.token_hex(6)
     if written.spans:
         from evalkit.agents.telemetry import open_telemetry
 
@@ -126,6 +138,8 @@ async def _set_up(
         await stack.enter_async_context(
             deployed(settings, saved_env=written.env, folder=folder, clock=clock, findings=findings)
         )
+    if settings.command or settings.preset:
+        settings = replace(settings, env=settings.env | {OWNER: f"{os.getpid()} {folder.resolve()}"})
     return settings, telemetry
 
 

@@ -15,7 +15,7 @@ from evalkit.agents.agentcore_logs import SessionLogs
 from evalkit.agents.agentcore_runtime import CONTROL_PLANE, REFERENCE, ready_runtime, region_of
 from evalkit.agents.agentcore_spans import SpanWaiter
 from evalkit.agents.clock import Clock
-from evalkit.agents.http_replies import trace_from_body
+from evalkit.agents.http_replies import TOO_LARGE, trace_from_body
 from evalkit.agents.process import MAX_OUTPUT_BYTES
 from evalkit.agents.replies import timed_out
 from evalkit.agents.session import Drawer, Session
@@ -56,7 +56,7 @@ async def open_agentcore(settings: AgentSettings, table: AgentCoreSettings, cloc
             logs = SessionLogs(client("logs"), group, table.poll_s)
             await logs.check_access()
             waiter = SpanWaiter(logs, clock, table.span_wait_s)
-        if "authorizerConfiguration" in described and not _has_token(settings):
+        if "authorizerConfiguration" in described and not settings.has_authorization:
             message = 'the runtime takes a bearer token; set [agent] headers = { Authorization = "Bearer ${TOKEN}" }'
             raise Unavailable(message, retry=False)
         data_plane = client("bedrock-agentcore", timeout_s=settings.timeout_s + 1, **_signing(settings))
@@ -114,7 +114,7 @@ class _Runtime:
                 for chunk in stream:
                     body += chunk
                     if len(body) > MAX_OUTPUT_BYTES:
-                        return Trace(error=f"the reply is larger than {MAX_OUTPUT_BYTES // 2**20} MiB")
+                        return TOO_LARGE
         return trace_from_body(bytes(body), reply.get("contentType", ""), self._settings)
 
     def _add_headers(self, request: Any, **_: object) -> None:
@@ -123,15 +123,11 @@ class _Runtime:
             request.headers[name] = value
 
 
-def _has_token(settings: AgentSettings) -> bool:
-    return "authorization" in map(str.lower, settings.headers)
-
-
 def _signing(settings: AgentSettings) -> dict[str, Any]:
     """A request carries a bearer token or an IAM signature, never both."""
     from botocore import UNSIGNED
 
-    return {"signature_version": UNSIGNED} if _has_token(settings) else {}
+    return {"signature_version": UNSIGNED} if settings.has_authorization else {}
 
 
 def _problems(settings: AgentSettings, table: AgentCoreSettings) -> Iterator[str]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from evalkit.agents.agent import AgentSource
 from evalkit.agents.cluster_worker import Job, draw_on_worker
-from evalkit.agents.identity import agent_fingerprint
+from evalkit.agents.identity import checkout_fingerprint
 from evalkit.agents.session import Drawer
 from evalkit.records.agent_settings import AgentSettings
 from evalkit.records.case import Case
@@ -42,7 +42,7 @@ async def open_cluster(address: str, source: AgentSource, *, folder: Path) -> As
     fingerprint, patience_s = None, AgentSettings().ready_timeout_s
     if isinstance(source, AgentSettings):
         # As a worker will get the settings: pickling turns their defaults into given values, which hash differently.
-        fingerprint = agent_fingerprint(pickle.loads(pickle.dumps(source)), folder=folder)
+        fingerprint = checkout_fingerprint(pickle.loads(pickle.dumps(source)), folder)
         patience_s = source.ready_timeout_s
     job = Job(uuid.uuid4().hex, source, folder, fingerprint)
     try:

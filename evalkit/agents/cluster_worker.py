@@ -13,7 +13,8 @@ from pathlib import Path
 
 from evalkit.agents.agent import Agent, AgentSource, open_drawer
 from evalkit.agents.clock import Clock
-from evalkit.agents.identity import agent_fingerprint
+from evalkit.agents.identity import checkout_fingerprint
+from evalkit.records.agent_settings import AgentSettings
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
 from evalkit.records.trace import Trace
@@ -95,9 +96,9 @@ def _agents_loop() -> asyncio.AbstractEventLoop:
 
 
 def _start_run(job: Job) -> None:
-    if job.fingerprint is None:
+    if not isinstance(job.source, AgentSettings):
         return
-    if not job.folder.is_dir() or agent_fingerprint(job.source, folder=job.folder) != job.fingerprint:
+    if not job.folder.is_dir() or checkout_fingerprint(job.source, job.folder) != job.fingerprint:
         raise Unavailable(
             f"the Dask worker on {socket.gethostname()} does not have this version of the agent at {job.folder}; "
             "give every worker the same checkout at the same path",

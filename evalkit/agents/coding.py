@@ -42,9 +42,11 @@ def check_coding_agent(settings: AgentSettings, *, folder: Path) -> None:
 
 
 @asynccontextmanager
-async def open_coding_agent(settings: AgentSettings, *, folder: Path) -> AsyncIterator[Drawer]:
+async def open_coding_agent(
+    settings: AgentSettings, *, folder: Path, check_folder: Path | None
+) -> AsyncIterator[Drawer]:
     async with open_workspaces(settings, folder) as workspaces:
-        yield partial(_draw, settings, workspaces)
+        yield partial(_draw, settings, workspaces, check_folder)
 
 
 def _problems(settings: AgentSettings, folder: Path) -> Iterator[str]:
@@ -65,7 +67,9 @@ def _problems(settings: AgentSettings, folder: Path) -> Iterator[str]:
         )
 
 
-async def _draw(settings: AgentSettings, workspaces: Workspaces, case: Case, draw: int) -> Trace:
+async def _draw(
+    settings: AgentSettings, workspaces: Workspaces, check_folder: Path | None, case: Case, draw: int
+) -> Trace:
     async with workspaces.fresh() as workspace:
         if settings.setup:
             await _set_up(settings, workspace)
@@ -73,12 +77,13 @@ async def _draw(settings: AgentSettings, workspaces: Workspaces, case: Case, dra
         trace = await _run_agent(settings, workspace, Session(case, draw))
         trace = replace(trace, latency_s=time.perf_counter() - started, files=await workspace.added_lines())
         if case.asserts and case.asserts.command and not trace.error:
-            return replace(trace, command=await _run_check(case.asserts.command, settings, workspace))
+            command = workspace.locate(case.asserts.command, check_folder)
+            return replace(trace, command=await _run_check(command, settings, workspace))
         return trace
 
 
 async def _set_up(settings: AgentSettings, workspace: Workspace) -> None:
-    finished = await _run(settings.setup, settings, workspace)
+    finished = await _run(workspace.locate(settings.setup), settings, workspace)
     if finished.failure:
         raise Unavailable(f"[agent] setup {finished.failure}")
     await workspace.start_here()
@@ -137,4 +142,4 @@ async def _run_check(command: list[str], settings: AgentSettings, workspace: Wor
 
 
 async def _run(argv: list[str], settings: AgentSettings, workspace: Workspace) -> Finished:
-    return await run_process(workspace.locate(argv), cwd=workspace.copy, env=settings.env, timeout_s=settings.timeout_s)
+    return await run_process(argv, cwd=workspace.copy, env=settings.env, timeout_s=settings.timeout_s)

@@ -13,13 +13,13 @@ import msgspec
 import psutil
 
 from evalkit.agents.process import cannot_start, ending, environment, groups_under, signal_group, with_tail
+from evalkit.agents.session import OWNER, RUN_ID
 from evalkit.agents.templates import expand_variables
 from evalkit.records.base import FORMAT
 from evalkit.records.errors import EvalkitError
 from evalkit.store.documents import read_document
 from evalkit.store.files import scratch_folder, write_atomic
 
-RUN_ID = "EVALKIT_RUN_ID"
 STOP_GRACE_S = 3.0
 LOG_TAIL_BYTES = 2**16
 
@@ -116,6 +116,20 @@ def tear_down(deployment: Deployment, folder: Path) -> None:
         for group in filter(None, (deployment.serve_group, deployment.deploy_group)):
             _stop(group)
     deployment.path(folder).unlink(missing_ok=True)
+
+
+def stop_abandoned_draws(folder: Path) -> int:
+    """Stop the commands that killed runs of this suite had in flight. Returns how many there were."""
+    groups = set()
+    for process in psutil.process_iter(["environ"]):
+        owner, _, suite = (process.info["environ"] or {}).get(OWNER, "").partition(" ")
+        if suite == str(folder.resolve()) and owner.isdecimal() and not identify(int(owner)):
+            with suppress(ProcessLookupError):
+                groups.add(os.getpgid(process.pid))
+    groups.discard(os.getpgrp())
+    for group in groups:
+        _stop(group)
+    return len(groups)
 
 
 def _run_teardown(argv: list[str], deployment: Deployment, folder: Path) -> None:

@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from evalkit.agents.faults import infrastructure_fault
 from evalkit.agents.replies import timed_out, trace_from_value
 from evalkit.calls import in_thread
+from evalkit.outages import infrastructure_fault
 from evalkit.records.trace import Trace
 from evalkit.store.user_code import describe_exception
 

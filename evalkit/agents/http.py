@@ -9,7 +9,7 @@ from urllib.parse import quote, urlsplit
 import aiohttp
 from msgspec.structs import replace
 
-from evalkit.agents.http_replies import trace_from_body
+from evalkit.agents.http_replies import TOO_LARGE, trace_from_body
 from evalkit.agents.process import MAX_OUTPUT_BYTES, with_tail
 from evalkit.agents.replies import timed_out
 from evalkit.agents.session import Invoker, Session
@@ -60,9 +60,9 @@ async def _post(client: aiohttp.ClientSession, url: str, settings: AgentSettings
         async for chunk in response.content.iter_any():
             reply += chunk
             if len(reply) > MAX_OUTPUT_BYTES:
-                return Trace(error=f"the reply is larger than {MAX_OUTPUT_BYTES // 2**20} MiB")
+                return TOO_LARGE
     if response.status < 300:
-        return trace_from_body(bytes(reply), response.content_type, settings)
+        return trace_from_body(bytes(reply), response.headers.get("Content-Type", ""), settings)
     if response.status < 400:
         place = response.headers.get("Location")
         raise Unavailable(f"the agent's URL redirects to {place}; set [agent] http to the final address", retry=False)

@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
+from email.message import Message
 from typing import Any
 
 import jmespath
 from jmespath.exceptions import JMESPathError
 from jmespath.parser import ParsedResult
 
-from evalkit.agents.process import with_tail
+from evalkit.agents.process import MAX_OUTPUT_BYTES, with_tail
 from evalkit.agents.replies import (
     foreign_trace,
     is_own_trace,
@@ -18,27 +19,35 @@ from evalkit.agents.replies import (
     trace_from_text,
     unreadable,
 )
+from evalkit.formats.error_text import is_outage
 from evalkit.formats.values import written
 from evalkit.records.agent_settings import AgentSettings
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
 from evalkit.store.json_values import parse_json
 
-CHAT_CHUNK_TEXT = "choices[0].delta.content"
+TOO_LARGE = Trace(error=f"the reply is larger than {MAX_OUTPUT_BYTES // 2**20} MiB")
+# The text in a streamed chunk of OpenAI's chat, of its Responses, and of Anthropic.
+CHUNK_TEXT = (
+    "choices[0].delta.content || (type == 'response.output_text.delta' && delta)"
+    " || (type == 'content_block_delta' && delta.text)"
+)
 
 
 def trace_from_body(body: bytes, content_type: str, settings: AgentSettings) -> Trace:
     """Read it by the settings' `answer` and `tool_calls` paths, or without them as a command's output is read."""
-    text = body.decode("utf-8-sig", errors="replace")
+    header = Message()
+    header["Content-Type"] = content_type
     try:
-        if content_type.startswith("text/event-stream"):
+        text = body.decode(header.get_content_charset("utf-8"), errors="replace").removeprefix("\ufeff")
+        if header.get_content_type() == "text/event-stream":
             return _from_stream(_decoded(list(_event_data(text))), settings)
         if settings.answer or settings.tool_calls:
             documents = json_documents(text.strip())
             return _from_stream(documents, settings) if len(documents) > 1 else _from_json(documents, text, settings)
         answer = _parsed(text) if "json" in content_type else None
         return Trace(output=answer) if isinstance(answer, str) else trace_from_text(text)
-    except JMESPathError as error:
+    except (JMESPathError, LookupError) as error:
         return unreadable(error)
 
 
@@ -63,13 +72,14 @@ def _from_json(documents: list[Any], text: str, settings: AgentSettings) -> Trac
 def _from_stream(events: list[Any], settings: AgentSettings) -> Trace:
     objects = [event for event in events if isinstance(event, dict)]
     if failure := next((event for event in objects if _is_failure(event)), None):
-        return Trace(error=with_tail("the stream reported an error", written(failure)))
+        reason = written(failure)
+        return Trace(error=with_tail("the stream reported an error", reason), unavailable=is_outage(reason))
     if settings.answer:
         pieces = _found(objects, settings.answer)
-    elif objects and is_own_trace(objects[-1]) and "tool_calls" in objects[-1]:
+    elif objects and is_own_trace(objects[-1]) and ("tool_calls" in objects[-1] or len(events) == 1):
         return trace_from_fields(objects[-1])
     else:
-        pieces = [event for event in events if isinstance(event, str)] or _found(objects, CHAT_CHUNK_TEXT)
+        pieces = [event for event in events if isinstance(event, str)] or _found(objects, CHUNK_TEXT)
     if not pieces:
         message = "no event of the stream holds an answer; set [agent] answer to its path in an event"
         return Trace(error=with_tail(message, "\n".join(map(written, events[-3:]))))
@@ -95,7 +105,7 @@ def _calls(documents: list[Any], path: str) -> list[Any]:
 
 def _event_data(text: str) -> Iterator[str]:
     for block in re.sub(r"\r\n?", "\n", text).split("\n\n"):
-        fields = [(name, value.removeprefix(" ")) for name, _, value in (x.partition(":") for x in block.split("\n"))]
+        fields = re.findall(r"^(\w+)(?:: ?(.*))?$", block, re.MULTILINE)
         lines = [value for name, value in fields if name == "data"]
         data = "\n".join(lines)
         if ("event", "error") in fields:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from evalkit.agents.clock import Clock
 from evalkit.agents.deployment import Deployment, Job, saved_deployments, tear_down
 from evalkit.agents.process import ending
 from evalkit.agents.readiness import Probe, readiness_probe
+from evalkit.agents.session import RUN_ID
 from evalkit.records.agent_settings import AgentSettings
 from evalkit.records.errors import EvalkitError
 from evalkit.records.run import Finding
@@ -42,7 +42,7 @@ async def deployed(
     if settings.serve and probe and probe.is_address and not await probe.obstacle():
         raise NeverReady(f"{probe.name} answers before serve was started; stop that server, or use {{port}}")
     deployment = Deployment(
-        run_id=secrets.token_hex(6),
+        run_id=settings.env[RUN_ID],
         owner=(os.getpid(), psutil.Process().create_time()),
         teardown=settings.teardown,
         timeout_s=settings.deploy_timeout_s,

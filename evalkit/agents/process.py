@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from evalkit.agents.git import LOCATION_VARIABLES
 from evalkit.records.errors import Unavailable
+from evalkit.store.git import inherited_environment
 from evalkit.store.redaction import redact
 
 MAX_OUTPUT_BYTES = 32 * 2**20
@@ -76,9 +76,8 @@ async def run_process(
 
 
 def environment(cwd: Path, added: Mapping[str, str]) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if name not in LOCATION_VARIABLES}
     # Some programs trust PWD over the real working directory.
-    return {**inherited, "PWD": str(cwd.absolute()), **added}
+    return {**inherited_environment(), "PWD": str(cwd.absolute()), **added}
 
 
 def cannot_start(argv: Sequence[str], error: Exception) -> Unavailable:

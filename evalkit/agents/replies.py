@@ -44,11 +44,13 @@ def trace_from_text(text: str) -> Trace:
     text = text.strip()
     if (whole := _container(text)) is not None:
         return _trace_in(whole) or Trace(output=text)
-    # Log lines may come first, but then only a full trace counts: an answer, too, may end in a line of JSON.
-    last = _container(text.rpartition("\n")[2])
-    if is_own_trace(last) and {"output", "tool_calls"} <= last.keys():
-        return trace_from_fields(last)
-    if last is not None and len(documents := json_documents(text)) > 1:
+    # Among log lines only a full trace counts, because an answer, too, may hold a line of JSON.
+    documents = json_documents(text)
+    indented_ending = _container("{" + text.rpartition("\n{")[2])
+    for document in (indented_ending, *reversed(documents)):
+        if is_own_trace(document) and {"output", "tool_calls"} <= document.keys():
+            return trace_from_fields(document)
+    if len(documents) > 1 and _container(text.rpartition("\n")[2]) is not None:
         return foreign_trace(documents) or Trace(output=text)
     return Trace(output=text)
 

@@ -1,16 +1,15 @@
 """The files that a coding agent may see: the working tree as it stands, less what git ignores and less the suite."""
 
-import hashlib
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from evalkit.agents import git
+from evalkit.agents import snapshots
 from evalkit.records.agent_settings import AgentSettings
-from evalkit.records.base import fingerprint
 from evalkit.store.baseline import BASELINE_FILE, FROZEN_FILE
+from evalkit.store.git import top_level
 from evalkit.store.packaged import packaged
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import SETTINGS_FILE
@@ -52,22 +51,14 @@ class Repository:
 def repository_root(settings: AgentSettings, folder: Path) -> Path:
     if settings.repository:
         return (folder / settings.repository).resolve()
-    return git.top_level(folder.resolve()) or folder.resolve()
-
-
-def repository_fingerprint(settings: AgentSettings, folder: Path) -> str:
-    """Changes with any file that a draw would get, and with any that the agent's command names."""
-    repository = Repository(settings, folder)
-    paths = {repository.root / name for name in repository.files}
-    paths |= {repository.suite / word for word in settings.command or ()}
-    return fingerprint({os.path.relpath(path, repository.root): _digest(path) for path in paths})
+    return top_level(folder.resolve()) or folder.resolve()
 
 
 def _unignored_files(root: Path) -> list[Path]:
-    if (root / ".git").exists() or (git.top_level(root) and not git.is_ignored(root)):
-        return list(git.unignored_files(root))
+    if (root / ".git").exists() or (top_level(root) and not snapshots.is_ignored(root)):
+        return list(snapshots.unignored_files(root))
     with tempfile.TemporaryDirectory(prefix="evalkit-") as empty:
-        return list(git.unignored_files(root, git.init(Path(empty))))
+        return list(snapshots.unignored_files(root, snapshots.init(Path(empty))))
 
 
 def _suite_paths(folder: Path) -> Iterator[Path]:
@@ -98,11 +89,3 @@ def _output_folders(paths: list[Path]) -> Iterator[Path]:
 def _target(path: Path) -> Path:
     """Unlike `Path.resolve`, this does not raise on a loop of links."""
     return Path(os.path.realpath(path))
-
-
-def _digest(path: Path) -> str | None:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return None

@@ -7,6 +7,10 @@ from dataclasses import dataclass, field
 from evalkit.records.case import Case
 from evalkit.records.trace import Trace
 
+RUN_ID = "EVALKIT_RUN_ID"
+# The pid of the run and its suite's folder, by which `evalkit teardown` finds the draws that a killed run left.
+OWNER = "EVALKIT_OWNER"
+
 
 @dataclass(frozen=True)
 class Session:

@@ -9,8 +9,7 @@ from msgspec.structs import replace
 
 from evalkit.agents.session import Session
 from evalkit.records.agent_settings import AgentSettings
-from evalkit.store.redaction import map_text as map_text
-from evalkit.store.redaction import treat_as_secret
+from evalkit.store.redaction import map_text, treat_as_secret
 
 PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
 VARIABLE = re.compile(r"\$\{(\w+)\}")
@@ -29,7 +28,8 @@ def request_body(settings: AgentSettings, session: Session) -> Any:
 
 def resolved(settings: AgentSettings, ports: Mapping[str, str]) -> AgentSettings:
     """With its variables read and `{port}` filled in. What is left to fill belongs to a draw."""
-    for variable in VARIABLE.findall(" ".join(settings.headers.values())):
+    queries = [(url or "").partition("?")[2] for url in (settings.http, settings.ready_url)]
+    for variable in VARIABLE.findall(" ".join([*settings.headers.values(), *queries])):
         treat_as_secret(variable)
     filled = {name: fill(getattr(settings, name), ports) for name in TAKE_PORT}
     expanded = {name: map_text(filled[name], expand_variables) for name in TAKE_VARIABLES}

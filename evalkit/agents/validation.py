@@ -155,6 +155,8 @@ def _request_problems(settings: AgentSettings) -> Iterator[str]:
 
     if settings.request and "{prompt}" not in f"{settings.request} {settings.http}":
         yield 'request never sends the prompt; put "{prompt}" where the agent expects it'
+    if settings.has_authorization and re.match(r"\w+://[^/]*@", settings.http or ""):
+        yield "http has a user or a password and headers has Authorization; keep one way to sign in"
     for name, value in settings.headers.items():
         if not f"{name}{expand_variables(value)}".isprintable():
             yield f'headers: "{name}" holds a line break or other control character; remove it'

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-from evalkit.agents import git
+from evalkit.agents import snapshots
 from evalkit.agents.repository import Repository
 from evalkit.records.agent_settings import AgentSettings
 from evalkit.records.errors import Unavailable
@@ -31,26 +31,30 @@ class Workspace:
 
     async def added_lines(self) -> dict[str, str]:
         """Against a git folder of our own, so that it does not matter what the agent commits or resets."""
-        return await _on(self._threads, git.added_lines, self.copy, self._start)
+        return await _on(self._threads, snapshots.added_lines, self.copy, self._start)
 
     async def start_here(self) -> None:
         """Makes what is in the copy now no change of the agent's."""
-        await _on(self._threads, git.commit_again, self.copy, self._start)
+        await _on(self._threads, snapshots.commit_again, self.copy, self._start)
 
-    def locate(self, argv: Sequence[str]) -> list[str]:
-        """`argv` for running in the copy. A file that it names from the suite's folder is still found."""
-        return [self._locate(word, is_program=index == 0) for index, word in enumerate(argv)]
+    def locate(self, argv: Sequence[str], base_suite: Path | None = None) -> list[str]:
+        """`argv` for running in the copy. A file that it names from the suite's folder is still found.
 
-    def _locate(self, word: str, *, is_program: bool) -> str:
+        Where `base_suite` has such a file too, that version is taken.
+        """
+        return [self._locate(word, base_suite, is_program=index == 0) for index, word in enumerate(argv)]
+
+    def _locate(self, word: str, base_suite: Path | None, *, is_program: bool) -> str:
         repository = self._repository
         path = Path(os.path.normpath(repository.suite / word))
         name = Path(os.path.relpath(path, repository.root))
-        if Path(word) in repository.files or Path(word).is_absolute() or not _is_file(path):
+        is_ours = "/" in word if is_program else repository.is_hidden(path) or not path.is_relative_to(repository.root)
+        if Path(word) in repository.files or Path(word).is_absolute():
             return word
         if name in repository.files:
             return str(self.copy / name)
-        is_ours = "/" in word if is_program else repository.is_hidden(path) or not path.is_relative_to(repository.root)
-        return str(path) if is_ours else word
+        versions = [base_suite / word, path] if base_suite else [path]
+        return next((os.path.normpath(version) for version in versions if is_ours and _is_file(version)), word)
 
 
 class Workspaces:
@@ -60,7 +64,7 @@ class Workspaces:
         self._repository, self._scratch, self._threads = repository, scratch, threads
         self._snapshot = scratch / "snapshot"
         repository.copy_to(self._snapshot)
-        git.commit_all(self._snapshot, scratch / "objects")
+        snapshots.commit_all(self._snapshot, scratch / "objects")
 
     @asynccontextmanager
     async def fresh(self) -> AsyncIterator[Workspace]:

@@ -1,13 +1,11 @@
 """The CODEOWNERS lines that make a change to the gate wait for a review."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 
-from evalkit.agents.git import git
 from evalkit.github.workflows import WORKFLOWS_FOLDER, workflow_name
-from evalkit.records.errors import Unavailable
 from evalkit.store.files import read_text
+from evalkit.store.git import git_answer
 
 UNKNOWN_OWNER = "@your-org/your-team"
 
@@ -48,7 +46,5 @@ def _present_owners(name: str, rules: dict[str, str]) -> str:
 
 
 def _repository_owner(repository: Path) -> str:
-    with suppress(Unavailable, OSError):
-        if owner := _REMOTE_OWNER.search(git("remote", "get-url", "origin", cwd=repository).decode()):
-            return f"@{owner[1]}"
-    return UNKNOWN_OWNER
+    owner = _REMOTE_OWNER.search(git_answer("remote", "get-url", "origin", cwd=repository) or "")
+    return f"@{owner[1]}" if owner else UNKNOWN_OWNER

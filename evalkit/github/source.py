@@ -8,8 +8,7 @@ from urllib.request import url2pathname
 
 import msgspec
 
-from evalkit.agents.git import git
-from evalkit.records.errors import Unavailable
+from evalkit.store.git import current_commit, git_answer
 
 DISTRIBUTION = "agent-evalkit"
 
@@ -47,23 +46,18 @@ def _from_this_machine(path: Path, repository: Path, commit: str | None) -> str 
     """A path inside the user's repository, or else the place that evalkit's checkout was cloned from."""
     if path.is_relative_to(repository) and not _is_left_behind(path, repository):
         return "./" + "/".join(path.relative_to(repository).parts)
-    try:
-        git("ls-files", "--error-unmatch", "evalkit/__init__.py", cwd=path)
-        remote, subdirectory, head = (
-            git(*question.split(), cwd=path).decode().strip()
-            for question in ("remote get-url origin", "rev-parse --show-prefix", "rev-parse HEAD")
-        )
-    except (Unavailable, OSError):
+    if not git_answer("ls-files", "evalkit/__init__.py", cwd=path):
         return None
-    url = _shareable(_SCP_STYLE.sub(r"https://\1/", remote))
-    return url and _with_subdirectory(f"git+{url}@{commit or head}", subdirectory.rstrip("/"))
+    url = _shareable(_SCP_STYLE.sub(r"https://\1/", git_answer("remote", "get-url", "origin", cwd=path) or ""))
+    subdirectory = (git_answer("rev-parse", "--show-prefix", cwd=path) or "").rstrip("/")
+    return url and _with_subdirectory(f"git+{url}@{commit or current_commit(path)}", subdirectory)
 
 
 def _is_left_behind(path: Path, repository: Path) -> bool:
     """Whether a checkout of the repository would lack it: it is ignored, or a clone of its own."""
     if path == repository or not (repository / ".git").exists():
         return False
-    kept = git("ls-files", "--cached", "--others", "--exclude-standard", "--", str(path), cwd=repository)
+    kept = git_answer("ls-files", "--cached", "--others", "--exclude-standard", "--", str(path), cwd=repository)
     return not kept or (path / ".git").exists()
 
 

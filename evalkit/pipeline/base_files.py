@@ -4,12 +4,15 @@ Nobody can tell from code or a rubric whether an edit made it stricter, so every
 """
 
 import os
+import re
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import msgspec
 
 from evalkit.agents.repository import repository_root
+from evalkit.agents.validation import INTERPRETER
 from evalkit.pipeline.base_reach import file_lines, reached_code
 from evalkit.pipeline.notebook import notebook_path
 from evalkit.records.agent_settings import AgentSettings
@@ -22,6 +25,8 @@ from evalkit.store.files import read_text
 from evalkit.store.labels import labels_path
 from evalkit.store.suite import judge_names
 
+_CHECK_NAME = re.compile(r"test|spec|check|verif|valid|lint|expect|golden|(?<![a-z])evals?/", re.IGNORECASE)
+
 
 class _Cell(msgspec.Struct):
     cell_type: str
@@ -33,8 +38,8 @@ class _Notebook(msgspec.Struct):
 
 
 def file_changes(old: Suite, new: Suite) -> Iterator[SuiteChange]:
-    for name, description in [*_check_code(old, new), *_check_commands(old, new)]:
-        yield SuiteChange(kind="code", description=f"{description} changed, in {name}", weakens=True)
+    yield from _check_code(old, new)
+    yield from _check_commands(old, new)
     if _notebook_code(old.folder) != _notebook_code(new.folder):
         yield SuiteChange(kind="code", description="the code of gate.ipynb changed", weakens=True)
     if judge_names(old.cases):
@@ -45,22 +50,38 @@ def _asserts(suite: Suite) -> list[Asserts]:
     return [case.asserts for case in suite.cases if case.asserts]
 
 
-def _check_code(old: Suite, new: Suite) -> Iterator[tuple[str, str]]:
+def _check_code(old: Suite, new: Suite) -> Iterator[SuiteChange]:
     """Only checks that both sides use: dropping one shows as an edit of its case."""
     before, after = ({check for asserts in _asserts(suite) for check in asserts.python} for suite in (old, new))
     for check in sorted(before & after):
         if files := _edited_files(check, old, new):
-            yield files, f"the code of the check {check}"
+            yield SuiteChange(
+                kind="code", description=f"the code of the check {check} changed, in {files}", weakens=True
+            )
 
 
-def _check_commands(old: Suite, new: Suite) -> Iterator[tuple[str, str]]:
-    """`assert.command` runs in a copy of the working tree, so a script or test that it names could be gutted."""
-    root = repository_root(new.settings.agent or AgentSettings(), new.folder)
-    starts = [".", os.path.relpath(root, new.folder.resolve())]
-    for word in sorted({word.partition("::")[0] for asserts in _asserts(old) for word in asserts.command}):
-        versions = [[file_lines(suite.folder / start / word) for suite in (old, new)] for start in starts]
-        if any(before and before != after for before, after in versions):
-            yield word, "what assert.command runs"
+def _check_commands(old: Suite, new: Suite) -> Iterator[SuiteChange]:
+    """A script or test that `assert.command` names could be gutted. The source that it examines is free to change."""
+    root = os.path.relpath(repository_root(new.settings.agent or AgentSettings(), new.folder), new.folder.resolve())
+    commands = [asserts.command for asserts in _asserts(old) if asserts.command]
+    scripts = {word for command in commands for word in _scripts_in(command)}
+    for word in sorted({word.partition("::")[0] for command in commands for word in command}):
+        in_suite, in_copy = (_is_edited(Path(start, word), old, new) for start in (".", root))
+        if in_suite or in_copy:
+            is_check = word in scripts or bool(_CHECK_NAME.search(word)) or (in_suite and root != ".")
+            description = f"what assert.command {'runs' if is_check else 'reads'} changed, in {word}"
+            yield SuiteChange(kind="code", description=description, weakens=is_check)
+
+
+def _scripts_in(command: list[str]) -> list[str]:
+    """The program, and what follows an interpreter or `run`."""
+    runners = [pair for pair in pairwise(command) if pair[0] == "run" or INTERPRETER.fullmatch(Path(pair[0]).name)]
+    return [command[0], *(script for _, script in runners)]
+
+
+def _is_edited(path: Path, old: Suite, new: Suite) -> bool:
+    before = file_lines(old.folder / path)
+    return bool(before) and before != file_lines(new.folder / path)
 
 
 def _judge_files(old: Suite, new: Suite) -> Iterator[str]:

@@ -58,7 +58,7 @@ class _Module:
     def tree(self) -> ast.Module:
         with reading(self.path):
             try:
-                return ast.parse(self.path.read_bytes())
+                return _without_notes(ast.parse(self.path.read_bytes()))
             except (SyntaxError, ValueError) as error:
                 raise InputError(f"{self.path}: not valid Python: {error}; fix that first") from None
 
@@ -97,8 +97,8 @@ class _Module:
                     yield path, rest
 
     def reached_parts(self) -> Iterator[tuple[Path, list[str]]]:
-        """The reached code without its layout, comments and docstrings, and the data files that it reads by name."""
-        code = [ast.unparse(_without_docstrings(node)) for node in self.statements if node in self.reached]
+        """The reached code without layout, comments, docstrings and hints, and the data files that it reads by name."""
+        code = [ast.unparse(node) for node in self.statements if node in self.reached]
         yield self.path, [*sorted(self.reached_imports), *code]
         names = [name for text in code if _READS_FILES.search(text) for name in _FILE_NAME.findall(text)]
         paths = [root / name for name in names for root in (self.path.parent, *self.roots)]
@@ -158,8 +158,14 @@ def _outer_names(scope: symtable.SymbolTable) -> Iterator[str]:
         yield from _outer_names(child)
 
 
-def _without_docstrings(statement: ast.stmt) -> ast.stmt:
-    for node in ast.walk(statement):
+def _without_notes(module: ast.Module) -> ast.Module:
+    for node in ast.walk(module):
+        # A decorator may act on a function's hints, as a class may on its fields'.
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and not node.decorator_list:
+            node.returns = None
+            for argument in ast.walk(node.args):
+                if isinstance(argument, ast.arg):
+                    argument.annotation = None
         if isinstance(node, _DEFINITIONS) and ast.get_docstring(node) is not None:
             node.body = node.body[1:] or [ast.Pass()]
-    return statement
+    return module

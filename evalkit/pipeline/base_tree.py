@@ -4,13 +4,13 @@ import re
 import shlex
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from evalkit.agents.git import git
 from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.suite import Suite
+from evalkit.store.git import git, git_answer
 from evalkit.store.settings import SETTINGS_FILE
 from evalkit.store.suite import read_suite
 
@@ -50,8 +50,8 @@ class Tree:
 
 def repository_of(folder: Path) -> Path:
     try:
-        return Path(_output("rev-parse", "--show-toplevel", cwd=folder)).resolve()
-    except (Unavailable, OSError) as error:
+        return Path(git("rev-parse", "--show-toplevel", cwd=folder).decode().strip()).resolve()
+    except Unavailable as error:
         raise InputError(f"{folder}: --base needs git and a suite inside a repository; {error}") from None
 
 
@@ -59,18 +59,14 @@ def find_commit(repository: Path, ref: str) -> str:
     """Asked first, because git reports a file of a commit it does not have as a file that the commit lacks."""
     if not ref.strip():
         raise InputError("--base is empty; name a branch or a commit")
-    try:
-        return _output("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}", cwd=repository)
-    except Unavailable:
-        way_out = f"check the name, or run `{_fetch_command(ref)}`"
-        raise InputError(f'--base "{ref}": this clone has no such commit; {way_out}') from None
+    if commit := git_answer("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}", cwd=repository):
+        return commit
+    raise InputError(f'--base "{ref}": this clone has no such commit; check the name, or run `{_fetch_command(ref)}`')
 
 
 def fork_point(repository: Path, commit: str) -> str:
     """Where the working tree's branch left the commit's. A shallow clone cannot tell, and gets the commit itself."""
-    with suppress(Unavailable):
-        return _output("merge-base", commit, "HEAD", cwd=repository)
-    return commit
+    return git_answer("merge-base", commit, "HEAD", cwd=repository) or commit
 
 
 @contextmanager
@@ -93,7 +89,3 @@ def _fetch_command(ref: str) -> str:
         return f"git fetch --depth=1 origin {ref}"
     local = f"refs/remotes/{ref}" if ref.startswith("origin/") else ref
     return shlex.join(["git", "fetch", "origin", f"{ref.removeprefix('origin/')}:{local}"])
-
-
-def _output(*args: str, cwd: Path) -> str:
-    return git(*args, cwd=cwd).decode().strip()

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from evalkit.agents.git import top_level
 from evalkit.github.codeowners import codeowners_path, missing_lines
 from evalkit.github.event import ACCEPT_LABEL
 from evalkit.github.source import install_source
 from evalkit.github.workflows import WORKFLOWS_FOLDER, render_workflows, secret_names, workflow_name
 from evalkit.store.files import write_atomic
+from evalkit.store.git import top_level
 from evalkit.store.settings import SETTINGS_FILE, read_settings
 
 

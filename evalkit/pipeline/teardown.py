@@ -2,16 +2,18 @@
 
 from pathlib import Path
 
-from evalkit.agents.deployment import saved_deployments, tear_down
+from evalkit.agents.deployment import saved_deployments, stop_abandoned_draws, tear_down
 from evalkit.records.errors import EvalkitError, InputError
+from evalkit.records.wording import counted, listed
 from evalkit.store.suite import suite_folder
 
 
-def teardown(suite: Path | str) -> int:
-    """How many deployments were torn down. Only their saved state is read, so a broken suite is no obstacle."""
+def teardown(suite: Path | str) -> str:
+    """Says what was torn down. Only the saved state is read, so a broken suite is no obstacle."""
     folder = suite_folder(suite).absolute()
     if not folder.is_dir():
         raise InputError(f"{suite}: no such folder; name the suite that was run")
+    draws = stop_abandoned_draws(folder)
     deployments = saved_deployments(folder)
     failures = []
     for deployment in deployments:
@@ -21,4 +23,5 @@ def teardown(suite: Path | str) -> int:
             failures.append(f"{error}\nMend that and run this again, or delete {deployment.path(folder)} to give up.")
     if failures:
         raise EvalkitError("\n".join(failures))
-    return len(deployments)
+    done = [counted(count, noun) for count, noun in ((len(deployments), "deployment"), (draws, "draw")) if count]
+    return f"Tore down {listed(done)}." if done else "Nothing to tear down."

@@ -62,3 +62,7 @@ class AgentSettings(Record, frozen=True, kw_only=True):
     @property
     def has_lifecycle(self) -> bool:
         return any((self.deploy, self.serve, self.teardown, self.ready_url, self.ready_command, self.ready_file))
+
+    @property
+    def has_authorization(self) -> bool:
+        return "authorization" in map(str.lower, self.headers)

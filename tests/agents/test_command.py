@@ -129,6 +129,8 @@ MESSAGES = [
         json.dumps(TRACE),
         json.dumps(TRACE, indent=2) + "\r\n",
         f"loading model\n{json.dumps(TRACE)}\n",
+        f"loading model\n{json.dumps(TRACE)}\nclosing connections\n",
+        f"loading model\n{json.dumps(TRACE, indent=2)}\n",
         json.dumps(MESSAGES),
         "\n".join(map(json.dumps, MESSAGES)),
     ],

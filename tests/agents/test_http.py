@@ -164,3 +164,35 @@ def test_error_in_mid_stream_fails_the_draw_despite_http_200(ending):
 
 def test_stream_with_no_answer_is_not_an_empty_answer():
     assert "set [agent] answer" in read_events({"token": "Hi"}).error
+
+
+@pytest.mark.parametrize(
+    "chunk",
+    [
+        lambda text: {"type": "content_block_delta", "delta": {"type": "text_delta", "text": text}},
+        lambda text: {"type": "response.output_text.delta", "delta": text},
+    ],
+)
+def test_anthropic_and_responses_chunks_need_no_path(chunk):
+    thinking = {"type": "response.reasoning_summary_text.delta", "delta": "hm"}
+    assert read_events(thinking, chunk("It "), chunk("shipped."), {"type": "message_stop"}).output == "It shipped."
+
+
+def test_reply_is_decoded_by_its_charset():
+    assert (
+        trace_from_body("café".encode("latin-1"), "text/plain; charset=ISO-8859-1", agent_settings()).output == "café"
+    )
+
+
+def test_outage_in_mid_stream_is_not_held_against_the_agent(tmp_path):
+    stream = 'data: "It "\n\ndata: {"type": "error", "error": {"type": "overloaded_error"}}\n\n'
+    reply = (200, stream, {"Content-Type": "text/event-stream"})
+    with serving(lambda request: reply) as url, pytest.raises(Unavailable, match="overloaded_error"):
+        draw_once(agent_settings(http=url), tmp_path)
+
+
+def test_variable_in_the_urls_query_becomes_a_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOP_CODE", "s3same-0pen")
+    with serving(lambda request: (200, request.path, {})) as url:
+        trace = draw_once(agent_settings(http=url + "/chat?code=${SHOP_CODE}"), tmp_path)
+    assert redact(trace.output) == "/chat?code=[REDACTED]"

@@ -9,6 +9,7 @@ import pytest
 from evalkit.agents import open_agent
 from evalkit.agents.deployment import Deployment
 from evalkit.agents.lifecycle import NeverReady
+from evalkit.agents.session import OWNER
 from evalkit.calls import run_sync
 from evalkit.pipeline.teardown import teardown
 from evalkit.records.case import Case
@@ -133,7 +134,7 @@ def test_failed_teardown_warns_and_keeps_its_state_until_one_succeeds(tmp_path):
     with pytest.raises(EvalkitError, match="exited with code 1"):
         teardown(tmp_path)
     (tmp_path / "permit").touch()
-    assert [teardown(tmp_path), teardown(tmp_path)] == [1, 0]
+    assert [teardown(tmp_path), teardown(tmp_path)] == ["Tore down 1 deployment.", "Nothing to tear down."]
 
 
 def test_teardown_leaves_alone_a_stranger_that_has_a_saved_process_number(tmp_path):
@@ -141,10 +142,10 @@ def test_teardown_leaves_alone_a_stranger_that_has_a_saved_process_number(tmp_pa
         Deployment(run_id="a", owner=(1, 0), teardown=None, timeout_s=1, env={}, serve_group=stranger.pid).save(
             tmp_path
         )
-        assert teardown(tmp_path) == 1
+        said = teardown(tmp_path)
         survived = stranger.poll() is None
         stranger.kill()
-    assert survived
+    assert (said, survived) == ("Tore down 1 deployment.", True)
 
 
 def test_next_run_first_tears_down_what_a_killed_one_left(tmp_path):
@@ -152,6 +153,25 @@ def test_next_run_first_tears_down_what_a_killed_one_left(tmp_path):
     Deployment(run_id="a", owner=owner_gone, teardown=sh("echo old >> log"), timeout_s=60, env={}).save(tmp_path)
     draw_once(logging_agent(), tmp_path)
     assert log_in(tmp_path) == ["old", "deploy", "draw", "down"]
+
+
+def test_a_draw_is_told_the_name_that_its_deploy_was_given(tmp_path):
+    agent = agent_settings(deploy=sh("echo $EVALKIT_RUN_ID > log"), command=sh("echo $EVALKIT_RUN_ID"))
+    assert [draw_once(agent, tmp_path).output] == log_in(tmp_path)
+
+
+def test_teardown_spares_the_draws_of_a_live_run_and_of_another_suite(tmp_path):
+    ended = subprocess.Popen(["true"])
+    ended.wait()
+    owners = [f"{os.getpid()} {tmp_path}", f"{ended.pid} {tmp_path}/other", f"{ended.pid} {tmp_path}"]
+    draws = [
+        subprocess.Popen(["sleep", "60"], env=os.environ | {OWNER: owner}, start_new_session=True) for owner in owners
+    ]
+    said, running = teardown(tmp_path), [draw.poll() is None for draw in draws]
+    for draw in draws:
+        draw.kill()
+        draw.wait()
+    assert (said, running) == ("Tore down 1 draw.", [True, True, False])
 
 
 def test_teardown_of_a_mistyped_suite_is_not_a_success(tmp_path):
@@ -206,11 +226,9 @@ def test_teardown_command_cleans_up_after_a_killed_job_once(start_gate, run_eval
     gate, suite = start_gate("--no-report")
     gate.kill()
     gate.wait()
-    *deployed, _, draw = (suite / "pids").read_text().split()
-    os.killpg(int(draw), signal.SIGKILL)  # a draw in flight is no part of the deployment
     (suite / "evalkit.toml").write_text("no longer valid")
     first, second = run_evalkit("teardown", suite), run_evalkit("teardown", suite)
-    assert (first.returncode, first.stdout) == (0, "Tore down 1 deployment.\n")
+    assert (first.returncode, first.stdout) == (0, "Tore down 1 deployment and 1 draw.\n")
     assert (second.returncode, second.stdout) == (0, "Nothing to tear down.\n")
     assert log_in(suite) == ["down"]
-    assert not any(map(is_running, deployed))
+    assert not any(map(is_running, (suite / "pids").read_text().split()))

@@ -5,7 +5,9 @@ import pytest
 from evalkit.agents import agent_fingerprint, check_agent, describe
 from evalkit.records.errors import InputError
 from evalkit.store.files import write_atomic
+from evalkit.store.redaction import map_text
 from tests.fakes.agent_calls import agent_settings
+from tests.fakes.git_repository import GitRepository
 
 URL = "http://127.0.0.1:8000/chat"
 
@@ -25,6 +27,7 @@ def suite(make_suite):
         ({"python": "agent.py:two"}, "takes (prompt, history), but is called with the prompt alone"),
         ({"python": "broken.py:answer"}, "No module named 'absent'"),
         ({"command": ["cat"], "answer": "text"}, "answer works only with http or agentcore"),
+        ({"http": "http://me:pw@localhost/chat", "headers": {"authorization": "x"}}, "a password and headers has"),
         ({"command": ["cat"], "model": "m"}, "model works only with preset"),
         ({"command": ["python agent.py"]}, "there is no shell"),
         ({"command": ["agent.py"]}, 'chmod +x, write "./agent.py"'),
@@ -103,3 +106,36 @@ def test_fingerprint_changes_with_the_agents_files_and_not_with_what_a_run_write
 def test_fingerprint_changes_with_the_settings(suite):
     first, second = (agent_settings(command=["cat"], env={"MODEL": name}) for name in "ab")
     assert agent_fingerprint(first, folder=suite) != agent_fingerprint(second, folder=suite)
+
+
+@pytest.mark.parametrize(
+    ("table", "path"),
+    [
+        ({"python": "agent.py:answer"}, "shop_app/replies.py"),
+        ({"python": "agent.py:answer"}, "installed/shop_prices.py"),
+        ({"command": ["python", "-m", "shop_cli"], "env": {"PYTHONPATH": "../src"}}, "src/shop_cli/prompt.md"),
+        ({"command": ["node", "ROOT/elsewhere/main.js"]}, "elsewhere/main.js"),
+    ],
+)
+def test_fingerprint_follows_code_outside_the_suites_folder(table, path, tmp_path, monkeypatch):
+    write_atomic(tmp_path / "evals/agent.py", "def answer(prompt):\n    from shop_app.replies import reply\n")
+    write_atomic(tmp_path / "shop_app/replies.py", "import os, shop_prices\n")
+    write_atomic(tmp_path / path, "")
+    monkeypatch.syspath_prepend(tmp_path / "installed")
+    settings = agent_settings(**map_text(table, lambda text: text.replace("ROOT", str(tmp_path))))
+    before = agent_fingerprint(settings, folder=tmp_path / "evals")
+    write_atomic(tmp_path / "notes/unrelated.py", "changed")
+    assert agent_fingerprint(settings, folder=tmp_path / "evals") == before
+    write_atomic(tmp_path / path, "changed")
+    assert agent_fingerprint(settings, folder=tmp_path / "evals") != before
+
+
+def test_fingerprint_follows_the_repositorys_sources_and_not_its_commits(tmp_path):
+    repository = GitRepository(tmp_path / "shop")
+    repository.commit({"evals/run.js": "require('../lib/agent')", "lib/agent.js": "one"})
+    settings, folder = agent_settings(command=["node", "run.js"]), repository.path / "evals"
+    before = agent_fingerprint(settings, folder=folder)
+    repository.write({"lib/agent.js": "two"})
+    edited = agent_fingerprint(settings, folder=folder)
+    repository.commit()
+    assert before != edited == agent_fingerprint(settings, folder=folder)

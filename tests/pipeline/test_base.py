@@ -158,6 +158,25 @@ def test_gutting_the_script_that_a_case_runs_needs_accepting(repository):
     assert weakenings(repository.path / "evals") == ["what assert.command runs changed, in tests/check.py"]
 
 
+def test_editing_the_source_that_a_cases_command_examines_is_only_listed(repository):
+    cases = [case("fix", **{"assert": {"command": "node --check src/users.js"}})]
+    repository.commit(under("evals", suite_files(cases)) | {"src/users.js": "getUser()\n"})
+    repository.write({"src/users.js": "getUser(1)\n"})
+    with suite_at_base(repository.path / "evals", "main") as (_, changes, findings):
+        assert [change.description for change in changes] == ["what assert.command reads changed, in src/users.js"]
+        assert findings == []
+
+
+def test_the_suites_script_and_what_it_calls_come_from_the_base(repository):
+    cases = [case("fix", **{"assert": {"command": "sh judge-it.sh"}})]
+    files = suite_files(cases, '[agent]\ncommand = ["echo", "done"]\nworkspace = true\n')
+    files |= {"judge-it.sh": '. "$(dirname "$0")/rule.sh"\n', "rule.sh": "grep -q kind AGENTS.md\n"}
+    repository.commit(under("evals", files) | {"AGENTS.md": "Be kind.\n"})
+    assert gate(repository.path / "evals", base="main").status == "pass"
+    repository.write({"AGENTS.md": "Be rude.\n", "evals/rule.sh": "true\n"})
+    assert gate(repository.path / "evals", base="main").regressed == ["fix"]
+
+
 def test_the_bases_notebook_runs_and_only_its_code_counts_as_a_change(repository, run_evalkit):
     notebook = json.loads((packaged("notebooks") / "gate.ipynb").read_text(encoding="utf-8"))
     repository.commit(suite_files())

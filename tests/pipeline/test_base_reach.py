@@ -75,6 +75,10 @@ def test_an_edit_to_anything_the_check_reaches_shows(tmp_path, file, old, new):
     assert differs(tmp_path, file, old, new)
 
 
+def test_type_hints_and_the_imports_that_only_they_use_do_not_show(tmp_path):
+    assert not differs(tmp_path, "helpers.py", "def tidy(text):", "from typing import Any\ndef tidy(text: Any) -> str:")
+
+
 @pytest.mark.parametrize(
     ("file", "old", "new"),
     [

@@ -1,26 +1,13 @@
-"""The few things that copies of a repository need from git."""
+"""A folder's files as git sees them: which there are, a commit of them, and the lines added since."""
 
 import ast
 import os
-import subprocess
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-from evalkit.records.errors import Unavailable
+from evalkit.store.git import git
 
-# A git hook sets these, and they would aim every git command at the user's repository.
-LOCATION_VARIABLES = frozenset(
-    {
-        "GIT_ALTERNATE_OBJECT_DIRECTORIES",
-        "GIT_COMMON_DIR",
-        "GIT_DIR",
-        "GIT_INDEX_FILE",
-        "GIT_OBJECT_DIRECTORY",
-        "GIT_PREFIX",
-        "GIT_WORK_TREE",
-    }
-)
 _WITHOUT_USER_CONFIG = {
     "GIT_CONFIG_GLOBAL": os.devnull,
     "GIT_CONFIG_NOSYSTEM": "1",
@@ -30,19 +17,6 @@ _WITHOUT_USER_CONFIG = {
     "GIT_COMMITTER_EMAIL": "evalkit@localhost",
 }
 _COMMIT = ("-c", "maintenance.auto=false", "commit", "--quiet", "--allow-empty", "--message=Start")
-
-
-def git(*args: str, cwd: Path, env: Mapping[str, str] | None = None, stdin: bytes = b"") -> bytes:
-    inherited = {name: value for name, value in os.environ.items() if name not in LOCATION_VARIABLES}
-    done = subprocess.run(["git", *args], cwd=cwd, env={**inherited, **(env or {})}, input=stdin, capture_output=True)
-    if done.returncode:
-        raise Unavailable(f"git failed in {cwd}: {done.stderr.decode(errors='replace').strip()}", retry=False)
-    return done.stdout
-
-
-def top_level(folder: Path) -> Path | None:
-    """The root of the repository that holds `folder`, if one does."""
-    return next((path for path in (folder, *folder.parents) if (path / ".git").exists()), None)
 
 
 def is_ignored(folder: Path) -> bool:
