@@ -82,7 +82,10 @@ class Authoring:
     def case_from(self, find: Find, *, is_good: bool) -> Draft:
         """A weighted case that the find's trace passes, or with its likeliest check, one that it fails."""
         prompt = find.trace.prompt or ""
-        found = checks_it_passes(prompt, find.trace) if is_good else checks_it_fails(prompt, find.trace)[:1]
+        if is_good:
+            found = checks_it_passes(prompt, find.trace)
+        else:
+            found = checks_it_fails(prompt, find.trace, (), sorted(self.tools), " ".join(find.reasons))[:1]
         if not (prompt and found):
             raise InputError("This trace has no prompt or no answer, so no such case can be made from it.")
         draft = self.book.add({"input": prompt, "tags": [GOLDEN_TAG], "weight": find.weight})

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalkit.pipeline.gate import suite_job
+from evalkit.pipeline.result import conclude
 from evalkit.pipeline.saved import restated
 from evalkit.policy import Drop, ErrorRates, decide, error_rates, suggest, trade_off
 from evalkit.records.errors import InputError
@@ -15,6 +16,7 @@ from evalkit.records.verdict import Verdict
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import SETTINGS_FILE
 from evalkit.store.settings_edits import PolicyEdit, with_rule
+from evalkit.store.strict import raise_problems
 
 
 class Tuning:
@@ -71,5 +73,8 @@ class Tuning:
             if {case.id for case in job.cases}.isdisjoint(case.id for case in self.run.cases):
                 raise InputError(f"{folder} has none of its cases; to save rules, set `suite` to the run's own.")
             self.edit = PolicyEdit(folder / SETTINGS_FILE)
-            self.run = restated(self.run, job, source)
-            self.cases, self.baseline = job.cases, job.suite.baseline
+            raise_problems(list(job.unknown_rules()))
+            self.run = conclude(job, restated(self.run, job, source), (), None).run
+            # The run's own copies are redacted, which would part them from their baseline entries.
+            ids = {case.id for case in self.run.cases}
+            self.cases, self.baseline = [case for case in job.suite.cases if case.id in ids], job.suite.baseline

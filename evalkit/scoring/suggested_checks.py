@@ -42,15 +42,19 @@ def checks_it_passes(prompt: str, trace: Trace) -> list[Suggestion]:
 
 
 def checks_it_fails(
-    prompt: str, trace: Trace, good: Sequence[Trace] = (), tools: Iterable[str] = ()
+    prompt: str, trace: Trace, good: Sequence[Trace] = (), tools: Sequence[str] = (), symptoms: str = ""
 ) -> list[Suggestion]:
-    """The likeliest first. Each passes all the `good` traces of the same prompt. `tools` are those the agent has."""
+    """The likeliest first. Each passes all the `good` traces of the same prompt.
+
+    `tools` are those the agent has. One that the `symptoms` name, and the trace lacks, was probably skipped.
+    """
     calls = Counter(call.name for call in trace.tool_calls or [] if call.name)
     same_calls = Counter((call.name, _as_json(call.arguments)) for call in trace.tool_calls or [])
     loops = [name for (name, _), times in same_calls.items() if times > 1]
     ideas: list[Idea] = [
         ({"assert": {"call_counts": {name: {"max": calls[name] - 1}}}}, "it repeated a call") for name in loops
     ]
+    ideas += [({"assert": {"must_call": [name]}}, "other draws call it") for name in tools if _mentions(symptoms, name)]
     wrong_tools = [({"assert": {"must_not_call": [name]}}, "if calling it was the mistake") for name in calls]
     for example in good[:1]:
         ideas += [(each.keys, "a passing trace does this") for each in checks_it_passes(prompt, example)]

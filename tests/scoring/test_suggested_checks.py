@@ -59,3 +59,9 @@ def test_beside_a_good_trace_the_difference_comes_first_and_no_check_fails_the_g
 )
 def test_the_likeliest_check_for_a_lone_bad_trace(trace, keys):
     assert checks_it_fails(PROMPT, trace)[0].keys == {"assert": keys}
+
+
+def test_a_tool_that_other_draws_used_is_blamed_before_the_answer():
+    skipped = Trace(output="Refunded.", tool_calls=[REFUND])
+    found = checks_it_fails(PROMPT, skipped, (), ["audit", "find", "refund"], "4 used find > refund; 1 used refund")
+    assert found[0].keys == {"assert": {"must_call": ["find"]}}
