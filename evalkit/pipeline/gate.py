@@ -71,7 +71,7 @@ def in_folder(folder: RunFolder, work: Callable[[RunFolder], GateResult], *, sui
         with folder.claimed():
             try:
                 return work(folder)
-            except (Exception, KeyboardInterrupt) as error:
+            except BaseException as error:
                 return _written(error_result(findings_for(error), suite=suite, out=folder.path), folder)
     except (EvalkitError, OSError) as error:
         return error_result(findings_for(error), suite=suite, out=None)

@@ -36,7 +36,7 @@ def gather(ledger: Ledger, steps: Callable[["Gatherer"], Awaitable[T]]) -> T | N
 
     try:
         return run_sync(opened_steps())
-    except (Exception, KeyboardInterrupt) as error:
+    except BaseException as error:
         if isinstance(error, KeyboardInterrupt) and not ledger.folder:
             raise
         ledger.findings += findings_for(error)
@@ -74,7 +74,11 @@ class Gatherer:
             if job.agent and not job.recording:
                 stack.callback(self._note_minutes)  # pushed first, so it runs after the teardown
                 agent = open_agent(
-                    job.agent, folder=job.suite.agent_folder, dask=self._settings.dask, findings=self.ledger.findings
+                    job.agent,
+                    folder=job.suite.agent_folder,
+                    dask=self._settings.dask,
+                    findings=self.ledger.findings,
+                    check_folder=job.suite.folder,
                 )
                 self._agent = await stack.enter_async_context(agent)
             yield

@@ -14,7 +14,7 @@ class ToolCall(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, g
     name: str
     arguments: Any = None
     result: Any = None
-    error: str | bool | None = None
+    error: str | bool | dict[str, Any] | None = None
     step: int | None = None
 
 

@@ -1,7 +1,7 @@
 """Trace files in our own format."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,11 @@ import msgspec
 
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
-from evalkit.store.documents import without_stamp, write_lines
+from evalkit.store.documents import without_stamp
 from evalkit.store.json_values import json_texts, may_nest_deeply, parse_json
-from evalkit.store.strict import MAX_PROBLEMS, convert, raise_problems
+from evalkit.store.strict import MAX_PROBLEMS, convert, problems_in, raise_problems
 
+_ADDED_KEYS = ("prompt", "model", "command", "round", "shard", "unavailable")
 _decoder = msgspec.json.Decoder(Trace)
 
 
@@ -30,23 +31,38 @@ def iter_own_traces(path: Path | str) -> Iterator[Trace]:
     raise_problems(problems)
 
 
-def write_traces(path: Path | str, traces: Iterable[Trace]) -> None:
-    write_lines(Path(path), traces)
-
-
 def parse_trace(value: Any) -> Trace:
-    if isinstance(value, dict) and type(value.get("case_id")) is int:
-        value = {**value, "case_id": str(value["case_id"])}
-    return convert(without_stamp(value), Trace)
+    """Forgives how other programs write a trace: a number for an id, 12.0 for a count, "" or false for no error."""
+    if isinstance(value, dict):
+        value = {key: _as_meant(key, item) for key, item in without_stamp(value).items() if not _clashes(key, item)}
+        if isinstance(value.get("input"), str) and not value.get("case_id"):
+            value.setdefault("prompt", value["input"])
+    return convert(value, Trace)
+
+
+def _as_meant(key: str, value: Any) -> Any:
+    if key in ("case_id", "session_id") and type(value) is int:
+        return str(value)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value or None if key == "error" else value
+
+
+def _clashes(key: str, value: Any) -> bool:
+    """Whether a key of the user's own only happens to share its name with one that evalkit adds."""
+    return key in _ADDED_KEYS and any(problems_in({key: value}, Trace))
 
 
 def _parse(text: str, *, is_first: bool) -> Trace:
-    if not (is_first or may_nest_deeply(text)):
-        try:
-            return _decoder.decode(text)
-        except msgspec.DecodeError:
-            pass  # the slow way below forgives more, and explains the rest
-    return parse_trace(parse_json(text))
+    try:
+        trace = None if is_first or may_nest_deeply(text) else _decoder.decode(text)
+    except msgspec.DecodeError:
+        trace = None
+    if trace is None or trace.error == "" or not (trace.case_id or trace.prompt):
+        trace = parse_trace(parse_json(text))  # the slow way forgives more, and explains the rest
+    # These two steer the verdict, so they count only on a line that evalkit wrote.
+    is_users_own = (trace.round is not None or trace.shard) and '"format"' not in text
+    return msgspec.structs.replace(trace, round=None, shard=None) if is_users_own else trace
 
 
 def _numbered(trace: Trace, text: str, line: int, lines_by_draw: dict[str, dict[int, int]]) -> Trace:

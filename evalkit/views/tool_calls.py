@@ -65,7 +65,7 @@ def _shown(call: ToolCall, marked: set[str], *, at_fault: bool = False) -> Shown
     arguments = [] if parsed is None else list(_arguments(parsed, marked))
     if at_fault:
         arguments += [Argument(path, "(missing)", True) for path in sorted(marked - {each.path for each in arguments})]
-    result = call.error if isinstance(call.error, str) and call.error else call.result
+    result = call.error if call.error and call.error is not True else call.result
     if not isinstance(result, str):
         result = "" if result is None else _as_json(result)
     return ShownCall(call.name, arguments, at_fault, result, bool(call.error))

@@ -31,3 +31,11 @@ def test_executed_notebook_never_replaces_its_source(tmp_path):
     (tmp_path / "study.ipynb").write_text(notebook_text([PARAMETERS]))
     with pytest.raises(InputError, match="choose another --out"):
         execute_notebook("study", suite=tmp_path, out=tmp_path, parameters={})
+
+
+def test_a_key_passed_as_a_parameter_is_in_neither_the_cell_nor_the_metadata(tmp_path):
+    (tmp_path / "study.ipynb").write_text(notebook_text([PARAMETERS, code_cell("ref")]))
+    execute_notebook("study", suite=tmp_path, out=tmp_path / "out", parameters={"ref": "ghp_" + "a1" * 18})
+    for name in ("study.ipynb", "report.html"):
+        text = (tmp_path / "out" / name).read_text(encoding="utf-8")
+        assert ("[REDACTED]" in text, "a1a1a1" in text) == (True, False)

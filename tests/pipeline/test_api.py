@@ -1,3 +1,6 @@
+import asyncio
+import json
+
 import pytest
 
 import evalkit
@@ -64,3 +67,47 @@ def test_scores_show_in_a_notebook_whole_and_literal_even_once_filtered():
     html = scores[scores.value == 0]._repr_html_()
     assert "&lt;b&gt;It costs between $1 and $2, as far as anybody here can tell.&lt;/b&gt;" in html
     assert "mathjax_ignore" in html
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"error": ""},
+        {"error": False, "session_id": 5, "input_tokens": 12.0},
+        {"command": "pytest", "model": {"name": "m"}, "prompt": ["hi"], "unavailable": "no"},
+        {"round": 2, "shard": "1/2"},
+        {"tool_calls": [{"name": "pay", "error": {"code": 404}}]},
+    ],
+)
+def test_keys_and_habits_of_the_program_that_wrote_a_trace_change_no_verdict(tmp_path, extra):
+    lines = [json.dumps({"case_id": "a", "draw": draw, **pay(""), **extra}) for draw in range(3)]
+    (tmp_path / "traces.jsonl").write_text("\n".join(lines))
+    verdict = evalkit.run_gate([CASE], traces=tmp_path / "traces.jsonl").verdict
+    assert (verdict.status, verdict.score, verdict.k) == ("pass", 1, 3)
+
+
+def test_a_python_judge_is_asked_again_after_a_lost_connection_and_cannot_alter_the_trace():
+    faults = [ConnectionResetError()]
+
+    def judge(name, case, trace):
+        last = trace.tool_calls.pop()
+        if faults:
+            raise faults.pop()
+        return float(last.name == "pay")
+
+    result = evalkit.run_gate([CASE | {"judges": ["Tone", "Tact"]}], pay, judge=judge, draws=1)
+    assert (result.status, result.verdict.cost.judge_calls) == ("pass", 3)
+    assert [len(trace.tool_calls) for trace in result.traces] == [1]
+
+
+def test_a_judge_that_raises_no_ordinary_exception_is_still_an_error_result():
+    async def judge(name, case, trace):
+        raise asyncio.CancelledError
+
+    assert evalkit.run_gate([CASE | {"judges": ["Tone"]}], pay, judge=judge).status == "error"
+
+
+def test_a_trace_with_no_case_id_finds_its_case_by_its_input(tmp_path):
+    (tmp_path / "log.jsonl").write_text(f"{json.dumps({'input': CASE['input'], **pay('')})}\n" * 2)
+    verdict = evalkit.run_gate([CASE], traces=tmp_path / "log.jsonl").verdict
+    assert (verdict.status, verdict.k) == ("pass", 2)

@@ -234,3 +234,17 @@ def test_a_crash_of_ours_is_an_error_with_a_one_line_cause(make_suite, tmp_path,
 def test_the_public_names_are_few_and_all_load():
     assert all(getattr(evalkit, name).__name__ == name for name in evalkit.__all__)
     assert {"read_cases", "read_traces", "record_baseline", "run_gate", "Unavailable"} <= set(evalkit.__all__)
+
+
+def test_resume_says_what_it_reused_and_never_reuses_an_error(make_suite, monkeypatch):
+    judge = 'import os\ndef score(name, case, trace):\n    return None if case.id == os.environ["DOWN"] else 1\n'
+    toml = f'{AGENT}[judge]\npython = "judge.py:score"\n'
+    suite = make_suite(
+        [case | {"judges": "Tone"} for case in CASES], toml, {"agent.py": COUNTING_AGENT, "judge.py": judge}
+    )
+    monkeypatch.setenv("DOWN", "b")
+    assert evalkit.gate(suite).status == "error"
+    monkeypatch.setenv("DOWN", "")
+    verdict = evalkit.gate(suite, resume=True).verdict
+    assert (verdict.status, len((suite / "calls").read_text())) == ("pass", 9)
+    assert any("9 draws and 6 judge scores were reused" in finding.message for finding in verdict.findings)

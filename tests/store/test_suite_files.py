@@ -7,11 +7,12 @@ from evalkit.records.baseline import Baseline, BaselineEntry, Lowering
 from evalkit.records.errors import InputError
 from evalkit.records.trace import FrozenTrace, ToolCall, Trace
 from evalkit.store.baseline import read_baseline, read_frozen, write_baseline
+from evalkit.store.documents import write_lines
 from evalkit.store.files import Busy, locked, write_atomic
 from evalkit.store.settings import parse_settings
 from evalkit.store.suite import read_suite
 from evalkit.store.tables import read_csv_rows
-from evalkit.store.traces import iter_own_traces, write_traces
+from evalkit.store.traces import iter_own_traces
 from evalkit.store.user_code import forget_user_code, load_function
 
 
@@ -64,7 +65,7 @@ def test_a_baseline_comes_back_whole_with_one_line_a_case(tmp_path):
 
 def test_traces_come_back_whole_and_unknown_stays_unknown(tmp_path):
     traces = [Trace(case_id="a"), Trace(case_id="a", draw=1, output="", tool_calls=[ToolCall(name="t", arguments={})])]
-    write_traces(tmp_path / "t.jsonl", traces)
+    write_lines(tmp_path / "t.jsonl", traces)
     assert list(iter_own_traces(tmp_path / "t.jsonl")) == traces
     assert (tmp_path / "t.jsonl").read_text().startswith('{"format":1,"case_id":"a","draw":0}\n')
 

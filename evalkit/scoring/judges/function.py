@@ -5,13 +5,14 @@ import inspect
 import reprlib
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from copy import deepcopy
 from functools import lru_cache, partial
 from types import CodeType
 from typing import Any, SupportsFloat
 
 from evalkit.calls import in_thread
+from evalkit.outages import infrastructure_fault
 from evalkit.records.case import Case
-from evalkit.records.errors import Unavailable
 from evalkit.records.trace import Trace
 from evalkit.scoring.judges.grade import CannotGrade, Grade, Grader
 from evalkit.store.user_code import describe_exception
@@ -44,6 +45,7 @@ class FunctionProvider:
         return nullcontext(self._grade)
 
     async def _grade(self, name: str, case: Case, trace: Trace) -> Grade:
+        trace = deepcopy(trace)  # what one judge does to it must reach neither the next nor the saved run
         try:
             if self._is_async:
                 value = await self._function(name, case, trace)
@@ -51,10 +53,8 @@ class FunctionProvider:
                 value = await value
             if isinstance(value, SupportsFloat) and 0 <= float(value) <= 1:
                 return Grade(value=float(value))
-        except Unavailable:
-            raise
         except (Exception, SystemExit) as error:
-            raise CannotGrade(f"the judge raised {describe_exception(error)}") from None
+            raise infrastructure_fault(error) or CannotGrade(f"the judge raised {describe_exception(error)}") from None
         raise CannotGrade(f"the judge returned {reprlib.repr(value)}, which is not a number from 0 to 1")
 
 
