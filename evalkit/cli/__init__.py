@@ -5,12 +5,17 @@ import gc
 import io
 import os
 import sys
+import threading
 from importlib import import_module
 from typing import Any, NoReturn
 
 import click
 
 COULD_NOT_RUN = 2
+EXIT_PATIENCE_S = 5
+
+_OUR_PID = os.getpid()
+_hard_exit = os._exit
 
 _MODULES = {
     "init": "init",
@@ -30,6 +35,23 @@ _MODULES = {
 class _Commands(click.Group):
     """Loads only the command that is asked for, and keeps a crash from exiting 1, which means blocked."""
 
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        """Run as the whole process, which a Python agent shares."""
+        # A run makes many small records and almost no cycles, so looking for them so often, or at exit, is waste.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        os._exit = _exit_without_a_verdict
+        try:
+            return self.main(*args, **options)
+        except SystemExit as ending:
+            # Python would wait for ever on a thread that a timed-out draw left hanging.
+            last_resort = threading.Timer(EXIT_PATIENCE_S, _hard_exit, [ending.code or 0])
+            last_resort.daemon = True
+            last_resort.start()
+            raise
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
@@ -39,9 +61,9 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (click.ClickException, click.exceptions.Exit):
+        except (click.ClickException, click.exceptions.Exit, SystemExit):
             raise
-        except (Exception, KeyboardInterrupt) as error:
+        except BaseException as error:
             from evalkit.pipeline.faults import findings_for
 
             for finding in findings_for(error):
@@ -57,18 +79,12 @@ def say(text: str, *, err: bool = False) -> None:
     click.echo("\n".join(map(log_line, redact(text).split("\n"))), err=err)
 
 
-def _guard_the_exit_code() -> None:
-    """A Python agent runs in this process, where its `os._exit(0)` would read as a pass."""
-    leave, our_pid = os._exit, os.getpid()
-
-    def guarded(status: int) -> NoReturn:
-        if os.getpid() != our_pid:
-            leave(status)
-        print(f"Could not run: the agent, a judge or a check called os._exit({status}).", file=sys.__stderr__)
-        leave(COULD_NOT_RUN)
-
-    os._exit = guarded
-    click.get_current_context().call_on_close(lambda: setattr(os, "_exit", leave))
+def _exit_without_a_verdict(status: int) -> NoReturn:
+    """An agent's `os._exit(0)` would read as a pass. A child that it forked may end as it likes."""
+    if os.getpid() != _OUR_PID:
+        _hard_exit(status)
+    print(f"Could not run: the agent, a judge or a check called os._exit({status}).", file=sys.__stderr__)
+    _hard_exit(COULD_NOT_RUN)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -78,9 +94,3 @@ def main() -> None:
 
     Exit codes: 0 pass, 1 blocked, 2 could not run, 3 inconclusive.
     """
-    # A run makes many small records and almost no cycles, so looking for cycles so often, and again at exit, is waste.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
-    _guard_the_exit_code()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")

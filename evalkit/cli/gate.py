@@ -39,5 +39,7 @@ def command(suite: str, *, no_report: bool, dry_run: bool, **choices: Any) -> No
         result = run_gate_notebook(suite, **choices)
     from evalkit.views.terminal import closing_lines
 
+    if choices["saved"] and result.run.draws:
+        say("The saved run was decided again with no calls; those counted below are its own.")
     click.echo(closing_lines(result))
     sys.exit(result.verdict.exit_code)

@@ -17,6 +17,7 @@ def findings_for(error: BaseException) -> list[Finding]:
     if isinstance(error, KeyboardInterrupt):
         return [Finding(level="error", message="The run was interrupted.", remedy=_RESUME)]
     if isinstance(error, OSError):
-        return [Finding(level="error", message=f"The system refused: {error}.", remedy=_RESUME)]
+        remedy = "Mend that, then add --resume to keep any calls that are already paid for."
+        return [Finding(level="error", message=f"The system refused: {error}.", remedy=remedy)]
     remedy = "This is a fault in evalkit, not in the agent; please report it."
     return [Finding(level="error", message=f"evalkit crashed: {describe_exception(error)}", remedy=remedy)]

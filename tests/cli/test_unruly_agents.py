@@ -26,6 +26,16 @@ def test_ending_the_process_is_neither_a_pass_nor_a_block(run_evalkit, make_suit
     assert (done.returncode, f"os._exit({status})" in done.stderr) == (2, True)
 
 
+def test_a_thread_that_never_ends_does_not_keep_the_command_from_ending(run_evalkit, make_suite):
+    code = f"{WELL_BEHAVED}import concurrent.futures as c, time\nc.ThreadPoolExecutor().submit(time.sleep, 999)\n"
+    assert (
+        run_evalkit(
+            "gate", make_suite(CASES, TOML, {"agent.py": code.replace('"ok"', '"no"')}), "--no-report"
+        ).returncode
+        == 1
+    )
+
+
 def test_a_secret_that_a_judge_prints_during_a_noise_study_is_redacted(run_evalkit, make_suite):
     code = WELL_BEHAVED.replace("return 1", 'print("key", os.environ["SHOP_KEY"])\n    return 1')
     done = run_evalkit("noise", make_suite(CASES, TOML, {"agent.py": code}), "--no-report", env={"SHOP_KEY": "x9" * 8})
