@@ -6,11 +6,12 @@ from statistics import fmean
 
 from evalkit.policy import decide
 from evalkit.policy.rules import Rules
-from evalkit.policy.wording import counted, figure
+from evalkit.policy.wording import figure
 from evalkit.records.base import fingerprint
 from evalkit.records.policy import Policy
 from evalkit.records.run import Finding, Run
 from evalkit.records.suite import Suite
+from evalkit.records.wording import counted
 from evalkit.stats.leakage import chance_of_gap, rotation
 
 PULL_REQUEST_TIER = "pr"

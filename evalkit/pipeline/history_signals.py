@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.policy.wording import counted, figure, listed
+from evalkit.policy.wording import figure
 from evalkit.records.history import Signal
 from evalkit.records.policy import COST
+from evalkit.records.wording import counted, listed
 from evalkit.stats.evidence import Flags
 from evalkit.stats.means import Floats
 from evalkit.stats.timeline import Timeline

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from evalkit.pipeline.held_out import held_out_findings
 from evalkit.pipeline.leakage_files import copied_case_findings
 from evalkit.policy import untrusted_judges
-from evalkit.policy.wording import counted, listed
 from evalkit.records.baseline import Baseline
 from evalkit.records.policy import Policy
 from evalkit.records.run import Finding, Run
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
 from evalkit.records.suite import Suite
+from evalkit.records.wording import counted, listed
 from evalkit.stats.leakage import Misses, chance_of_so_few
 
 _PERFECT = 0.99

@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from evalkit.policy.wording import counted, listed
 from evalkit.records.errors import InputError
 from evalkit.records.run import Finding
 from evalkit.records.suite import Suite
+from evalkit.records.wording import counted, listed
 from evalkit.stats.quotation import Document, telltale_blocks
 from evalkit.stats.words import words
 from evalkit.store.baseline import BASELINE_FILE, FROZEN_FILE

@@ -9,9 +9,10 @@ from evalkit.policy.hearing import Hearing
 from evalkit.policy.rules import RESCORES, misses
 from evalkit.policy.ruling import green_chances
 from evalkit.policy.sheet import violations
-from evalkit.policy.wording import NAMED, because, command, counted, figure, listed
+from evalkit.policy.wording import because, command, figure
 from evalkit.records.run import Finding
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
+from evalkit.records.wording import NAMED, counted, listed
 from evalkit.stats.evidence import Flags, Floats
 from evalkit.stats.means import ratio
 

@@ -6,13 +6,14 @@ import numpy as np
 
 from evalkit.policy.hearing import Hearing
 from evalkit.policy.observed import Observed
-from evalkit.policy.rules import USAGE, changed_judges, has_code_checks, untrusted_judges
+from evalkit.policy.rules import USAGE, changed_judges, untrusted_judges
 from evalkit.policy.terms import Terms
-from evalkit.policy.wording import because, command, counted, listed
+from evalkit.policy.wording import because, command
 from evalkit.records.baseline import Baseline
 from evalkit.records.policy import COST, Policy
 from evalkit.records.run import Finding, Run
 from evalkit.records.score import CHECKS
+from evalkit.records.wording import counted, listed
 from evalkit.stats.evidence import ROUNDS, Counts, Flags, Ratchet
 
 
@@ -47,7 +48,7 @@ def missing_evidence(hearing: Hearing) -> Iterator[Finding]:
 def judges_left_out(run: Run, baseline: Baseline | None, policy: Policy) -> Iterator[Finding]:
     if run.info.no_judges:
         message = "No judge was asked (--no-judges): only the code checks ran."
-        unchecked = [case.id for case in run.cases if not has_code_checks(case) and not case.forbidden_tools]
+        unchecked = [case.id for case in run.cases if not case.has_code_checks and not case.forbidden_tools]
         if unchecked:
             message += f" That leaves nothing checked on {listed(unchecked)}."
         yield Finding(level="warning", message=message, case_ids=unchecked)

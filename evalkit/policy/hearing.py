@@ -10,11 +10,12 @@ from evalkit.policy.rules import misses
 from evalkit.policy.ruling import rule_on
 from evalkit.policy.sheet import grade
 from evalkit.policy.terms import Terms
-from evalkit.policy.wording import because, figure, listed
+from evalkit.policy.wording import because, figure
 from evalkit.records.baseline import Baseline
 from evalkit.records.policy import Policy
 from evalkit.records.run import Run
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
+from evalkit.records.wording import listed
 from evalkit.stats.evidence import ROUNDS, Counts, Flags
 
 

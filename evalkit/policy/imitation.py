@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from evalkit.policy.rules import USAGE, has_code_checks
+from evalkit.policy.rules import USAGE
 from evalkit.policy.sheet import Sheet, Tally, grade, tally
 from evalkit.policy.terms import Terms
 from evalkit.records.errors import InputError
@@ -84,7 +84,7 @@ class Imitation:
         failing = {name: values.copy() for name, values in passing.items()}
         is_hard = {name: rules.is_hard(name) for name in rules.pass_lines}
         for index, case in enumerate(rules.cases):
-            ways = [CHECKS] * has_code_checks(case) + [name for name in case.judge_names if name in is_hard]
+            ways = [CHECKS] * case.has_code_checks + [name for name in case.judge_names if name in is_hard]
             # It breaks a hard rule only if it has no other way to fail.
             way = min(ways, key=lambda name: int(is_hard[name][index]), default=CHECKS)
             failing[way][index] = 0

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evalkit.policy.rules import CAREFUL_DRAWS, TOLERANCE, USAGE, shortfall
+from evalkit.policy.rules import CAREFUL_DRAWS, USAGE, shortfall
 from evalkit.policy.terms import Terms
+from evalkit.records.base import TOLERANCE
 from evalkit.stats.evidence import Flags, Floats
 from evalkit.stats.means import Estimate, Sums, draw_variances, estimate, ratio
 

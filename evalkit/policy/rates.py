@@ -15,12 +15,12 @@ from evalkit.policy.rules import Rules
 from evalkit.policy.ruling import rule_on
 from evalkit.policy.sheet import violations
 from evalkit.policy.terms import Terms
-from evalkit.policy.wording import counted
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.policy import COST, Policy
 from evalkit.records.run import Run, RunInfo
+from evalkit.records.wording import counted
 from evalkit.stats.evidence import ROUNDS, Floats
 from evalkit.stats.means import ratio
 

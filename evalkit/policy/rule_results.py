@@ -6,13 +6,15 @@ import numpy as np
 
 from evalkit.policy.hearing import Hearing
 from evalkit.policy.limits import Limit, Means, Standing, measure, standing
-from evalkit.policy.rules import DIGITS, TOLERANCE, USAGE, misses, named_judges, shortfall
+from evalkit.policy.rules import DIGITS, USAGE, misses, named_judges, shortfall
 from evalkit.policy.sheet import violations
-from evalkit.policy.wording import command, figure, listed
+from evalkit.policy.wording import command, figure
+from evalkit.records.base import TOLERANCE
 from evalkit.records.policy import LATENCY
 from evalkit.records.run import Finding
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
 from evalkit.records.verdict import RuleOutcome, RuleResult
+from evalkit.records.wording import listed
 from evalkit.stats.evidence import Flags, Floats
 from evalkit.stats.intervals import mean_interval, score_interval
 from evalkit.stats.means import Sums

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from evalkit.records.base import TOLERANCE
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
 from evalkit.records.policy import COST, LATENCY, Policy
@@ -11,7 +12,6 @@ from evalkit.records.run import Run
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS, JudgeIdentity
 from evalkit.stats.evidence import Flags, Floats
 
-TOLERANCE = 1e-9  # a value this close to a line is on it
 DIGITS = 12  # reported figures keep these, so that ten scores of 0.94 have a mean of 0.94
 USAGE = (COST, LATENCY)
 CAREFUL_DRAWS = 3  # under the strict ratchet, under a hard rule, and with no baseline entry
@@ -94,11 +94,6 @@ def _users(cases: Sequence[Case], left_out: Collection[str]) -> dict[str, Flags]
     for name in sorted(judged.keys() - left_out):
         uses[name] = np.bincount(judged[name], minlength=len(cases)) > 0
     return uses | dict.fromkeys(USAGE, everyone)
-
-
-def has_code_checks(case: Case) -> bool:
-    """Whether it has any besides `forbidden_tools`."""
-    return case.expected_trajectory is not None or bool(case.assertions or case.asserts or case.limits)
 
 
 def named_judges(cases: Sequence[Case]) -> set[str]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from evalkit.policy.limits import Standing, standing
-from evalkit.policy.rules import TOLERANCE
 from evalkit.policy.sheet import Tally
 from evalkit.policy.terms import Terms
+from evalkit.records.base import TOLERANCE
 from evalkit.stats.evidence import ROUNDS, Counts, Flags, Floats, Look
 from evalkit.stats.pass_k import pass_k
 

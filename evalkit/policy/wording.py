@@ -1,23 +1,11 @@
 """The pieces that messages are made of. They stay short however many cases fail and whatever an agent wrote."""
 
 import shlex
-from collections.abc import Sequence
 
 from evalkit.records.policy import COST, LATENCY
 from evalkit.records.run import Run
 
-NAMED = 8
 _QUOTE_CHARACTERS = 300
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def listed(names: Sequence[str]) -> str:
-    """A list in prose, with a count in place of all but the first few."""
-    shown = list(names) if len(names) <= NAMED else [*names[: NAMED - 1], f"{len(names) - NAMED + 1:,} more"]
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
 def because(opening: str, cause: str | None) -> str:

@@ -90,6 +90,12 @@ class Case(Record, frozen=True, kw_only=True):
         return list(dict.fromkeys([*self.judges, RUBRIC_JUDGE] if self.rubric else self.judges))
 
     @property
+    def has_code_checks(self) -> bool:
+        """Whether it has any besides `forbidden_tools`."""
+        has_asserts = self.asserts not in (None, Asserts()) or self.limits not in (None, Limits())
+        return self.expected_trajectory is not None or bool(self.assertions) or has_asserts
+
+    @property
     def fingerprint(self) -> str:
         """Changes when the meaning of a pass does, which voids the case's baseline entry."""
         return fingerprint(replace(self, min_spans=None, critical=False, tags=[], weight=1.0, tier="pr"))

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from evalkit.records.case import Asserts, CallCount, Case, ExpectedCall, Limits
+from evalkit.records.case import Asserts, CallCount, Case, ExpectedCall
 from evalkit.records.errors import InputError
 from evalkit.store.documents import without_stamp
 from evalkit.store.files import write_atomic
@@ -59,21 +59,11 @@ def parse_case(value: Any) -> Case:
     except InputError as error:
         raise InputError(*error.problems, *_problems_in_readable_part(table)) from None
     problems = list(_check_problems(case))
-    if not (_has_code_checks(case) or case.judge_names):
+    if not (case.has_code_checks or case.forbidden_tools or case.judge_names):
         problems.append('nothing to check; add "expected_trajectory", "assertions", "assert" or "judges"')
     raise_problems(problems)
     treat_as_case_id(case.id)
     return case
-
-
-def _has_code_checks(case: Case) -> bool:
-    return bool(
-        case.expected_trajectory is not None
-        or case.assertions
-        or case.forbidden_tools
-        or case.asserts not in (None, Asserts())
-        or case.limits not in (None, Limits())
-    )
 
 
 def case_line(case: Case) -> str:
