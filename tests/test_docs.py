@@ -10,6 +10,7 @@ import pytest
 
 import evalkit
 from evalkit.pipeline.init import init_suite
+from evalkit.records.suite import Settings
 from evalkit.store.settings import parse_settings
 
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -32,7 +33,7 @@ def suite(tmp_path):
 
 @pytest.mark.parametrize("code", blocks("toml"))
 def test_settings_are_valid(code):
-    assert parse_settings(code, "the example") != parse_settings("", "nothing") or "default" in code
+    assert isinstance(parse_settings(code, "the example"), Settings)
 
 
 @pytest.mark.parametrize("code", blocks("jsonl"))

@@ -83,10 +83,6 @@ class Recording:
         return ids[0] if len(ids) == 1 else None
 
 
-def recorded_traces(paths: Iterable[Source], cases: Sequence[Case]) -> Iterator[Trace]:
-    return iter(Recording(paths, cases))
-
-
 def prompt_key(prompt: str) -> str:
     return " ".join(prompt.split())
 
