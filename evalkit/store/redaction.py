@@ -59,7 +59,7 @@ class Redactor:
     def __init__(self, secrets: frozenset[str]) -> None:
         escaped = {json.dumps(secret, ensure_ascii=False)[1:-1] for secret in secrets}
         self._values = sorted(secrets | escaped, key=len, reverse=True)
-        openings = [*self._values, "://", *(opening for group in _KEY_SHAPES for opening in group)]
+        openings = [*self._values, *(opening for group in _KEY_SHAPES for opening in group)]
         self._scan = BytesAhoCorasick([text.encode(errors="replace") for text in openings], MatchKind.LeftmostFirst)
 
     @cached_property
@@ -70,7 +70,7 @@ class Redactor:
     def text(self, text: str) -> str:
         encoded = text.encode(errors="replace")
         text = encoded.decode()
-        return self._pattern.sub(_mask, text) if self._scan.find_matches_as_indexes(encoded) else text
+        return self._pattern.sub(_mask, text) if self._may_hold_one(encoded) else text
 
     def encode(self, record: object) -> tuple[bytes, bool]:
         """The record as JSON without its secrets, and whether anything had to change."""
@@ -78,7 +78,7 @@ class Redactor:
             encoded = _encoder.encode(record)
         except (UnicodeEncodeError, TypeError):
             return _encoder.encode(map_text(msgspec.to_builtins(record, enc_hook=repr), self.text)), True
-        if not self._scan.find_matches_as_indexes(encoded):
+        if not self._may_hold_one(encoded):
             return encoded, False
         plain = msgspec.json.decode(encoded)
         clean = map_text(plain, self.text)
@@ -88,6 +88,9 @@ class Redactor:
         """The very same object if it holds no secret."""
         encoded, changed = self.encode(record)
         return msgspec.json.decode(encoded, type=type(record)) if changed else record
+
+    def _may_hold_one(self, encoded: bytes) -> bool:
+        return bool(self._scan.find_matches_as_indexes(encoded)) or (b"@" in encoded and b"://" in encoded)
 
 
 def current_redactor() -> Redactor:
