@@ -58,5 +58,7 @@ if __name__ == "__main__":
         runs = scenario_runs(scenarios, "pr12", count, rng)
         report(label, [gate_each(main, changed, judged=judged) for main, _, changed in runs])
     halves = np.full(12, 0.5)
-    thin = [gate_each(halves, [halves], judged=True, baseline_draws=3) for _ in range(count)]
-    report("12 cases at 0.5, noisy judge, 3 baseline draws", thin)
+    thin = [gate_each(halves, [halves], judged=True, baseline_draws=3)[0] for _ in range(5 * count)]
+    not_passed, blocked, _ = np.mean(thin, 0)
+    print(f"\n12 unchanged cases at 0.5, noisy judge, 3 baseline draws: {blocked:.1%} blocked")
+    print(f"and {not_passed - blocked:.1%} inconclusive or error")
