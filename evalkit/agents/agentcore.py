@@ -21,7 +21,7 @@ from evalkit.agents.replies import timed_out
 from evalkit.agents.session import Drawer, Session
 from evalkit.agents.templates import expand_variables, fill, request_body, unset_variables
 from evalkit.aws import AwsError, aws_client, aws_errors, aws_problems, call_aws
-from evalkit.calls import in_thread
+from evalkit.calls import http_fault, in_thread
 from evalkit.records.agent_settings import AgentSettings
 from evalkit.records.agentcore_settings import AgentCoreSettings
 from evalkit.records.case import Case
@@ -32,8 +32,6 @@ from evalkit.store.strict import raise_problems
 TABLE = "[agent.agentcore]"
 SESSION_HEADER = "X-Amzn-Bedrock-AgentCore-Runtime-Session-Id"
 CONTAINER_STATUS = re.compile(r"\((\d{3})\) from runtime")
-# A container answers 500 when the agent raises. These say that it was refused, busy or not up.
-CONTAINER_OUTAGES = (401, 403, 408, 429, 502, 503, 504)
 STOP_TIMEOUT_S = 5
 
 
@@ -90,7 +88,8 @@ class _Runtime:
         except AwsError as error:
             # A 424 that names no status of the container's is a runtime that was not up.
             answered = CONTAINER_STATUS.search(str(error)) if error.status == 424 else None
-            if answered and int(answered[1]) not in CONTAINER_OUTAGES:
+            # A container answers 500 when the agent raises.
+            if answered and (answered[1] == "500" or not http_fault(int(answered[1]), str(error))):
                 return Trace(error=f"the agent's container answered HTTP {answered[1]}: {error}")
             raise
 

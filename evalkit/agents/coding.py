@@ -18,7 +18,7 @@ from evalkit.agents.process import Finished, run_process, with_tail
 from evalkit.agents.replies import json_documents
 from evalkit.agents.repository import repository_root
 from evalkit.agents.session import Drawer, Session
-from evalkit.agents.templates import expand_variables
+from evalkit.agents.templates import find_program
 from evalkit.agents.workspace import Workspace, Workspaces, open_workspaces
 from evalkit.calls import Rejected
 from evalkit.formats.coding_events import reader_for, trace_from_events
@@ -50,10 +50,9 @@ async def open_coding_agent(
 
 
 def _problems(settings: AgentSettings, folder: Path) -> Iterator[str]:
-    search_path = expand_variables(settings.env["PATH"]) if "PATH" in settings.env else None
     if not shutil.which("git"):
         yield "a coding agent needs git to copy the repository; install it"
-    if settings.preset and not settings.deploy and not shutil.which(settings.preset, path=search_path):
+    if settings.preset and not settings.deploy and not find_program(settings.preset, settings):
         package = PRESETS[settings.preset].package
         yield f'preset: the program "{settings.preset}" was not found; install it with "npm install -g {package}"'
     if not (root := repository_root(settings, folder)).is_dir():

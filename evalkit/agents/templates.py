@@ -2,7 +2,9 @@
 
 import os
 import re
+import shutil
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -38,6 +40,11 @@ def resolved(settings: AgentSettings, ports: Mapping[str, str]) -> AgentSettings
 
 def expand_variables(text: str) -> str:
     return VARIABLE.sub(lambda match: os.environ.get(match[1], "").strip(), text)
+
+
+def find_program(program: str | Path, settings: AgentSettings) -> str | None:
+    """On the PATH that the agent's commands will have."""
+    return shutil.which(program, path=expand_variables(settings.env["PATH"]) if "PATH" in settings.env else None)
 
 
 def unset_variables(text: str) -> list[str]:

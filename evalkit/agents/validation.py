@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import shutil
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,7 +9,7 @@ from urllib.parse import urlsplit
 
 from evalkit.agents.agent import AgentSource
 from evalkit.agents.function import AgentFunction
-from evalkit.agents.templates import TAKE_VARIABLES, expand_variables, fill, unset_variables
+from evalkit.agents.templates import TAKE_VARIABLES, expand_variables, fill, find_program, unset_variables
 from evalkit.records.agent_settings import AgentSettings
 from evalkit.records.errors import InputError
 from evalkit.store.settings import SETTINGS_FILE
@@ -111,12 +110,11 @@ def _function_problems(function: AgentFunction) -> Iterator[str]:
 def _program_problems(settings: AgentSettings, folder: Path) -> Iterator[str]:
     """A deploy may build the other programs, and a workspace has its own paths."""
     keys = ("deploy",) if settings.deploy else ("command", "serve", "ready_command", "teardown")
-    search_path = expand_variables(settings.env["PATH"]) if "PATH" in settings.env else None
     for key in _given(settings, keys):
         program = getattr(settings, key)[0]
         if key == "command" and settings.workspace:
             continue
-        if shutil.which(folder.absolute() / program if "/" in program else program, path=search_path):
+        if find_program(folder.absolute() / program if "/" in program else program, settings):
             continue
         if (folder / program).is_file():
             yield f'{key}: "{program}" cannot be run; chmod +x, write "./{Path(program)}", or name what runs it'

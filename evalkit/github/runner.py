@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from evalkit.records.run import Finding
-from evalkit.views.text import log_line, shorten
+from evalkit.records.wording import shorten
+from evalkit.views.text import log_line
 
 _MOST_OF_A_KIND = 10
 _MOST_CHARACTERS = 4000

@@ -16,6 +16,7 @@ from evalkit.records.errors import InputError
 from evalkit.records.judge_settings import JudgeSettings
 from evalkit.records.suite import Settings
 from evalkit.scoring.judges.wire import WIRES
+from evalkit.store.files import read_text
 
 WORKFLOWS_FOLDER = Path(".github/workflows")
 
@@ -58,7 +59,7 @@ def render_workflows(repository: Path, suite: Path, settings: Settings, source: 
         "suite": suite.as_posix(),
         "python": _PYTHON,
         "source": source,
-        "packages": shlex.join(_packages(repository, suite, settings, aws=bool(region))),
+        "packages": shlex.join(_packages(repository, suite, settings, source, aws=bool(region))),
         "secrets": secret_names(settings),
         "aws_region": region,
         "agentcore": agent.agentcore is not None,
@@ -87,11 +88,15 @@ def _aws_region(agent: AgentSettings, judge: JudgeSettings) -> str | None:
     return (agent.agentcore.region if agent.agentcore else None) or judge.region or "${{ vars.AWS_REGION }}"
 
 
-def _packages(repository: Path, suite: Path, settings: Settings, *, aws: bool) -> list[str]:
+def _packages(repository: Path, suite: Path, settings: Settings, source: str | None, *, aws: bool) -> list[str]:
     packages = ["boto3"] * aws + ["dask[distributed]"] * bool(settings.run.dask)
     for folder in dict.fromkeys([Path(), suite]):
         if (repository / folder / "requirements.txt").is_file():
             packages += ["-r", (folder / "requirements.txt").as_posix()]
+    project = repository / "pyproject.toml"
+    # With no build system it may be an application that pip cannot build.
+    if source != "./" and project.is_file() and "[build-system]" in read_text(project):
+        packages.append(".")
     return packages
 
 

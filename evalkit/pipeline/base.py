@@ -17,9 +17,9 @@ from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.run import Finding, SuiteChange
 from evalkit.records.suite import Settings, Suite
+from evalkit.records.wording import counted
 from evalkit.scoring.judges.prompt import RUBRICS_FOLDER, rubric_files
 from evalkit.store.suite import judge_names, read_suite
-from evalkit.views.text import counted
 
 _HOW_TO_ACCEPT = (
     "Undo that, or if it is meant, gate with --accept-suite-change. "

@@ -26,6 +26,7 @@ from evalkit.store.labels import labels_path
 from evalkit.store.suite import judge_names
 
 _CHECK_NAME = re.compile(r"test|spec|check|verif|valid|lint|expect|golden|(?<![a-z])evals?/", re.IGNORECASE)
+_SUITE_PARAMETER = re.compile(r'^suite = (None|"\.")', re.MULTILINE)
 
 
 class _Cell(msgspec.Struct):
@@ -103,11 +104,11 @@ def _edited_files(reference: str, old: Suite, new: Suite) -> str:
 
 
 def _notebook_code(folder: Path) -> list[str]:
-    """Running the notebook or editing its prose leaves this as it is."""
+    """Running the notebook or editing its prose leaves this as it is. So does `suite`, which the command sets."""
     path = notebook_path("gate", folder)
     try:
         cells = msgspec.json.decode(read_text(path), type=_Notebook).cells
     except (InputError, msgspec.DecodeError):
         return file_lines(path)
-    sources = ("".join(cell.source).strip() for cell in cells if cell.cell_type == "code")
+    sources = (_SUITE_PARAMETER.sub("", "".join(cell.source)).strip() for cell in cells if cell.cell_type == "code")
     return [source for source in sources if source]

@@ -15,12 +15,12 @@ from evalkit.pipeline.history_trends import Trends
 from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.run import Finding
 from evalkit.records.verdict import Verdict
+from evalkit.records.wording import counted
 from evalkit.store.documents import read_document
 from evalkit.store.files import read_text
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.suite import read_suite, suite_folder
 from evalkit.views.markdown import code
-from evalkit.views.text import counted
 from evalkit.views.trends import signals_markdown
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from evalkit.formats.cases import Note, convert_cases
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
+from evalkit.records.wording import counted, listed
 from evalkit.store.cases import case_line, read_cases, write_cases
 from evalkit.store.files import locked, read_text, write_atomic
 from evalkit.store.redaction import redact
@@ -32,7 +33,7 @@ class Imported(NamedTuple):
         return redact("\n".join(lines))
 
     def _headline(self) -> str:
-        read = f"Imported {len(self.cases)} case{'s' * (len(self.cases) != 1)}"
+        read = f"Imported {counted(len(self.cases), 'case')}"
         if self.out is None:
             return f"{read}."
         there = len(self.cases) - self.added
@@ -88,5 +89,4 @@ def _where(alike: list[Note], case_count: int) -> str:
         return f'{alike[0].place} (case "{alike[0].case_id}")' if alike[0].case_id else alike[0].place
     if len(alike) == case_count:
         return "every case"
-    more = f" and {len(alike) - MAX_NAMED_CASES} more" if len(alike) > MAX_NAMED_CASES else ""
-    return "cases " + ", ".join(f'"{note.case_id}"' for note in alike[:MAX_NAMED_CASES]) + more
+    return "cases " + listed([f'"{note.case_id}"' for note in alike], MAX_NAMED_CASES)

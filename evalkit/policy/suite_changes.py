@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -172,11 +173,12 @@ def _only_adds(before: object, after: object) -> bool:
 
 
 def _baseline_changes(old: Suite, new: Suite) -> Iterator[SuiteChange]:
-    if old.baseline == new.baseline:
-        notes = []
-    else:
-        notes = [*_lowered_entries(old, new)]
+    notes = []
+    if old.baseline != new.baseline:
+        notes += _lowered_entries(old, new)
         yield SuiteChange(kind="baseline", description=_baseline_summary(old.baseline, new.baseline), weakens=False)
+    elif any(before != after for before, after in zip_longest(old.frozen, new.frozen)):
+        yield SuiteChange(kind="baseline", description="frozen.jsonl changed without the baseline", weakens=False)
     judges = named_judges(old.cases) & named_judges(new.cases)
     for name in sorted(judges & _watched_judges(old) - _watched_judges(new)):
         notes.append(f"frozen.jsonl no longer has scores of {name}, so its drift would go unseen")

@@ -228,6 +228,26 @@ def test_collectors_file_is_followed_through_half_lines_and_a_fresh_start(tmp_pa
     assert ([trace_id[:2] for trace_id in inbox.unclaimed], inbox.unreadable) == (["02", "03", "04", "05"], 0)
 
 
+def test_collectors_last_line_counts_once_even_before_its_line_break(tmp_path):
+    path, inbox = tmp_path / "spans.jsonl", Inbox()
+    follower = SpanFile(path, inbox)
+    for ending in (b"", b"\n"):
+        path.write_bytes(otlp(root(OTHER_TRACE)) + ending)
+        follower.deliver_new_lines()
+        assert (len(inbox.unclaimed[OTHER_TRACE]), inbox.unreadable) == (1, 0)
+
+
+def test_tool_that_may_have_been_in_a_damaged_batch_does_not_fail_the_case(tmp_path):
+    def respond(request):
+        _, trace_id, parent_id, _ = request.headers["traceparent"].split("-")
+        (tmp_path / "spans.jsonl").write_bytes(otlp(tool(trace_id))[:-9] + b"\n" + otlp(root(trace_id, parent_id)))
+        return 200, "Hi.", {}
+
+    with serving(respond) as url, pytest.raises(Rejected, match="could not be read"):
+        agent = agent_settings(http=url, spans={"file": "spans.jsonl", "quiet_s": 0})
+        draw_once(agent, tmp_path, expected_trajectory=["lookup"])
+
+
 def test_http_agents_spans_are_found_in_a_collectors_file(tmp_path):
     def respond(request):
         _, trace_id, parent_id, _ = request.headers["traceparent"].split("-")

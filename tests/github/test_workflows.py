@@ -149,3 +149,10 @@ def test_a_suite_at_the_root_gives_the_repositorys_owner_only_its_own_files(repo
     lines = (repository.path / ".github/CODEOWNERS").read_text().splitlines()
     assert {"/evalkit.toml @acme", "/cases.jsonl @acme", "/baseline.json @acme"} < set(lines)
     assert not any(line.startswith(("/ ", "*", "/./")) for line in lines)
+
+
+@pytest.mark.parametrize(("project", "ending"), [("[build-system]\n", " ."), ("[tool.ruff]\n", "")])
+def test_a_repository_that_is_a_package_is_installed_for_its_agent(repository, project, ending):
+    repository.write({"pyproject.toml": project})
+    for text in rendered("", source="./vendor/evalkit.whl", repository=repository.path).values():
+        assert f'pip install "$EVALKIT_SOURCE"{ending}\n' in text

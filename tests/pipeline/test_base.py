@@ -191,6 +191,13 @@ def test_the_bases_notebook_runs_and_only_its_code_counts_as_a_change(repository
     assert not list(repository.path.rglob("ran"))
 
 
+def test_deleting_the_copy_of_the_notebook_that_init_wrote_changes_nothing(repository, run_evalkit):
+    run_evalkit("init", "evals", cwd=repository.path)
+    repository.commit()
+    (repository.path / "evals/gate.ipynb").unlink()
+    assert weakenings(repository.path / "evals") == []
+
+
 def test_a_case_that_main_gained_since_the_branch_runs_and_is_not_called_removed(repository):
     start = repository.commit(suite_files(CASES[:2]))
     repository.commit(suite_files())

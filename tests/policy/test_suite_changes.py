@@ -119,6 +119,11 @@ def test_each_other_way_to_weaken_a_suite_is_named(old, new, said):
     assert said in description
 
 
+def test_frozen_scores_edited_without_the_baseline_are_listed():
+    old, new = (suite(frozen=[FrozenTrace(passed=True, scores={"Helpfulness": [score]})]) for score in (1, 0.1))
+    assert [change.description for change in suite_changes(old, new)] == ["frozen.jsonl changed without the baseline"]
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [

@@ -21,6 +21,7 @@ from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
 from evalkit.records.run import Finding
 from evalkit.records.trace import Trace
+from evalkit.records.wording import counted
 
 POLL_EVERY_S = 0.2
 # A late tool span must not fail a draw. With the default quiet_s, this outlasts the SDK's default 5 s between batches.
@@ -53,12 +54,14 @@ class Telemetry:
         session = Session(case, draw)
         session.exporter_env.update(self._session_env(session))
         with self.inbox.expecting(session) as arrivals:
-            started = time.monotonic()
+            started, unreadable = time.monotonic(), self.inbox.unreadable
             reply = await invoke(session)
             latency_s = time.monotonic() - started if reply.latency_s is None else reply.latency_s
             if reply.error:
                 return reply
             observed = trace_from_spans(await self._wait_for(arrivals))
+        if reply.tool_calls is None and self.inbox.unreadable > unreadable and _lacks_tools(case, observed):
+            raise Rejected("a batch of spans could not be read, and may have held the missing calls; export OTLP")
         return merged(replace(reply, latency_s=latency_s, session_id=reply.session_id or session.id), observed)
 
     def warnings(self) -> list[Finding]:
@@ -70,7 +73,7 @@ class Telemetry:
         # A collector's file may well hold other people's traffic.
         if strays and self._has_seen_an_agent and isinstance(self._source, str):
             remedy = "Carry the OpenTelemetry context into the agent's threads and services."
-            messages.append((f"Model or tool calls in {strays} trace{'s' * (strays > 1)} belonged to no draw.", remedy))
+            messages.append((f"Model or tool calls in {counted(strays, 'trace')} belonged to no draw.", remedy))
         return [Finding(level="warning", message=message, remedy=remedy) for message, remedy in messages]
 
     async def _wait_for(self, arrivals: Arrivals) -> list[Span]:
@@ -94,8 +97,8 @@ class Telemetry:
             return False
         if sum(not span.is_log for span in spans) < (case.min_spans or 0):
             return False
-        called = {call.name for call in trace_from_spans(spans).tool_calls or ()}
-        return _expected_tools(case) <= called or quiet_for_s >= self._settings.quiet_s * PATIENCE_BEFORE_FAILING
+        is_patience_over = quiet_for_s >= self._settings.quiet_s * PATIENCE_BEFORE_FAILING
+        return is_patience_over or not _lacks_tools(case, trace_from_spans(spans))
 
     def _fault(self, arrivals: Arrivals) -> str | None:
         waited = f"within wait_s = {self._settings.wait_s:g}"
@@ -147,7 +150,8 @@ async def open_telemetry(
         findings += telemetry.warnings()
 
 
-def _expected_tools(case: Case) -> set[str]:
+def _lacks_tools(case: Case, trace: Trace) -> bool:
     names = {step if isinstance(step, str) else step.name for step in case.expected_trajectory or ()}
     names |= {assertion.tool for assertion in case.assertions}
-    return names | {name for name in (case.asserts.must_call if case.asserts else ()) if "/" not in name}
+    names |= {name for name in (case.asserts.must_call if case.asserts else ()) if "/" not in name}
+    return bool(names - {call.name for call in trace.tool_calls or ()})

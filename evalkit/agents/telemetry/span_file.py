@@ -34,15 +34,12 @@ class SpanFile:
             if file.read(len(self._bookmark)) != self._bookmark:
                 self._place, self._bookmark = file.seek(0), b""
             for line in file:
-                if not line.endswith(b"\n"):
-                    break  # still being written
+                try:
+                    text = line.decode("utf-8-sig", errors="replace")
+                    self._inbox.deliver(spans_from(parse_json(text)) if text.strip() else [])
+                except InputError:
+                    if not line.endswith(b"\n"):
+                        break  # still being written
+                    self._inbox.unreadable += 1
                 self._place += len(line)
                 self._bookmark = (self._bookmark + line)[-BOOKMARK_BYTES:]
-                self._deliver(line.decode("utf-8-sig", errors="replace"))
-
-    def _deliver(self, line: str) -> None:
-        try:
-            if line.strip():
-                self._inbox.deliver(spans_from(parse_json(line)))
-        except InputError:
-            self._inbox.unreadable += 1

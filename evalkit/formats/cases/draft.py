@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from evalkit.formats.values import Json
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
+from evalkit.records.wording import shorten
 from evalkit.store.cases import parse_case
 from evalkit.store.redaction import redact
 
@@ -84,8 +85,7 @@ def finish(drafts: Iterable[Draft], notes: list[Note]) -> Converted:
 
 
 def quoted(value: Any) -> str:
-    text = redact(json.dumps(value, ensure_ascii=False))
-    return text if len(text) <= MAX_QUOTED else f"{text[:MAX_QUOTED]}..."
+    return shorten(redact(json.dumps(value, ensure_ascii=False)), MAX_QUOTED)
 
 
 def _plain(fields: Json) -> Any:

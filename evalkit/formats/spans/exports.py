@@ -121,7 +121,7 @@ def _dotted(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield from [] if value is None else [(path, value)]
         return
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _dotted(item, f"{path}.{key}" if path else key)
+        yield from _dotted(item, f"{path}.{key}" if path else str(key))
 
 
 def _jaeger_spans(trace: Json) -> Iterator[Span]:
