@@ -29,6 +29,7 @@ _IMPLAUSIBLE = 1.2
 # A case is blamed from this share of the top suspicion on.
 _BLAMED_FROM = 0.96
 
+_DRAWS_IF_NOTHING_PASSED = 3
 _THIN_BELOW = 5
 _MOST_DRAWS_NEEDED = 30
 _MOST_DRAWS_WEIGHED = 200
@@ -126,7 +127,12 @@ class Ratchet:
         line = np.ravel(line) * (_THIN_BASELINE_FACTOR if self.thin else 1)
         blocked = (weighing.log_evidence >= np.log1p(line / self._rate)) | np.ravel(proven)
         fell = blocked[:, None] & (passes < as_on_main(draws, self._passes, self._draws))
-        more = self._planner.next_draws(weighing, round) * ~blocked[:, None]
+        more = self._planner.next_draws(weighing, round)
+        if round < ROUNDS:
+            # Among flaky cases one draw shows so little that a run in which nothing passed could look not worth more.
+            nothing_passed = ~passes.any(-1, keepdims=True) & ~more.any(-1, keepdims=True)
+            more += _DRAWS_IF_NOTHING_PASSED * nothing_passed * (self._passes > 0)
+        more *= ~blocked[:, None]
         return Look(
             blocked=blocked.reshape(shape[:-1]),
             settled=(more == 0).all(-1).reshape(shape[:-1]),

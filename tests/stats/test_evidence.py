@@ -70,6 +70,11 @@ def test_pass_rate_falling_from_40_to_18_percent_blocks_at_two_draws_a_side():
     assert look.blame[(main == 2) & (here == 0)].all()
 
 
+@pytest.mark.parametrize(("passes", "draws"), [([1] * 12, 3), ([4] * 12, 10)])
+def test_agent_that_fails_everything_is_blocked_although_every_case_was_flaky(passes, draws, rng):
+    assert play(ratchet_for(passes, draws), np.zeros(12), rng).blocked
+
+
 def test_dip_means_more_where_nothing_wavers_than_where_everything_does():
     among_steady = ratchet_for([10] * 30).decide_fixed([4] + [10] * 29, 10)
     wavering = [9, 8, 7, 6, 5, 7, 6, 8, 7] * 3
