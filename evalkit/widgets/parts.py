@@ -72,18 +72,18 @@ class Inputs:
         return self.controls[name]
 
     def fill(self, values: Mapping[str, Any]) -> None:
-        with self.quietly():
+        with self._quietly():
             for name, value in values.items():
                 self.controls[name].value = value
 
     def offer(self, name: str, options: list[tuple[str, Any]], value: Any) -> None:
-        with self.quietly():
+        with self._quietly():
             if tuple(options) != tuple(self.controls[name].options):
                 self.controls[name].options = options
             self.controls[name].value = value
 
     @contextmanager
-    def quietly(self) -> Iterator[None]:
+    def _quietly(self) -> Iterator[None]:
         self._filling.now = True
         try:
             yield
