@@ -102,6 +102,7 @@ def _tracked_sources(folder: Path) -> Iterator[Path]:
 def _imported_sources(settings: AgentSettings, folder: Path, files: Iterable[Path]) -> set[Path]:
     """The packages that these files import, and those import in turn, unless they are installed copies."""
     roots = [folder / entry for entry in settings.env.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    # Where a script is likely to add to its own import path, which cannot be seen from here.
     roots += [folder.parent, *((folder / path).parent for path in _named_files(settings, folder))]
     waiting = {name for path in files for name in _imports_in(path)}
     waiting |= {re.split("[.:]", word)[0] for word in _words(settings)}
