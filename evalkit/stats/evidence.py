@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from evalkit.stats.evidence_bets import Bets, Weighing, as_on_main
+from evalkit.stats.evidence_bets import ONE_LOOK_STAKES, STAKES, Bets, Weighing, as_on_main
 from evalkit.stats.evidence_draws import ROUNDS, Planner
 from evalkit.stats.evidence_spreads import TINY, Counts, Flags, Floats, fall, likelihood
 
@@ -87,17 +87,19 @@ class Ratchet:
 
     def look(self, passes: ArrayLike, draws: ArrayLike, round: int) -> Look:
         """Decide on the cumulative counts after a round, from 1 to ROUNDS. The first settled look is final."""
-        return self._look(*_counts(passes, draws), round, _LINE)
+        return self._look(*_counts(passes, draws), round, STAKES, _LINE)
 
     def decide_fixed(self, passes: ArrayLike, draws: ArrayLike) -> Look:
         """Decide once, on recorded traces or a fixed number of draws."""
         passes, draws = _counts(passes, draws)
         passes_short = np.maximum(as_on_main(draws, self._passes, self._draws) - passes, 0).sum(-1)
         line = np.where((draws.mean(-1) < 2) | (passes_short < 2), _ONE_DRAW_LINE, _ONE_LOOK_LINE)
+        # Neither a thin baseline nor one draw can convict a single case, so more on that bet would only add risk.
+        stakes = STAKES if self.thin or draws.mean() < 2 else ONE_LOOK_STAKES
         if self.thin:
             net_loss = _log_evidence_of_net_loss(passes, draws, self._passes, self._draws)
-            return self._look(passes, draws, ROUNDS, line, proven=net_loss >= -np.log(self._rate))
-        return self._look(passes, draws, ROUNDS, line)
+            return self._look(passes, draws, ROUNDS, stakes, line, proven=net_loss >= -np.log(self._rate))
+        return self._look(passes, draws, ROUNDS, stakes, line)
 
     def draws_needed(self) -> int | None:
         """The fewest fixed draws a case at which failing all of them blocks; None if no number does."""
@@ -120,10 +122,12 @@ class Ratchet:
         one_case = np.average(ratios, axis=1, weights=sizes * reliable)
         return BlindSpot(_first_ruled_out(np.log(one_case)), _first_ruled_out(np.log(ratios) @ sizes))
 
-    def _look(self, passes: Counts, draws: Counts, round: int, line: ArrayLike, proven: ArrayLike = False) -> Look:
+    def _look(
+        self, passes: Counts, draws: Counts, round: int, stakes: Floats, line: ArrayLike, proven: ArrayLike = False
+    ) -> Look:
         shape = passes.shape
         passes, draws = passes.reshape(-1, shape[-1]), draws.reshape(-1, shape[-1])
-        weighing = self._bets.weigh(passes, draws)
+        weighing = self._bets.weigh(passes, draws, stakes)
         line = np.ravel(line) * (_THIN_BASELINE_FACTOR if self.thin else 1)
         blocked = (weighing.log_evidence >= np.log1p(line / self._rate)) | np.ravel(proven)
         fell = blocked[:, None] & (passes < as_on_main(draws, self._passes, self._draws))

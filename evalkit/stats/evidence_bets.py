@@ -17,21 +17,22 @@ from evalkit.stats.evidence_spreads import RATES, TINY, Counts, Floats, binomial
 class Bet(NamedTuple):
     """That about `cases` cases fell, or else a `share` of all. `kept` maps the share of passes left to its chance."""
 
-    stake: float
     kept: dict[float, float]
     cases: int = 0
     share: float = 0.0
 
 
 BETS = (
-    Bet(0.14, {0.02: 0.7, 0.3: 0.2, 0.6: 0.1}, cases=1),
-    Bet(0.28, {0.3: 0.15, 0.6: 0.85}, cases=3),
-    Bet(0.04, {0.3: 0.3, 0.6: 0.7}, share=0.25),
-    Bet(0.04, {0.6: 1}, share=1),
-    Bet(0.47, {0.85: 1}, share=1),
-    Bet(0.03, {0.95: 1}, share=1),
+    Bet({0.02: 0.7, 0.3: 0.2, 0.6: 0.1}, cases=1),
+    Bet({0.3: 0.15, 0.6: 0.85}, cases=3),
+    Bet({0.3: 0.3, 0.6: 0.7}, share=0.25),
+    Bet({0.6: 1}, share=1),
+    Bet({0.85: 1}, share=1),
+    Bet({0.95: 1}, share=1),
 )
-_STAKES = np.array([bet.stake for bet in BETS])
+# One stake for each bet. Further rounds convict a single broken case cheaply; without them, that bet needs more.
+STAKES = np.array([0.14, 0.28, 0.04, 0.04, 0.47, 0.03])
+ONE_LOOK_STAKES = np.array([0.35, 0.25, 0.04, 0.03, 0.30, 0.03])
 _FALLS = np.array([np.tensordot(list(bet.kept.values()), fall(list(bet.kept)), 1) for bet in BETS])
 
 
@@ -67,7 +68,7 @@ class Bets:
         self._tables: dict[tuple[int, int], Floats] = {}
         self._fallen_beliefs = np.tensordot(self.spreads.beliefs, _FALLS, (2, 1))
 
-    def weigh(self, passes: Counts, draws: Counts) -> Weighing:
+    def weigh(self, passes: Counts, draws: Counts, stakes: Floats = STAKES) -> Weighing:
         """The evidence in counts of shape [run, case]."""
         state, group, payouts = self._look_up(passes, draws)
         chances = self.fall_chances[group, None]
@@ -76,7 +77,7 @@ class Bets:
 
         # A product covers every set of fallen cases. The empty set is no regression, so it is taken out.
         scale = np.maximum(log_products.max(-1, keepdims=True), 0)
-        products, stakes = np.exp(log_products - scale), _STAKES / (1 - self._nobody_fell)
+        products, stakes = np.exp(log_products - scale), stakes / (1 - self._nobody_fell)
         won = np.maximum((products - self._nobody_fell * np.exp(-scale)) @ stakes, 1e-12)
         log_evidence = np.log(won) + scale[..., 0] + self.spreads.misfit
 
