@@ -173,7 +173,7 @@ def _only_adds(before: object, after: object) -> bool:
 
 
 def _baseline_changes(old: Suite, new: Suite) -> Iterator[SuiteChange]:
-    notes = []
+    notes: list[str] = []
     if old.baseline != new.baseline:
         notes += _lowered_entries(old, new)
         yield SuiteChange(kind="baseline", description=_baseline_summary(old.baseline, new.baseline), weakens=False)

@@ -25,7 +25,7 @@ def load_function(reference: str, folder: Path) -> Callable[..., Any]:
     if source.endswith(".py") and not (folder / source).is_file():
         raise InputError(f'"{reference}": there is no file {folder / source}; paths are relative to evalkit.toml')
     try:
-        module = _load_module(source, folder.resolve())
+        module = _load_clear_of_a_running_loop(source, folder.resolve())
     except (Exception, SystemExit) as error:
         raise InputError(f'"{reference}" cannot be imported: {describe_exception(error)}; fix that first') from None
     try:
@@ -49,6 +49,19 @@ def describe_exception(error: BaseException) -> str:
     frames = [] if isinstance(error, SyntaxError) else traceback.extract_tb(error.__traceback__)
     place = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}".removesuffix(": ") + place
+
+
+def _load_clear_of_a_running_loop(source: str, folder: Path) -> ModuleType:
+    """A module that calls `asyncio.run` as it loads must work in a notebook too, whose own loop is running."""
+    try:
+        return _load_module(source, folder)
+    except RuntimeError as error:
+        if "running" not in str(error) or "event loop" not in str(error):
+            raise
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_load_module, source, folder).result()
 
 
 def _load_module(source: str, folder: Path) -> ModuleType:

@@ -1,6 +1,9 @@
 """What the chosen rules would do in the long run: false blocks, catches and cost."""
 
+import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from html import escape
 from typing import Any
 
@@ -57,7 +60,7 @@ class Forecast:
         self.follow()
 
     def _update(self) -> None:
-        with self._one_at_a_time:
+        with self._one_at_a_time, _quick_to_yield():
             if self._is_newest():
                 self.notice.run(self._simulate)
                 set_shown(self.tiles, not self.notice.widget.value)
@@ -78,3 +81,14 @@ class Forecast:
 
     def _is_newest(self) -> bool:
         return threading.current_thread() is self._timer
+
+
+@contextmanager
+def _quick_to_yield() -> Iterator[None]:
+    """A slider's handler gives up the interpreter at many numpy calls, and would wait 5 ms each time to get it back."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(usual / 50)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)

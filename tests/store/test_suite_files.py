@@ -1,4 +1,6 @@
+import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -178,3 +180,14 @@ def test_a_file_in_a_package_imports_its_siblings_either_way(tmp_path, marker):
     for name, text in {marker: "", "tools.py": "A, B = 1, 2", "agent.py": agent}.items():
         (tmp_path / "shop_app" / name).write_text(text)
     assert load_function("../shop_app/agent.py:answer", tmp_path / "evals")() == 3
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_module_that_runs_a_loop_as_it_loads_is_loaded_inside_a_running_one(tmp_path):
+    saved(tmp_path, "import asyncio\nWORD = asyncio.run(asyncio.sleep(0, 'ok'))\ndef f(): return WORD", "eager.py")
+
+    async def in_a_notebook():
+        return load_function("eager.py:f", tmp_path)()
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(asyncio.run, in_a_notebook()).result() == "ok"

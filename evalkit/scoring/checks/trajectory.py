@@ -41,7 +41,7 @@ def steps(calls: list[ToolCall]) -> Iterator[list[ToolCall]]:
 
 def _find_fault(expected: list[Expected], match: TrajectoryMatch, trace: Trace) -> Fault | None:
     calls = tool_calls(trace)
-    names = iter([call.name for call in calls])
+    names: Iterator[Expected] = iter([call.name for call in calls])
     if match != "exact" and all(step in names for step in expected):  # the usual pass needs no pairing
         return None
     done = 0
