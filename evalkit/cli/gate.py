@@ -1,3 +1,4 @@
+import gc
 import sys
 from typing import Any
 
@@ -27,6 +28,8 @@ def command(suite: str, *, no_report: bool, dry_run: bool, **choices: Any) -> No
 
         say(describe_gate(suite, **{key: choices[key] for key in choices.keys() - {"out", "saved", "resume"}}))
         return
+    if choices["traces"]:
+        gc.set_threshold(5_000_000)  # with no agent to leave cycles behind, looking for them is a tenth of the time
     if no_report:
         from evalkit.pipeline.gate import gate
         from evalkit.pipeline.printing import guarded_prints

@@ -147,7 +147,7 @@ class Gatherer:
         trace = replace(earlier or await self._call_agent(case, draw), round=round, shard=self.job.shard)
         check = partial(self.ledger.checked, trace, current_redactor())
         try:
-            trace, scores = await in_thread(check) if case.asserts and case.asserts.python else check()
+            trace, scores, _ = await in_thread(check) if case.asserts and case.asserts.python else check()
         except (InputError, asyncio.CancelledError):
             self.ledger.add_draw(redacted(trace), [], is_new=not earlier)
             raise

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,15 +14,23 @@ from evalkit.records.run import CanaryGroup, Finding, Run
 from evalkit.records.score import Score
 from evalkit.records.trace import Draw, Trace
 from evalkit.store.documents import Reread, read_document, write_lines
-from evalkit.store.journal import append_lines, whole_lines
+from evalkit.store.journal import append_encoded, append_lines, whole_lines
 from evalkit.store.redaction import Redactor, current_redactor, redacted
 from evalkit.store.run_folder import RunFolder, SavedRun
 from evalkit.store.strict import raise_problems
 
 ScoreKey = tuple[str, int, str, int]
 
-_BATCH = 1000
+_BATCH = 100
 _UNFINISHED = Finding(level="error", message="The run did not finish.", remedy="Finish it with --resume.")
+
+
+class Checked(NamedTuple):
+    """A trace as it may be stored, its scores on the code checks, and its JSON."""
+
+    trace: Trace
+    scores: list[Score]
+    encoded: bytes
 
 
 class Ledger:
@@ -82,19 +91,20 @@ class Ledger:
         traces = (trace for trace in self.job.recording if trace.case_id in self.job.checkers)
         while batch := [self.checked(trace, redactor) for trace in islice(traces, _BATCH)]:
             if self.folder and not self._reads_its_own_traces:
-                append_lines(self.folder.traces, (trace for trace, _ in batch))
-            for trace, scores in batch:
+                append_encoded(self.folder.traces, (each.encoded for each in batch))
+            for trace, scores, _ in batch:
                 self.draws.append(Draw.of(trace))
                 self.scores += scores
                 if trace.case_id in judged:
                     self.kept[trace.case_id, trace.draw] = trace
         self._account_for_every_case(self.job.recording.unmatched)
 
-    def checked(self, trace: Trace, redactor: Redactor) -> tuple[Trace, list[Score]]:
-        """The trace as it may be stored, and its scores on the code checks."""
-        checker, shown = self.job.checkers[trace.case_id], redactor.record(trace)
+    def checked(self, trace: Trace, redactor: Redactor) -> Checked:
+        checker = self.job.checkers[trace.case_id]
+        shown, encoded = redactor.record_and_json(trace)
         scores = checker(trace, shown)
-        return checker.for_storing(trace, shown, scores), scores
+        stored = checker.for_storing(trace, shown, scores)
+        return Checked(stored, scores, encoded if stored is shown else redactor.encode(stored)[0])
 
     def add_draw(self, trace: Trace, scores: list[Score], *, is_new: bool) -> None:
         self.kept[trace.case_id, trace.draw] = trace

@@ -9,6 +9,7 @@ from pathlib import Path
 from evalkit.records.errors import EvalkitError, InputError
 
 MAX_TEXT_BYTES = 256 * 2**20
+BUFFER_BYTES = 2**18
 
 
 @contextmanager
@@ -40,7 +41,7 @@ def write_atomic(path: Path | str, content: str | bytes | Iterable[bytes]) -> No
         content = content.encode(errors="replace")
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        with partial.open("xb") as file:
+        with partial.open("xb", buffering=BUFFER_BYTES) as file:
             file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())

@@ -14,8 +14,13 @@ T = TypeVar("T")
 
 def append_lines(path: Path, records: Iterable[object]) -> None:
     redactor = current_redactor()
+    append_encoded(path, (redactor.encode(record)[0] for record in records))
+
+
+def append_encoded(path: Path, records: Iterable[bytes]) -> None:
+    """For records that a redactor has already encoded."""
     with path.open("ab") as file:
-        file.writelines(stamped(redactor.encode(record)[0]) for record in records)
+        file.write(b"".join(map(stamped, records)))
 
 
 def whole_lines(path: Path, kind: type[T]) -> Iterator[T]:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from evalkit.records.errors import InputError
-from evalkit.store.files import read_text, reading
+from evalkit.store.files import BUFFER_BYTES, read_text, reading
 from evalkit.store.redaction import map_text
 
 MAX_LINE_CHARACTERS = 256 * 2**20
@@ -60,7 +60,7 @@ def json_texts(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
-    with reading(path), path.open(encoding="utf-8-sig") as file:
+    with reading(path), path.open(encoding="utf-8-sig", buffering=BUFFER_BYTES) as file:
         for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
             if len(text) == MAX_LINE_CHARACTERS:
                 raise InputError(f"{path}:{number}: longer than the limit of {MAX_LINE_CHARACTERS >> 20} MiB; split it")

@@ -86,8 +86,11 @@ class Redactor:
 
     def record(self, record: T) -> T:
         """The very same object if it holds no secret."""
+        return self.record_and_json(record)[0]
+
+    def record_and_json(self, record: T) -> tuple[T, bytes]:
         encoded, changed = self.encode(record)
-        return msgspec.json.decode(encoded, type=type(record)) if changed else record
+        return msgspec.json.decode(encoded, type=type(record)) if changed else record, encoded
 
     def _may_hold_one(self, encoded: bytes) -> bool:
         return bool(self._scan.find_matches_as_indexes(encoded)) or (b"@" in encoded and b"://" in encoded)
