@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
+from threadpoolctl import threadpool_limits
 
 from evalkit.policy.gaps import preflight
 from evalkit.policy.imitation import Drop, Imitation, Runs
@@ -114,6 +115,11 @@ def usual_runs(cases: Sequence[Case]) -> int:
 
 
 def simulate(imitation: Imitation, drop: Drop | None, runs: int, seed: int) -> Simulated:
+    with threadpool_limits(1, "blas"):  # the matrices are small, so further threads would only spin
+        return _play(imitation, drop, runs, seed)
+
+
+def _play(imitation: Imitation, drop: Drop | None, runs: int, seed: int) -> Simulated:
     """Takes each run through its rounds, as `plan_next` and `decide` would."""
     terms, rng = imitation.terms, np.random.default_rng(seed)
     blocked, by_rule, draws = 0, Counter[str](), np.zeros(len(terms.has_entry))
