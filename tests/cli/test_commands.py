@@ -99,3 +99,9 @@ def test_the_path_from_files_to_verdict_loads_no_heavy_library(tmp_path):
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert (done.returncode, "numpy" in loaded) == (0, True)
     assert not loaded & {"pandas", "plotly", "IPython", "nbformat", "aiohttp", "jsonschema", "boto3"}
+
+
+def test_a_baseline_says_why_a_case_never_passes(run_evalkit, make_suite):
+    suite = make_suite(CASES, AGENT, {"agent.py": "def answer(prompt): return 'no' if prompt == 'b' else 'ok'"})
+    said = run_evalkit("baseline", suite).stdout
+    assert 'b got 0 from checks. must_match: expected text matching /^ok/, but the answer was "no"' in said
