@@ -22,7 +22,7 @@ from evalkit.records.trace import FrozenTrace
 from evalkit.store.baseline import BASELINE_FILE, FROZEN_FILE, read_baseline, read_frozen, write_baseline
 from evalkit.store.cases import parse_case, read_cases
 from evalkit.store.run_folder import RunFolder
-from evalkit.store.settings import rule_problems
+from evalkit.store.settings import note_secrets, rule_problems
 from evalkit.store.strict import convert, raise_problems
 from evalkit.store.traces import parse_trace
 
@@ -119,6 +119,7 @@ def _job(
 ) -> Job:
     tables = {key: value for key, value in (("agent", agent), ("judge", judge)) if not callable(value)}
     settings = convert(table | tables, Settings)
+    note_secrets(settings)
     raise_problems([problem.message for problem in rule_problems(table["rules"])])
     known, frozen = _with_canary(baseline)
     here = Path.cwd()

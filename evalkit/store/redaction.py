@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
@@ -40,12 +40,20 @@ _URL_PASSWORD = r"(?P<keep>://[^\s/:@\"']{0,200}:)[^\s/@\"']{1,200}(?=@)"
 _PLAIN_WORDS = re.compile(r"[a-z]{1,15}(?:[_-](?:[a-z]{1,15}|\d{1,4}))*")
 
 _named_secrets: set[str] = set()
+_header_secrets: set[str] = set()
 _case_ids: set[str] = set()
 
 
 def treat_as_secret(variable: str) -> None:
     """Redact this environment variable's value whatever its name looks like."""
     _named_secrets.add(variable)
+
+
+def treat_headers_as_secret(headers: Mapping[str, str]) -> None:
+    """Redact a credential that is written out in a header, and not read from a variable."""
+    for name, value in headers.items():
+        if ("authorization" in name.lower() or _looks_secret(name.replace("-", "_"))) and "{" not in value:
+            _header_secrets.update(value.split()[-1:])
 
 
 def treat_as_case_id(case_id: str) -> None:
@@ -99,7 +107,7 @@ class Redactor:
 def current_redactor() -> Redactor:
     """A redactor for the environment as it is now: an agent may load its keys only when it is imported."""
     names = [name for name in os.environ if name in _named_secrets or _looks_secret(name)]
-    values = {os.environ[name].strip() for name in names}
+    values = {os.environ[name].strip() for name in names} | _header_secrets
     return _redactor(frozenset(value for value in values if len(value) >= MIN_SECRET_LENGTH))
 
 

@@ -13,7 +13,7 @@ from evalkit.records.score import CHECKS
 from evalkit.records.suite import Settings
 from evalkit.store.documents import without_stamp
 from evalkit.store.files import read_text
-from evalkit.store.redaction import treat_as_secret
+from evalkit.store.redaction import treat_as_secret, treat_headers_as_secret
 from evalkit.store.strict import Keys, Problem, problems_in, raise_problems
 
 SETTINGS_FILE = "evalkit.toml"
@@ -37,9 +37,15 @@ def parse_settings(text: str, place: str) -> Settings:
     problems = [*problems_in(table, Settings), *rule_problems(table.get("rules"))]
     raise_problems([f"{place}:{line_of(text, keys)}: {message}" for keys, message in problems])
     settings = msgspec.convert(table, Settings)
+    note_secrets(settings)
+    return settings
+
+
+def note_secrets(settings: Settings) -> None:
     if settings.judge and settings.judge.api_key_env:
         treat_as_secret(settings.judge.api_key_env)
-    return settings
+    for table in filter(None, (settings.agent, settings.judge)):
+        treat_headers_as_secret(table.headers)
 
 
 def rule_problems(rules: object) -> Iterator[Problem]:

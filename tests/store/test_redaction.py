@@ -4,6 +4,7 @@ import pytest
 
 from evalkit.records.trace import ToolCall, Trace
 from evalkit.store.redaction import redact, redacted
+from evalkit.store.settings import parse_settings
 
 KEYS = [
     "sk-" + "a1B2" * 12,
@@ -62,3 +63,9 @@ def test_text_and_objects_that_json_cannot_hold_do_not_stop_a_trace_being_stored
     call = ToolCall(name="a", result={"found": range(3)})
     clean = redacted(Trace(case_id="a", output="cut \ud83d", tool_calls=[call]))
     assert (clean.output, clean.tool_calls[0].result) == ("cut ?", {"found": "range(0, 3)"})
+
+
+def test_a_credential_written_out_in_a_header_is_redacted_and_other_headers_are_not():
+    headers = 'Authorization = "Token Quince4417"\nX-Api-Key = "Medlar9021"\nAccept = "application/json"'
+    parse_settings(f'[agent]\nhttp = "http://127.0.0.1:1"\n[agent.headers]\n{headers}', "evalkit.toml")
+    assert redact("Quince4417 Medlar9021 application/json") == "[REDACTED] [REDACTED] application/json"
