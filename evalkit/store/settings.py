@@ -44,8 +44,8 @@ def parse_settings(text: str, place: str) -> Settings:
 def note_secrets(settings: Settings) -> None:
     if settings.judge and settings.judge.api_key_env:
         treat_as_secret(settings.judge.api_key_env)
-    for table in filter(None, (settings.agent, settings.judge)):
-        treat_headers_as_secret(table.headers)
+    for table in (settings.agent, settings.judge):
+        treat_headers_as_secret(table.headers if table else {})
 
 
 def rule_problems(rules: object) -> Iterator[Problem]:
