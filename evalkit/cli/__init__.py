@@ -67,7 +67,7 @@ class _Commands(click.Group):
             from evalkit.pipeline.faults import findings_for
 
             for finding in findings_for(error):
-                say(f"{finding.message} {finding.remedy}".strip(), err=True)
+                say(finding.text, err=True)
             ctx.exit(COULD_NOT_RUN)
 
 

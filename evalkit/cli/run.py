@@ -30,7 +30,7 @@ def command(suite: str, **choices: Any) -> None:
     with guarded_prints():
         run = draw_traces(suite, **choices)
     for finding in run.findings:
-        say(f"{finding.message} {finding.remedy}".strip())
+        say(finding.text)
     say(f"Wrote {len(run.draws)} traces to {RunFolder(choices['out']).traces}")
     if crashes := [draw for draw in run.draws if draw.error is not None]:
         say(f'The agent crashed on {len(crashes)} of them, first on "{crashes[0].case_id}": {crashes[0].error}')

@@ -46,7 +46,7 @@ def annotate(findings: list[Finding], case_places: Mapping[str, str] | None = No
             listed = ",".join(
                 f"{key}={log_line(text).translate(_PROPERTY_ESCAPES)}" for key, text in properties.items()
             )
-            message = shorten(log_line(f"{finding.message} {finding.remedy}".strip()), _MOST_CHARACTERS)
+            message = shorten(log_line(finding.text), _MOST_CHARACTERS)
             print(f"::{kind} {listed}::{message.replace('%', '%25')}")
 
 

@@ -26,7 +26,7 @@ def describe_gate(suite: Path | str, **choices: Any) -> str:
             ledger.check_recording()
             agent, judge = _span(0), _span(_first_judgements(job, Counter(draw.case_id for draw in ledger.draws)))
         else:
-            raise_problems([f"{each.message} {each.remedy}" for each in preflight(ledger.run(), baseline, policy)])
+            raise_problems([each.text for each in preflight(ledger.run(), baseline, policy)])
             plan = planned_calls(job.cases, baseline, policy, no_judges=job.no_judges)
             agent = _span(plan.least_agent_calls, plan.most_agent_calls, plan.usual_agent_calls)
             judge = _span(plan.least_judge_calls, plan.most_judge_calls, plan.usual_judge_calls)

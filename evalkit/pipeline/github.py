@@ -104,7 +104,7 @@ def _refuse(comment: Comment, cap: int) -> None:
         message=f"This pull request was blocked {counted(comment.blocked, 'time')}, and max_attempts is {cap}.",
         remedy=f"The gate runs again when someone other than the author adds the label {RETRY_LABEL}.",
     )
-    notice = f"## ❌ evalkit: no attempts left\n\n{finding.message} {finding.remedy}\n\n"
+    notice = f"## ❌ evalkit: no attempts left\n\n{finding.text}\n\n"
     runner.annotate([finding])
     runner.add_to_summary(notice)
     if not comment.text.startswith(notice):

@@ -14,6 +14,7 @@ from evalkit.stats.quotation import Document, telltale_blocks
 from evalkit.stats.words import words
 from evalkit.store.baseline import BASELINE_FILE, FROZEN_FILE
 from evalkit.store.files import read_text
+from evalkit.store.git import top_level
 
 RULES_FILES = (
     "AGENTS.md",
@@ -113,7 +114,7 @@ def _repository_root(suite: Suite) -> Path:
     folder, agent = suite.agent_folder.resolve(), suite.settings.agent
     if agent and agent.repository:
         return folder / agent.repository
-    return next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), folder)
+    return top_level(folder) or folder
 
 
 def _shown(path: Path, suite: Suite) -> str:

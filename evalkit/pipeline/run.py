@@ -66,7 +66,7 @@ def _unjudged(job: Job, folder: RunFolder) -> list[Finding]:
 
 def raise_unless_complete(run: Run, policy: Policy, *, scored: bool = True) -> None:
     """Refuse a run with a hole in its evidence."""
-    problems = [f"{finding.message} {finding.remedy}".strip() for finding in run.findings if finding.level == "error"]
+    problems = [finding.text for finding in run.findings if finding.level == "error"]
     raise_problems(problems)
     holes = {draw.case_id: draw.error or "unavailable" for draw in run.draws if draw.unavailable}
     for score in run.scores if scored else ():

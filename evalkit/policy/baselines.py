@@ -6,11 +6,11 @@ from math import isnan
 import numpy as np
 
 from evalkit.policy.observed import Observed
-from evalkit.policy.rules import Rules, changed_judges, named_judges
+from evalkit.policy.rules import Rules, changed_judges
 from evalkit.policy.ruling import look
 from evalkit.policy.terms import Terms
 from evalkit.records.baseline import Baseline, BaselineEntry
-from evalkit.records.case import Case
+from evalkit.records.case import Case, named_judges
 from evalkit.records.policy import COST, LATENCY, Policy
 from evalkit.records.run import Run
 from evalkit.records.score import CHECKS

@@ -8,11 +8,11 @@ import numpy as np
 from evalkit.policy.imitation import Imitation
 from evalkit.policy.planning import REDRAWS
 from evalkit.policy.rates import judge_calls_a_draw, simulate, usual_runs
-from evalkit.policy.rules import CAREFUL_DRAWS, RESCORES, Rules, named_judges
+from evalkit.policy.rules import CAREFUL_DRAWS, RESCORES, Rules
 from evalkit.policy.ruling import draws_for_a_mean
 from evalkit.policy.terms import Terms
 from evalkit.records.baseline import Baseline
-from evalkit.records.case import Case
+from evalkit.records.case import Case, named_judges
 from evalkit.records.policy import Policy
 from evalkit.stats.evidence import ROUNDS, Counts, Floats
 

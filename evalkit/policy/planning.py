@@ -8,11 +8,12 @@ import numpy as np
 
 from evalkit.policy.limits import standing
 from evalkit.policy.observed import Observed
-from evalkit.policy.rules import CAREFUL_DRAWS, RESCORES, named_judges
+from evalkit.policy.rules import CAREFUL_DRAWS, RESCORES
 from evalkit.policy.ruling import rule_on
 from evalkit.policy.sheet import Tally
 from evalkit.policy.terms import Terms
 from evalkit.records.baseline import Baseline
+from evalkit.records.case import named_judges
 from evalkit.records.policy import Policy
 from evalkit.records.run import Run
 from evalkit.stats.evidence import Counts

@@ -6,10 +6,11 @@ import numpy as np
 
 from evalkit.policy.hearing import Hearing
 from evalkit.policy.limits import Limit, Means, Standing, measure, standing
-from evalkit.policy.rules import DIGITS, USAGE, misses, named_judges, shortfall
+from evalkit.policy.rules import DIGITS, USAGE, misses, shortfall
 from evalkit.policy.sheet import violations
 from evalkit.policy.wording import command, figure
 from evalkit.records.base import TOLERANCE
+from evalkit.records.case import named_judges
 from evalkit.records.policy import LATENCY
 from evalkit.records.run import Finding
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS

@@ -6,7 +6,7 @@ import numpy as np
 
 from evalkit.records.base import TOLERANCE
 from evalkit.records.baseline import Baseline
-from evalkit.records.case import Case
+from evalkit.records.case import Case, named_judges
 from evalkit.records.policy import COST, LATENCY, Policy
 from evalkit.records.run import Run
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS, JudgeIdentity
@@ -94,10 +94,6 @@ def _users(cases: Sequence[Case], left_out: Collection[str]) -> dict[str, Flags]
     for name in sorted(judged.keys() - left_out):
         uses[name] = np.bincount(judged[name], minlength=len(cases)) > 0
     return uses | dict.fromkeys(USAGE, everyone)
-
-
-def named_judges(cases: Sequence[Case]) -> set[str]:
-    return {name for case in cases for name in case.judge_names}
 
 
 def changed_judges(now: JudgeIdentity | None, before: JudgeIdentity | None) -> set[str]:

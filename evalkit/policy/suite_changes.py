@@ -11,10 +11,10 @@ from msgspec.structs import fields, replace
 
 from evalkit.policy.baselines import lowered_cases
 from evalkit.policy.limits import measure, standing
-from evalkit.policy.rules import CAREFUL_DRAWS, USAGE, Rules, named_judges
+from evalkit.policy.rules import CAREFUL_DRAWS, USAGE, Rules
 from evalkit.policy.terms import Terms
 from evalkit.records.baseline import Baseline, BaselineEntry
-from evalkit.records.case import Asserts, Case, Limits
+from evalkit.records.case import Asserts, Case, Limits, named_judges
 from evalkit.records.judge_settings import JudgeSettings
 from evalkit.records.policy import Policy
 from evalkit.records.run import SuiteChange

@@ -77,15 +77,11 @@ def _verdict(run: Run, findings: list[Finding]) -> Verdict:
     return Verdict(
         status=status,
         exit_code=EXIT_CODES[status],
-        reasons=[_text(finding) for finding in findings if finding.level in _PRECEDENCE],
-        warnings=[_text(finding) for finding in findings if finding.level == "warning"],
+        reasons=[finding.text for finding in findings if finding.level in _PRECEDENCE],
+        warnings=[finding.text for finding in findings if finding.level == "warning"],
         cost=run.cost,
         findings=findings,
     )
-
-
-def _text(finding: Finding) -> str:
-    return f"{finding.message} {finding.remedy}".strip()
 
 
 def _scores(hearing: Hearing) -> tuple[int | None, float | None, float | None]:

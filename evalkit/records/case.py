@@ -1,5 +1,6 @@
 """A case: one prompt and what a right answer to it looks like."""
 
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, ClassVar, Literal
 
@@ -103,3 +104,7 @@ class Case(Record, frozen=True, kw_only=True):
     def _repr_html_(self) -> str:
         # By name, so that records depend on views only when a notebook shows one.
         return str(import_module("evalkit.views.cases").case_html(self))
+
+
+def named_judges(cases: Sequence[Case]) -> set[str]:
+    return {name for case in cases for name in case.judge_names}

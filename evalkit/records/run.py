@@ -16,6 +16,10 @@ class Finding(Record, frozen=True, kw_only=True):
     remedy: str = ""
     case_ids: list[str] = []
 
+    @property
+    def text(self) -> str:
+        return f"{self.message} {self.remedy}".strip()
+
 
 class Cost(Record, frozen=True, kw_only=True, omit_defaults=False):
     """What the gate itself spent. `None` is unknown."""

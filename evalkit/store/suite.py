@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from evalkit.records.baseline import Baseline
-from evalkit.records.case import Case
+from evalkit.records.case import Case, named_judges
 from evalkit.records.errors import InputError
 from evalkit.records.suite import Settings, Suite
 from evalkit.store.baseline import BASELINE_FILE, FROZEN_FILE, read_baseline, read_frozen
@@ -52,7 +52,7 @@ def read_suite(suite: Path | str) -> Suite:
 
 
 def judge_names(cases: list[Case]) -> list[str]:
-    return sorted({name for case in cases for name in case.judge_names})
+    return sorted(named_judges(cases))
 
 
 def _baseline_in(folder: Path) -> Baseline | None:

@@ -17,7 +17,7 @@ def baseline_lines(run: Run, passes: dict[str, tuple[int, int]], folder: Path) -
         "Calls": f"{run.cost.agent_calls:,} to the agent, {run.cost.judge_calls:,} to the judge",
         "Wrote": f"{folder / 'baseline.json'} and {folder / 'frozen.jsonl'}; commit both",
     }
-    findings = [f"{finding.level}: {finding.message} {finding.remedy}".strip() for finding in run.findings]
+    findings = [f"{finding.level}: {finding.text}" for finding in run.findings]
     return "\n".join(
         [*findings, *caveats(run.info), *(f"{key + ':':<11}{fact}" for key, fact in facts.items() if fact)]
     )

@@ -45,7 +45,7 @@ def _add_verdict(suite: Element, result: Result) -> None:
 
 
 def _finding_text(finding: Finding) -> str:
-    return f"{finding.level}: {finding.message} {finding.remedy}".strip()
+    return f"{finding.level}: {finding.text}"
 
 
 def _case_tag(case: CaseResult, status: Status) -> str:

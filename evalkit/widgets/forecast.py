@@ -11,7 +11,7 @@ import ipywidgets as w
 
 from evalkit.pipeline.tuning import Tuning
 from evalkit.policy import Drop
-from evalkit.policy.rules import named_judges
+from evalkit.records.case import named_judges
 from evalkit.views.html import render
 from evalkit.views.trade_off import trade_off_figure
 from evalkit.widgets.chart import Chart

@@ -5,17 +5,6 @@ import json
 from evalkit.store.packaged import packaged
 
 
-def code_cell(source, *tags):
-    return {
-        "cell_type": "code",
-        "id": f"cell-{abs(hash(source))}",
-        "metadata": {"tags": list(tags)},
-        "source": source,
-        "execution_count": None,
-        "outputs": [],
-    }
-
-
 def markdown_cell(source, *tags):
     return {
         "cell_type": "markdown",
@@ -23,6 +12,10 @@ def markdown_cell(source, *tags):
         "metadata": {"tags": list(tags)},
         "source": source,
     }
+
+
+def code_cell(source, *tags):
+    return markdown_cell(source, *tags) | {"cell_type": "code", "execution_count": None, "outputs": []}
 
 
 def notebook_text(cells):
