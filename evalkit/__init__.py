@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from evalkit.formats import read_traces
+    from evalkit.integrations.traces import read_traces
+    from evalkit.noise.measure import measure_noise
     from evalkit.pipeline.api import record_baseline, run_gate
     from evalkit.pipeline.gate import gate
     from evalkit.pipeline.importing import import_cases
-    from evalkit.pipeline.noise import measure_noise
     from evalkit.pipeline.result import GateResult, open_result
     from evalkit.records.case import Case
     from evalkit.records.errors import EvalkitError, Unavailable
@@ -42,10 +42,10 @@ _HOMES = {
     "Unavailable": "records.errors",
     "gate": "pipeline.gate",
     "import_cases": "pipeline.importing",
-    "measure_noise": "pipeline.noise",
+    "measure_noise": "noise.measure",
     "open_result": "pipeline.result",
     "read_cases": "store.cases",
-    "read_traces": "formats",
+    "read_traces": "integrations.traces",
     "record_baseline": "pipeline.api",
     "run_gate": "pipeline.api",
 }

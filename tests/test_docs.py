@@ -10,7 +10,7 @@ import pytest
 
 import evalkit
 from evalkit.pipeline.init import init_suite
-from evalkit.records.suite import Settings
+from evalkit.records.settings import Settings
 from evalkit.store.settings import parse_settings
 
 CHECKOUT = Path(__file__).resolve().parents[1]

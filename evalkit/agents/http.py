@@ -9,14 +9,13 @@ from urllib.parse import quote, urlsplit
 import aiohttp
 from msgspec.structs import replace
 
+from evalkit.agents.calls import http_fault
 from evalkit.agents.http_replies import TOO_LARGE, trace_from_body
 from evalkit.agents.process import MAX_OUTPUT_BYTES, with_tail
-from evalkit.agents.replies import timed_out
-from evalkit.agents.session import Invoker, Session
-from evalkit.agents.templates import fill, request_body
-from evalkit.calls import http_fault
-from evalkit.records.agent_settings import AgentSettings
+from evalkit.agents.replies import DocumentReader, timed_out
+from evalkit.agents.session import Invoker, Session, fill, request_body
 from evalkit.records.errors import Unavailable
+from evalkit.records.settings import AgentSettings
 from evalkit.records.trace import Trace
 
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
@@ -34,15 +33,17 @@ def open_client(url: str) -> aiohttp.ClientSession:
 
 
 @asynccontextmanager
-async def open_http_agent(url: str, settings: AgentSettings) -> AsyncIterator[Invoker]:
+async def open_http_agent(url: str, settings: AgentSettings, read: DocumentReader) -> AsyncIterator[Invoker]:
     async with open_client(url) as client:
-        yield partial(_invoke, client, url, settings)
+        yield partial(_invoke, client, url, settings, read)
 
 
-async def _invoke(client: aiohttp.ClientSession, url: str, settings: AgentSettings, session: Session) -> Trace:
+async def _invoke(
+    client: aiohttp.ClientSession, url: str, settings: AgentSettings, read: DocumentReader, session: Session
+) -> Trace:
     try:
         async with asyncio.timeout(settings.timeout_s):
-            trace = await _post(client, url, settings, session)
+            trace = await _post(client, url, settings, read, session)
     except aiohttp.ClientError as error:
         retry = not isinstance(error, aiohttp.ClientSSLError | aiohttp.InvalidURL)
         raise Unavailable(f"the connection to the agent failed: {error}", retry=retry) from None
@@ -51,7 +52,9 @@ async def _invoke(client: aiohttp.ClientSession, url: str, settings: AgentSettin
     return replace(trace, session_id=trace.session_id or session.id)
 
 
-async def _post(client: aiohttp.ClientSession, url: str, settings: AgentSettings, session: Session) -> Trace:
+async def _post(
+    client: aiohttp.ClientSession, url: str, settings: AgentSettings, read: DocumentReader, session: Session
+) -> Trace:
     url = fill(url, {name: quote(value, safe="") for name, value in session.placeholders.items()})
     headers = session.headers | fill(settings.headers, {"session_id": session.id})
     body = request_body(settings, session)
@@ -62,7 +65,7 @@ async def _post(client: aiohttp.ClientSession, url: str, settings: AgentSettings
             if len(reply) > MAX_OUTPUT_BYTES:
                 return TOO_LARGE
     if response.status < 300:
-        return trace_from_body(bytes(reply), response.headers.get("Content-Type", ""), settings)
+        return trace_from_body(bytes(reply), response.headers.get("Content-Type", ""), settings, read)
     if response.status < 400:
         place = response.headers.get("Location")
         raise Unavailable(f"the agent's URL redirects to {place}; set [agent] http to the final address", retry=False)

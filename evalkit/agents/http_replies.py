@@ -10,8 +10,10 @@ import jmespath
 from jmespath.exceptions import JMESPathError
 from jmespath.parser import ParsedResult
 
+from evalkit.agents.outages import is_outage
 from evalkit.agents.process import MAX_OUTPUT_BYTES, with_tail
 from evalkit.agents.replies import (
+    DocumentReader,
     foreign_trace,
     is_own_trace,
     json_documents,
@@ -19,10 +21,9 @@ from evalkit.agents.replies import (
     trace_from_text,
     unreadable,
 )
-from evalkit.formats.error_text import is_outage
-from evalkit.formats.values import written
-from evalkit.records.agent_settings import AgentSettings
+from evalkit.records.base import written
 from evalkit.records.errors import InputError
+from evalkit.records.settings import AgentSettings
 from evalkit.records.trace import Trace
 from evalkit.store.json_values import parse_json
 
@@ -34,7 +35,7 @@ CHUNK_TEXT = (
 )
 
 
-def trace_from_body(body: bytes, content_type: str, settings: AgentSettings) -> Trace:
+def trace_from_body(body: bytes, content_type: str, settings: AgentSettings, read: DocumentReader) -> Trace:
     """Read it by the settings' `answer` and `tool_calls` paths, or without them as a command's output is read."""
     header = Message()
     header["Content-Type"] = content_type
@@ -44,9 +45,11 @@ def trace_from_body(body: bytes, content_type: str, settings: AgentSettings) -> 
             return _from_stream(_decoded(list(_event_data(text))), settings)
         if settings.answer or settings.tool_calls:
             documents = json_documents(text.strip())
-            return _from_stream(documents, settings) if len(documents) > 1 else _from_json(documents, text, settings)
+            return (
+                _from_stream(documents, settings) if len(documents) > 1 else _from_json(documents, text, settings, read)
+            )
         answer = _parsed(text) if "json" in content_type else None
-        return Trace(output=answer) if isinstance(answer, str) else trace_from_text(text)
+        return Trace(output=answer) if isinstance(answer, str) else trace_from_text(text, read)
     except (JMESPathError, LookupError) as error:
         return unreadable(error)
 
@@ -56,13 +59,13 @@ def compile_path(path: str) -> ParsedResult:
     return jmespath.compile(re.sub(r"(?:^|\.)(-?\d+)(?=\.|$)", r"[\1]", path.removeprefix("$.")))
 
 
-def _from_json(documents: list[Any], text: str, settings: AgentSettings) -> Trace:
+def _from_json(documents: list[Any], text: str, settings: AgentSettings, read: DocumentReader) -> Trace:
     path = settings.answer or "output"
     document = documents[0] if documents else None
     answer = compile_path(path).search(document)
     if answer is None:
         return Trace(error=with_tail(f'the reply has nothing at answer = "{path}"', text))
-    if isinstance(answer, list) and (conversation := foreign_trace([answer])):
+    if isinstance(answer, list) and (conversation := foreign_trace([answer], read)):
         return conversation
     known = documents[0] if is_own_trace(document) else {}
     calls = {"tool_calls": compile_path(settings.tool_calls).search(document)} if settings.tool_calls else {}

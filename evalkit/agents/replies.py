@@ -1,15 +1,15 @@
 """What an agent returned or printed, as a trace. A reply that cannot be read fails its draw, saying why."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 from msgspec.structs import asdict, replace
 
 from evalkit.agents.process import with_tail
-from evalkit.formats import trace_from_documents
-from evalkit.formats.values import decoded, first, written
+from evalkit.agents.values import decoded, first
+from evalkit.records.base import written
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
 from evalkit.store.json_values import parse_json
@@ -19,8 +19,11 @@ from evalkit.store.strict import convert
 REPLY_FIELDS = frozenset(Trace.__struct_fields__) - {"case_id", "draw", "round", "command", "prompt"}
 WAY_OUT = 'return a string, a dict of trace fields such as "output" and "tool_calls", or a list of chat messages'
 
+# Reads JSON documents in any format of another tool that it knows, and gives None for the rest.
+DocumentReader = Callable[[list[Any]], Trace | None]
 
-def trace_from_value(reply: object) -> Trace:
+
+def trace_from_value(reply: object, read: DocumentReader) -> Trace:
     """The return value of a Python agent."""
     if isinstance(reply, str):
         return Trace(output=str.__str__(reply))
@@ -31,7 +34,7 @@ def trace_from_value(reply: object) -> Trace:
         value = parse_json(json.dumps(msgspec.to_builtins(reply, enc_hook=_plain)))
     except (TypeError, ValueError, RecursionError, InputError) as error:
         return unreadable(error)
-    if trace := _trace_in(value):
+    if trace := _trace_in(value, read):
         return trace
     if isinstance(value, dict) and value.keys() & REPLY_FIELDS:
         return trace_from_fields(value)
@@ -39,11 +42,11 @@ def trace_from_value(reply: object) -> Trace:
     return Trace(error=f"the agent returned {what}; {WAY_OUT}")
 
 
-def trace_from_text(text: str) -> Trace:
+def trace_from_text(text: str, read: DocumentReader) -> Trace:
     """What a command printed. Text that is JSON, but no trace of any kind we read, is the answer as it stands."""
     text = text.strip()
     if (whole := _container(text)) is not None:
-        return _trace_in(whole) or Trace(output=text)
+        return _trace_in(whole, read) or Trace(output=text)
     # Among log lines only a full trace counts, because an answer, too, may hold a line of JSON.
     documents = json_documents(text)
     indented_ending = _container("{" + text.rpartition("\n{")[2])
@@ -51,7 +54,7 @@ def trace_from_text(text: str) -> Trace:
         if is_own_trace(document) and {"output", "tool_calls"} <= document.keys():
             return trace_from_fields(document)
     if len(documents) > 1 and _container(text.rpartition("\n")[2]) is not None:
-        return foreign_trace(documents) or Trace(output=text)
+        return foreign_trace(documents, read) or Trace(output=text)
     return Trace(output=text)
 
 
@@ -69,9 +72,9 @@ def trace_from_fields(fields: Mapping[str, Any]) -> Trace:
         return unreadable(error)
 
 
-def foreign_trace(documents: list[Any]) -> Trace | None:
+def foreign_trace(documents: list[Any], read: DocumentReader) -> Trace | None:
     try:
-        return trace_from_documents(documents)
+        return read(documents)
     except InputError as error:
         return unreadable(error)
 
@@ -111,11 +114,11 @@ def unreadable(error: Exception) -> Trace:
     return Trace(error=f"the agent's reply is not a valid trace: {error}")
 
 
-def _trace_in(value: Any) -> Trace | None:
+def _trace_in(value: Any, read: DocumentReader) -> Trace | None:
     """Tool calls that are stated win over those in a conversation that comes with them."""
     if not is_own_trace(value):
-        return foreign_trace([value])
-    return (None if "tool_calls" in value else foreign_trace([value])) or trace_from_fields(value)
+        return foreign_trace([value], read)
+    return (None if "tool_calls" in value else foreign_trace([value], read)) or trace_from_fields(value)
 
 
 def _container(text: str) -> Any:

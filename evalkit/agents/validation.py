@@ -7,14 +7,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from evalkit.agents.agent import AgentSource
-from evalkit.agents.function import AgentFunction
-from evalkit.agents.templates import TAKE_VARIABLES, expand_variables, fill, find_program, unset_variables
-from evalkit.records.agent_settings import AgentSettings
+from evalkit.agents.python import AgentFunction
+from evalkit.agents.session import TAKE_VARIABLES, expand_variables, fill, find_program, unset_variables
+from evalkit.agents.user_code import load_function
+from evalkit.integrations.connect import AgentSource
 from evalkit.records.errors import InputError
+from evalkit.records.settings import AgentSettings
 from evalkit.store.settings import SETTINGS_FILE
 from evalkit.store.strict import raise_problems
-from evalkit.store.user_code import load_function
 
 KINDS = ("python", "command", "http", "preset", "agentcore")
 PROBES = ("ready_url", "ready_command", "ready_file")
@@ -36,7 +36,7 @@ def check_agent(source: AgentSource, *, folder: Path, dask: str | None = None) -
     else:
         raise_problems([f"the agent {problem}" for problem in _function_problems(source)])
     if dask:
-        from evalkit.agents.cluster import check_cluster
+        from evalkit.integrations.dask.driver import check_cluster
 
         check_cluster(source)
         if isinstance(source, AgentSettings) and source.spans:
@@ -167,10 +167,10 @@ def _request_problems(settings: AgentSettings) -> Iterator[str]:
 
 def _check_lane(settings: AgentSettings, folder: Path) -> None:
     if settings.is_coding_agent:
-        from evalkit.agents.coding import check_coding_agent
+        from evalkit.integrations.coding.agent import check_coding_agent
 
         check_coding_agent(settings, folder=folder)
     elif settings.agentcore:
-        from evalkit.agents.agentcore import check_agentcore
+        from evalkit.integrations.aws.agent import check_agentcore
 
         check_agentcore(settings)

@@ -64,7 +64,7 @@ class _Commands(click.Group):
         except (click.ClickException, click.exceptions.Exit, SystemExit):
             raise
         except BaseException as error:
-            from evalkit.pipeline.faults import findings_for
+            from evalkit.running.errors import findings_for
 
             for finding in findings_for(error):
                 say(finding.text, err=True)

@@ -6,8 +6,8 @@ import click
 from evalkit.cli import options, say
 from evalkit.pipeline.baseline import BASELINE_DRAWS, WouldLower, update_baseline
 from evalkit.pipeline.dry_run import describe_baseline
-from evalkit.pipeline.printing import guarded_prints
 from evalkit.records.verdict import EXIT_CODES
+from evalkit.running.printing import guarded_prints
 from evalkit.store.suite import suite_folder
 from evalkit.views.baseline import baseline_lines
 

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from evalkit.cli import options, say
-from evalkit.pipeline.discover import DEFAULT_DRAWS, DEFAULT_SAMPLE, Discovery
-from evalkit.pipeline.printing import guarded_prints
+from evalkit.discover.discovery import DEFAULT_DRAWS, DEFAULT_SAMPLE, Discovery
+from evalkit.running.printing import guarded_prints
 
 _COUNT = click.IntRange(min=1)
 

@@ -32,7 +32,7 @@ def command(suite: str, *, no_report: bool, dry_run: bool, **choices: Any) -> No
         gc.set_threshold(5_000_000)  # with no agent to leave cycles behind, looking for them is a tenth of the time
     if no_report:
         from evalkit.pipeline.gate import gate
-        from evalkit.pipeline.printing import guarded_prints
+        from evalkit.running.printing import guarded_prints
 
         with guarded_prints():
             result = gate(suite, **choices)

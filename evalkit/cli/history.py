@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from evalkit.cli import say
-from evalkit.pipeline.history import add_run
 from evalkit.pipeline.history_trends import NOTEBOOK, Trends
 from evalkit.store.files import scratch_folder
+from evalkit.trends.entries import add_run
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import click
 
 from evalkit.cli import say
-from evalkit.pipeline.noise import DEFAULT_REPEATS, NOTEBOOK, measure_noise
-from evalkit.pipeline.printing import guarded_prints
+from evalkit.noise.measure import DEFAULT_REPEATS, NOTEBOOK, measure_noise
+from evalkit.running.printing import guarded_prints
 
 
 @click.command("noise")

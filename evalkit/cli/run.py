@@ -4,8 +4,8 @@ from typing import Any
 import click
 
 from evalkit.cli import options, say
-from evalkit.pipeline.printing import guarded_prints
 from evalkit.pipeline.run import Shard, draw_traces
+from evalkit.running.printing import guarded_prints
 from evalkit.store.run_folder import RunFolder
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from evalkit.cli import COULD_NOT_RUN, say
-from evalkit.pipeline.sweep import sweep
-from evalkit.records.agentcore_settings import Sweep
+from evalkit.integrations.aws.sweep import sweep
+from evalkit.records.settings import Sweep
 from evalkit.store.documents import write_document
 
 

@@ -13,16 +13,15 @@ from nbformat import NotebookNode
 from evalkit.headless.execution import Failure, execute, prepare
 from evalkit.headless.export import REPORT, outputs_cell, write_notebook, write_report
 from evalkit.headless.kernel import Kernel
-from evalkit.pipeline.faults import findings_for
 from evalkit.pipeline.gate import could_not_run, default_out, error_result
 from evalkit.pipeline.gate_notebook import GateFailed
-from evalkit.pipeline.notebook import notebook_path
 from evalkit.pipeline.result import GateResult, open_result, write_verdict
 from evalkit.records.errors import EvalkitError
 from evalkit.records.run import Finding
 from evalkit.records.verdict import EXIT_CODES, Status
-from evalkit.store.files import locked
-from evalkit.store.packaged import packaged
+from evalkit.running.errors import findings_for
+from evalkit.running.notebook import notebook_path
+from evalkit.store.files import locked, packaged
 from evalkit.store.redaction import redact
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.suite import suite_folder
@@ -70,7 +69,7 @@ def _trusted_folder(suite: Path, base: str | None) -> Iterator[Path]:
     if base is None:
         yield suite
         return
-    from evalkit.pipeline.base import suite_at_base
+    from evalkit.suite_guard.base_suite import suite_at_base
 
     with ExitStack() as stack:
         folder = packaged("notebooks")

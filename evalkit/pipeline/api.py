@@ -8,22 +8,22 @@ from typing import Any, TypeVar
 import msgspec
 
 from evalkit.pipeline.baseline import BASELINE_DRAWS, measure
-from evalkit.pipeline.faults import findings_for
 from evalkit.pipeline.gate import error_result, gate_job, in_folder
-from evalkit.pipeline.job import Job, cases_in_tier
-from evalkit.pipeline.recorded import Recording, Source
 from evalkit.pipeline.result import GateResult
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.policy import Draws, Ratchet
-from evalkit.records.suite import Settings, Suite
+from evalkit.records.settings import Settings, Suite
 from evalkit.records.trace import FrozenTrace
-from evalkit.store.baseline import BASELINE_FILE, FROZEN_FILE, read_baseline, read_frozen, write_baseline
+from evalkit.running.errors import findings_for
+from evalkit.running.job import Job, cases_in_tier
+from evalkit.running.recording import Recording, Source
 from evalkit.store.cases import parse_case, read_cases
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import note_secrets, rule_problems
 from evalkit.store.strict import convert, raise_problems
+from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, read_baseline, read_frozen, write_baseline
 from evalkit.store.traces import parse_trace
 
 T = TypeVar("T")

@@ -7,12 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from evalkit.pipeline.agreement import labelled_traces
-from evalkit.pipeline.canary import freeze
+from evalkit.noise.agreement import labelled_traces
 from evalkit.pipeline.gate import default_out, suite_job
-from evalkit.pipeline.gather import Gatherer, gather
-from evalkit.pipeline.job import Job
-from evalkit.pipeline.ledger import Ledger
 from evalkit.pipeline.run import raise_unless_complete
 from evalkit.policy import baseline_entries, draw_outcomes, lowered_cases
 from evalkit.records.baseline import Baseline, Lowering
@@ -21,10 +17,14 @@ from evalkit.records.errors import EvalkitError, InputError
 from evalkit.records.policy import Policy
 from evalkit.records.run import Run
 from evalkit.records.score import JudgeIdentity
-from evalkit.records.suite import Suite
+from evalkit.records.settings import Suite
 from evalkit.records.trace import FrozenTrace
-from evalkit.store.baseline import write_baseline
+from evalkit.running.canary import freeze
+from evalkit.running.job import Job
+from evalkit.running.run_log import Ledger
+from evalkit.running.runner import Gatherer, gather
 from evalkit.store.run_folder import RunFolder
+from evalkit.store.suite import write_baseline
 from evalkit.views.text import listed
 
 BASELINE_DRAWS = 10

@@ -8,12 +8,12 @@ from statistics import fmean
 from typing import Any
 
 from evalkit.pipeline.baseline import unmeasured_cases
-from evalkit.pipeline.canary import canary_calls
 from evalkit.pipeline.gate import suite_job
-from evalkit.pipeline.job import Job
-from evalkit.pipeline.ledger import Ledger
 from evalkit.policy import planned_calls, preflight
 from evalkit.records.policy import COST
+from evalkit.running.canary import canary_calls
+from evalkit.running.job import Job
+from evalkit.running.run_log import Ledger
 from evalkit.store.strict import raise_problems
 from evalkit.views.text import amount, caveats, counted
 

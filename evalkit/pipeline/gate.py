@@ -5,21 +5,21 @@ from contextlib import chdir, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from evalkit.pipeline.faults import findings_for
-from evalkit.pipeline.job import Job, cases_in_tier
-from evalkit.pipeline.ledger import Ledger, holds_input
-from evalkit.pipeline.recorded import Recording
+from evalkit.agents.user_code import forget_user_code
 from evalkit.pipeline.result import GateResult, conclude, write_verdict
 from evalkit.pipeline.saved import decide_again
 from evalkit.policy import decide, preflight
 from evalkit.records.errors import EvalkitError
 from evalkit.records.policy import Policy
 from evalkit.records.run import Finding, Run, RunInfo, SuiteChange
-from evalkit.records.suite import Suite
+from evalkit.records.settings import Suite
+from evalkit.running.errors import findings_for
+from evalkit.running.job import Job, cases_in_tier
+from evalkit.running.recording import Recording
+from evalkit.running.run_log import Ledger, holds_input
 from evalkit.store.redaction import redacted
 from evalkit.store.run_folder import RunFolder, SavedRun
 from evalkit.store.suite import read_suite, suite_folder
-from evalkit.store.user_code import forget_user_code
 
 
 def default_out(suite: Path | str, name: str = "gate") -> Path:
@@ -114,13 +114,13 @@ def gate_job(job: Job, folder: RunFolder | None, *, resume: bool = False) -> Gat
     if job.recording:
         ledger.check_recording()
     if any(rule.min_kappa is not None for rule in policy.rules.values()) and not job.no_judges:
-        from evalkit.pipeline.agreement import agreement_findings
+        from evalkit.noise.agreement import agreement_findings
 
         ledger.findings += agreement_findings(job.suite)
     if not job.recording and (obstacles := preflight(ledger.run(), baseline, policy)):
         return _written(error_result(obstacles, suite=job.name, out=folder.path if folder else None), folder)
     if job.judge_names or not job.recording:
-        from evalkit.pipeline.gather import Gatherer, gather
+        from evalkit.running.runner import Gatherer, gather
 
         gather(ledger, Gatherer.follow_policy)
     result = conclude(job, ledger.close(), ledger.traces(), folder)
@@ -148,7 +148,7 @@ def _suite(folder: Path, base: str | None, accept: bool) -> Iterator[tuple[Suite
     if base is None:
         yield read_suite(folder), [], []
         return
-    from evalkit.pipeline.base import suite_at_base
+    from evalkit.suite_guard.base_suite import suite_at_base
 
     with suite_at_base(folder, base, accept_change=accept) as at_base:
         yield at_base

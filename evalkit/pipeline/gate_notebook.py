@@ -9,7 +9,9 @@ from io import UnsupportedOperation
 from pathlib import Path
 
 from evalkit.pipeline.gate import could_not_run, default_out, gate
-from evalkit.pipeline.notebook import (
+from evalkit.pipeline.result import GateResult, open_result
+from evalkit.records.errors import EvalkitError, InputError
+from evalkit.running.notebook import (
     check_parameters,
     find_suite,
     flag_parameter,
@@ -17,9 +19,7 @@ from evalkit.pipeline.notebook import (
     text_parameter,
     texts_parameter,
 )
-from evalkit.pipeline.printing import guarded_prints
-from evalkit.pipeline.result import GateResult, open_result
-from evalkit.records.errors import EvalkitError, InputError
+from evalkit.running.printing import guarded_prints
 from evalkit.store.run_folder import RunFolder
 from evalkit.views.terminal import closing_lines
 from evalkit.views.text import counted

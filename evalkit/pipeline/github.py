@@ -6,10 +6,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from evalkit.github import runner
-from evalkit.github.event import ACCEPT_LABEL, RETRY_LABEL, Event, is_vouched_for, read_event
-from evalkit.github.posts import Comment, read_comment, write_comment, write_issue
-from evalkit.pipeline.base import suite_at_base
+from evalkit.integrations.github import runner
+from evalkit.integrations.github.event import ACCEPT_LABEL, RETRY_LABEL, Event, is_vouched_for, read_event
+from evalkit.integrations.github.posts import Comment, read_comment, write_comment, write_issue
 from evalkit.pipeline.gate import could_not_run
 from evalkit.pipeline.history_trends import Trends
 from evalkit.records.errors import InputError, Unavailable
@@ -20,8 +19,9 @@ from evalkit.store.documents import read_document
 from evalkit.store.files import read_text
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.suite import read_suite, suite_folder
+from evalkit.suite_guard.base_suite import suite_at_base
+from evalkit.trends.views import signals_markdown
 from evalkit.views.markdown import code
-from evalkit.views.trends import signals_markdown
 
 
 def prepare(suite: Path, base: str) -> bool:

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from evalkit.github.codeowners import codeowners_path, missing_lines
-from evalkit.github.event import ACCEPT_LABEL
-from evalkit.github.source import install_source
-from evalkit.github.workflows import WORKFLOWS_FOLDER, render_workflows, secret_names, workflow_name
+from evalkit.integrations.github.codeowners import codeowners_path, missing_lines
+from evalkit.integrations.github.event import ACCEPT_LABEL
+from evalkit.integrations.github.source import install_source
+from evalkit.integrations.github.workflows import WORKFLOWS_FOLDER, render_workflows, secret_names, workflow_name
 from evalkit.store.files import write_atomic
 from evalkit.store.git import top_level
 from evalkit.store.settings import SETTINGS_FILE, read_settings

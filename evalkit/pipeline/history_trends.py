@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from evalkit.pipeline.history_signals import read_signals
-from evalkit.pipeline.notebook import check_parameters, find_suite, text_parameter
 from evalkit.records.errors import InputError
-from evalkit.stats.timeline import Timeline
+from evalkit.running.notebook import check_parameters, find_suite, text_parameter
 from evalkit.store.documents import write_document
-from evalkit.store.history import HISTORY_FILE, read_history
-from evalkit.store.packaged import packaged
-from evalkit.views import trends as views
+from evalkit.store.files import packaged
+from evalkit.trends import views
+from evalkit.trends.figures import trend_figures
+from evalkit.trends.history import HISTORY_FILE, read_history
+from evalkit.trends.signals import read_signals
+from evalkit.trends.timeline import Timeline
 from evalkit.views.figures import show
-from evalkit.views.trends_figures import trend_figures
 
 if TYPE_CHECKING:
     import pandas as pd

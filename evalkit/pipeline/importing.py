@@ -4,7 +4,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from evalkit.formats.cases import Note, convert_cases
+from evalkit.integrations.importers.draft import Note
+from evalkit.integrations.importers.reading import convert_cases
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.wording import counted, listed

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from evalkit.pipeline.noise import measure_noise
-from evalkit.pipeline.notebook import check_parameters, find_suite, flag_parameter, is_headless, text_parameter
-from evalkit.pipeline.study import NoiseStudy
+from evalkit.noise.files import STUDY_FILE, read_study, study_path
+from evalkit.noise.measure import measure_noise
+from evalkit.noise.study import NoiseStudy
 from evalkit.records.errors import EvalkitError
-from evalkit.store.packaged import packaged
-from evalkit.store.studies import STUDY_FILE, read_study, study_path
+from evalkit.running.notebook import check_parameters, find_suite, flag_parameter, is_headless, text_parameter
+from evalkit.store.files import packaged
 from evalkit.store.suite import read_suite
 
 RECORDING = "data/noise"

@@ -7,19 +7,18 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from evalkit.pipeline.job import Job
-from evalkit.pipeline.leakage import leakage_findings
+from evalkit.leakage.signs import leakage_findings
 from evalkit.policy import decide
 from evalkit.policy.padding import padding_findings
-from evalkit.records.result import Result
 from evalkit.records.run import Run
 from evalkit.records.trace import FrozenTrace, Trace
-from evalkit.records.verdict import Status, Verdict
-from evalkit.store.baseline import read_frozen
+from evalkit.records.verdict import Result, Status, Verdict
+from evalkit.running.job import Job
 from evalkit.store.documents import read_document, write_document, write_lines
 from evalkit.store.files import write_atomic
 from evalkit.store.redaction import redacted
 from evalkit.store.run_folder import RunFolder, SavedRun
+from evalkit.store.suite import read_frozen
 from evalkit.views.junit import junit_xml
 from evalkit.views.markdown import summary_markdown
 from evalkit.views.terminal import closing_lines

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import msgspec
 
 from evalkit.pipeline.gate import suite_job
-from evalkit.pipeline.gather import gather
-from evalkit.pipeline.job import Job
-from evalkit.pipeline.ledger import Ledger
 from evalkit.records.errors import InputError
 from evalkit.records.policy import Policy
 from evalkit.records.run import Finding, Run
+from evalkit.running.job import Job
+from evalkit.running.run_log import Ledger
+from evalkit.running.runner import gather
 from evalkit.store.run_folder import RunFolder, SavedRun
 from evalkit.store.strict import raise_problems
 from evalkit.store.suite import judge_names

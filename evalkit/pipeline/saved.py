@@ -4,9 +4,9 @@ import shutil
 
 from msgspec.structs import replace
 
-from evalkit.pipeline.job import Job, cases_in_tier
 from evalkit.pipeline.result import GateResult, conclude, write_verdict
 from evalkit.records.run import Run
+from evalkit.running.job import Job, cases_in_tier
 from evalkit.store.redaction import redacted
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.strict import raise_problems

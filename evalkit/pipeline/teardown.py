@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from evalkit.agents.deployment import saved_deployments, stop_abandoned_draws, tear_down
+from evalkit.integrations.deploy.deployment import saved_deployments, stop_abandoned_draws, tear_down
 from evalkit.records.errors import EvalkitError, InputError
 from evalkit.records.wording import counted, listed
 from evalkit.store.suite import suite_folder

@@ -9,12 +9,12 @@ imitation, rates        simulated runs through the same decision; suggestion and
 """
 
 from evalkit.policy.baselines import baseline_entries, lowered_cases
+from evalkit.policy.explain_missing import preflight
 from evalkit.policy.forecast import PlannedCalls, planned_calls
-from evalkit.policy.gaps import preflight
-from evalkit.policy.imitation import Drop
-from evalkit.policy.planning import Plan, Repeat, plan_next
+from evalkit.policy.plan import Plan, Repeat, plan_next
 from evalkit.policy.rates import ErrorRates, error_rates, trade_off
 from evalkit.policy.rules import untrusted_judges
+from evalkit.policy.simulation import Drop
 from evalkit.policy.suggestion import suggest
 from evalkit.policy.verdict import decide, draw_outcomes
 

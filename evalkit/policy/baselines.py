@@ -5,10 +5,9 @@ from math import isnan
 
 import numpy as np
 
-from evalkit.policy.observed import Observed
+from evalkit.policy.decision import Terms, look
 from evalkit.policy.rules import Rules, changed_judges
-from evalkit.policy.ruling import look
-from evalkit.policy.terms import Terms
+from evalkit.policy.score_table import Observed
 from evalkit.records.baseline import Baseline, BaselineEntry
 from evalkit.records.case import Case, named_judges
 from evalkit.records.policy import COST, LATENCY, Policy

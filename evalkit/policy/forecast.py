@@ -5,16 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evalkit.policy.imitation import Imitation
-from evalkit.policy.planning import REDRAWS
+from evalkit.policy.decision import Terms, draws_for_a_mean
+from evalkit.policy.plan import REDRAWS
 from evalkit.policy.rates import judge_calls_a_draw, simulate, usual_runs
 from evalkit.policy.rules import CAREFUL_DRAWS, RESCORES, Rules
-from evalkit.policy.ruling import draws_for_a_mean
-from evalkit.policy.terms import Terms
+from evalkit.policy.simulation import Imitation
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case, named_judges
 from evalkit.records.policy import Policy
-from evalkit.stats.evidence import ROUNDS, Counts, Floats
+from evalkit.stats.ratchet import ROUNDS, Counts, Floats
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from evalkit.policy.hearing import Hearing
-from evalkit.policy.limits import standing
+from evalkit.policy.analysis import Hearing
+from evalkit.policy.decision import standing
 from evalkit.records.baseline import Baseline
 from evalkit.records.policy import Policy
 from evalkit.records.run import Finding, Run

@@ -10,20 +10,19 @@ import numpy as np
 from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
-from evalkit.policy.gaps import preflight
-from evalkit.policy.imitation import Drop, Imitation, Runs
+from evalkit.policy.decision import Terms, rule_on
+from evalkit.policy.explain_missing import preflight
 from evalkit.policy.rules import Rules
-from evalkit.policy.ruling import rule_on
-from evalkit.policy.sheet import violations
-from evalkit.policy.terms import Terms
+from evalkit.policy.score_table import violations
+from evalkit.policy.simulation import Drop, Imitation, Runs
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.policy import COST, Policy
 from evalkit.records.run import Run, RunInfo
 from evalkit.records.wording import counted
-from evalkit.stats.evidence import ROUNDS, Floats
-from evalkit.stats.means import ratio
+from evalkit.stats.estimates import ratio
+from evalkit.stats.ratchet import ROUNDS, Floats
 
 ONE_CASE_BREAKS = Drop()
 _CELLS = 200_000  # runs times cases that are simulated at once

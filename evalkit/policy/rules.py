@@ -10,7 +10,7 @@ from evalkit.records.case import Case, named_judges
 from evalkit.records.policy import COST, LATENCY, Policy
 from evalkit.records.run import Run
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS, JudgeIdentity
-from evalkit.stats.evidence import Flags, Floats
+from evalkit.stats.ratchet import Flags, Floats
 
 DIGITS = 12  # reported figures keep these, so that ten scores of 0.94 have a mean of 0.94
 USAGE = (COST, LATENCY)

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from evalkit.policy.imitation import Imitation
+from evalkit.policy.decision import Terms
 from evalkit.policy.rates import Simulated, simulate, terms_to_simulate, usual_runs
-from evalkit.policy.terms import Terms
+from evalkit.policy.simulation import Imitation
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.policy import Policy, Rule
 from evalkit.records.score import CHECKS
-from evalkit.stats.means import estimate, ratio
+from evalkit.stats.estimates import estimate, ratio
 
 _WIDTHS = (2.0, 2.5, 3.0, 4.0, 6.0, 10.0)  # a delta, in standard errors of the change between two unchanged runs
 _LOWEST_RATE = 0.001

@@ -5,20 +5,18 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from evalkit.policy.case_findings import baseline_findings, blind_spot, case_blocks, case_warnings, dipped
-from evalkit.policy.gaps import judges_left_out, missing_evidence
-from evalkit.policy.hearing import Hearing
-from evalkit.policy.observed import Observed
-from evalkit.policy.rule_results import rule_results
+from evalkit.policy.analysis import Hearing
+from evalkit.policy.explain_cases import baseline_findings, blind_spot, case_blocks, case_warnings, dipped
+from evalkit.policy.explain_missing import judges_left_out, missing_evidence
+from evalkit.policy.explain_rules import rule_results
 from evalkit.policy.rules import rules_of_run
-from evalkit.policy.sheet import Grades, grade
+from evalkit.policy.score_table import Grades, Observed, grade
 from evalkit.records.baseline import Baseline
 from evalkit.records.policy import Policy
 from evalkit.records.run import Finding, Run
 from evalkit.records.verdict import EXIT_CODES, CaseResult, DrawOutcome, Status, Verdict
-from evalkit.stats.evidence import Counts, Flags
-from evalkit.stats.means import ratio
-from evalkit.stats.pass_k import pass_k
+from evalkit.stats.estimates import pass_k, ratio
+from evalkit.stats.ratchet import Counts, Flags
 
 _PRECEDENCE: tuple[Status, ...] = ("blocked", "error", "inconclusive")
 _LEVELS = (*_PRECEDENCE, "warning", "note")

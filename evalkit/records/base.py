@@ -1,7 +1,8 @@
 """What all records share."""
 
 import hashlib
-from typing import Annotated, TypeVar
+import json
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -30,3 +31,8 @@ def total(parts: list[Number | None]) -> Number | None:
     """Unknown unless there are parts, and every one is known."""
     known = [part for part in parts if part is not None]
     return round(sum(known), 10) if known and len(known) == len(parts) else None
+
+
+def written(value: Any) -> str:
+    """Text as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

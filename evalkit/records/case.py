@@ -103,7 +103,7 @@ class Case(Record, frozen=True, kw_only=True):
 
     def _repr_html_(self) -> str:
         # By name, so that records depend on views only when a notebook shows one.
-        return str(import_module("evalkit.views.cases").case_html(self))
+        return str(import_module("evalkit.authoring.views").case_html(self))
 
 
 def named_judges(cases: Sequence[Case]) -> set[str]:

@@ -9,8 +9,18 @@ from evalkit.records.trace import Draw
 
 
 class Finding(Record, frozen=True, kw_only=True):
-    """One thing the user should know, in a plain sentence, and what to do about it."""
+    """One thing the user should know, in a plain sentence, and what to do about it.
 
+    Attributes:
+        code: What kind of finding it is, such as `floor_missed`. Programs should read this, and not the message.
+            It is empty in files that were written before findings had codes.
+        level: The status that it calls for, or `warning` or `note` if it calls for none.
+        message: What was found.
+        remedy: What to do about it.
+        case_ids: The cases that it is about.
+    """
+
+    code: str = ""
     level: Literal["blocked", "error", "inconclusive", "warning", "note"]
     message: str
     remedy: str = ""

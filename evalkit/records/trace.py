@@ -1,21 +1,69 @@
 """A trace: what the agent did on one draw. `None` means unknown, never empty or zero."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import field
+from msgspec.structs import force_setattr
 
-from evalkit.records.base import Amount, Count, Record, Share
+from evalkit.records.base import Amount, Count, Record, Share, written
 from evalkit.records.score import Score
 
 
-class ToolCall(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, gc=False):
-    """Calls that share a `step` were issued together, so their order means nothing."""
+class Message(Record, frozen=True, kw_only=True, tag_field="event", tag="message", gc=False):
+    """Something that was said. A model's reasoning is not a message."""
+
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class ModelCall(Record, frozen=True, kw_only=True, tag_field="event", tag="model_call", gc=False):
+    """One call to a model, and what it used.
+
+    Attributes:
+        input_tokens: All that the model read, the cached tokens included.
+        output_tokens: All that the model wrote, its reasoning included.
+    """
+
+    model: str | None = None
+    input_tokens: Count | None = None
+    cached_tokens: Count | None = None
+    output_tokens: Count | None = None
+    cost_usd: Amount | None = None
+
+
+class ToolCall(
+    Record, frozen=True, kw_only=True, forbid_unknown_fields=False, tag_field="event", tag="tool_call", gc=False
+):
+    """One call to a tool, with its outcome.
+
+    Attributes:
+        name: The tool's name.
+        arguments: What it was called with, as JSON values.
+        result: What it gave back.
+        error: Why it failed, or true if it failed for no stated reason.
+        step: Calls that share a step were issued together, so their order means nothing.
+    """
 
     name: str
     arguments: Any = None
     result: Any = None
     error: str | bool | dict[str, Any] | None = None
     step: int | None = None
+
+
+class Missing(Record, frozen=True, kw_only=True, tag_field="event", tag="missing", gc=False):
+    """A place where the record is incomplete, so that it cannot be mistaken for nothing having happened.
+
+    Attributes:
+        part: `tool_calls` if the agent may have called a tool here, or `reply` if what it said is cut off or unread.
+        reason: Why, in words that can follow "because".
+    """
+
+    part: Literal["tool_calls", "reply"]
+    reason: str
+
+
+Event = Message | ModelCall | ToolCall | Missing
 
 
 class CommandResult(Record, frozen=True, kw_only=True):
@@ -33,16 +81,31 @@ class OriginalChecks(Record, frozen=True, kw_only=True):
 
 
 class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit_defaults=True, gc=False):
-    """`case_id` is empty until another tool's trace has been matched to a case.
+    """What the agent said and did on one draw, in order, and the state that it left.
 
-    `error` means the draw gave no answer: the agent's own crash, or with `unavailable`, the infrastructure's.
-    `round` counts from 1 and is set only on draws that `draws = "auto"` chose.
+    `events` is the record, and `output` and `tool_calls` are views that are filled in from it. An agent may instead
+    state those two and nothing else. `None` always means unknown, never empty or zero.
+
+    Attributes:
+        case_id: The case. It is empty until another tool's trace has been matched to one.
+        draw: Which of the case's draws this is, from 0.
+        output: The agent's last reply.
+        tool_calls: Every call to a tool, in order.
+        events: The messages, model calls and tool calls, in order. `timeline` also covers a trace that has none.
+        state: The end state of whatever the agent acts on, as JSON values.
+        files: The lines that a coding agent added to each file.
+        command: How the case's `assert.command` ended.
+        error: Why the draw gave no answer.
+        unavailable: Whether `error` was the infrastructure's fault, and not the agent's.
+        prompt: The user's first message, by which another tool's trace is matched to a case.
     """
 
     case_id: str = ""
     draw: Count = field(default_factory=int)  # unlike a plain default, a factory's 0 is written out
     output: str | None = None
     tool_calls: list[ToolCall] | None = None
+    events: list[Event] = []
+    state: Any = None
     files: dict[str, str | list[str]] | None = None
     input_tokens: Count | None = None
     output_tokens: Count | None = None
@@ -58,6 +121,43 @@ class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit
     round: Count | None = None
     shard: str | None = None
     original_checks: OriginalChecks | None = None
+
+    def __post_init__(self) -> None:
+        if self.events and self.output is None:
+            force_setattr(self, "output", _last_reply(self.events))
+        if self.events and self.tool_calls is None and not self.missing("tool_calls"):
+            force_setattr(self, "tool_calls", self.known_calls)
+
+    @property
+    def timeline(self) -> list[Event]:
+        """The events. For an agent that stated only `tool_calls` and `output`, those two in that order."""
+        if self.events:
+            return self.events
+        calls = [Missing(part="tool_calls", reason="the agent did not report them")] if self.tool_calls is None else []
+        reply = [] if self.output is None else [Message(role="assistant", content=self.output)]
+        return [*calls, *(self.tool_calls or ()), *reply]
+
+    @property
+    def known_calls(self) -> list[ToolCall]:
+        """The calls that were certainly made, even if there may have been others."""
+        if self.tool_calls is not None:
+            return self.tool_calls
+        return [event for event in self.events if isinstance(event, ToolCall)]
+
+    @property
+    def said(self) -> list[str]:
+        """Everything that the agent said, also beside a tool call or in an earlier turn."""
+        texts = [event.content for event in self.events if isinstance(event, Message) and event.role == "assistant"]
+        return texts if self.output is None or self.output in texts else [*texts, self.output]
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """The conversation as OpenAI chat messages, tool calls and their results included."""
+        return [message for number, event in enumerate(self.timeline) for message in _as_chat(event, f"call_{number}")]
+
+    def missing(self, part: Literal["tool_calls", "reply"]) -> str | None:
+        """Why the events do not hold all of this part, or None if they do."""
+        return next((event.reason for event in self.events if isinstance(event, Missing) and event.part == part), None)
 
 
 class FrozenTrace(Trace, frozen=True, kw_only=True):
@@ -96,3 +196,26 @@ class Draw(Record, frozen=True, kw_only=True, gc=False):
             cost_usd=trace.cost_usd,
             latency_s=trace.latency_s,
         )
+
+
+def _last_reply(events: list[Event]) -> str | None:
+    """The assistant's last words, unless they are incomplete."""
+    for event in reversed(events):
+        if isinstance(event, Message) and event.role == "assistant":
+            return event.content
+        if isinstance(event, Missing) and event.part == "reply":
+            return None
+    return None
+
+
+def _as_chat(event: Event, call_id: str) -> list[dict[str, Any]]:
+    if isinstance(event, Message):
+        return [{"role": event.role, "content": event.content}]
+    if not isinstance(event, ToolCall):
+        return []
+    function = {"name": event.name, "arguments": written({} if event.arguments is None else event.arguments)}
+    outcome = event.error or "" if event.result is None else event.result
+    return [
+        {"role": "assistant", "content": "", "tool_calls": [{"id": call_id, "type": "function", "function": function}]},
+        {"role": "tool", "tool_call_id": call_id, "content": written(outcome)},
+    ]

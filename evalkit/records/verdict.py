@@ -1,10 +1,15 @@
-"""A verdict: the status, the reasons for it, and the figures behind them."""
+"""A result: a run, what it was held to, and its verdict."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from evalkit.records.base import Record
-from evalkit.records.policy import OnMiss
-from evalkit.records.run import Cost, Finding
+from evalkit.records.baseline import Baseline
+from evalkit.records.policy import OnMiss, Policy
+from evalkit.records.run import Cost, Finding, Run
+from evalkit.records.trace import FrozenTrace, Trace
 
 Status = Literal["pass", "blocked", "error", "inconclusive"]
 DrawOutcome = Literal["pass", "fail", "crash", "error"]
@@ -74,3 +79,16 @@ class Verdict(Record, frozen=True, kw_only=True, omit_defaults=False):
     findings: list[Finding] = []
     rules: list[RuleResult] = []
     cases: list[CaseResult] = []
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Result:
+    """`traces` and `frozen` may be read from disk afresh on each pass, so go through them once."""
+
+    run: Run
+    baseline: Baseline | None
+    policy: Policy
+    verdict: Verdict
+    traces: Iterable[Trace] = ()
+    frozen: Iterable[FrozenTrace] = ()
+    out: Path | None = None

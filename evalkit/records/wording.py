@@ -1,6 +1,41 @@
 """Counts, lists and long text, as every message and view says them."""
 
+import shlex
 from collections.abc import Sequence
+
+from evalkit.records.policy import COST, LATENCY
+from evalkit.records.run import Run
+
+_QUOTE_CHARACTERS = 300
+
+
+def because(opening: str, cause: str | None) -> str:
+    """One of our sentences, ending in someone else's text if there is any."""
+    line = " ".join((cause or "").split())
+    if len(line) > _QUOTE_CHARACTERS:
+        line = line[:_QUOTE_CHARACTERS] + "…"
+    sentence = f"{opening}: {line}" if line else opening
+    return sentence if sentence.endswith((".", "!", "?", "…")) else f"{sentence}."
+
+
+def command(run: Run, verb: str, options: str = "") -> str:
+    suite = shlex.quote(run.info.suite) if run.info.suite else "SUITE"
+    return "`" + f"evalkit {verb} {suite} {options}".strip() + "`"
+
+
+def figure(evaluator: str, value: float, unlike: float | None = None) -> str:
+    """A score, cost or latency, with digits enough to tell it from the one it is compared with."""
+
+    def shown(number: float, digits: int) -> str:
+        if evaluator in (COST, LATENCY):
+            rounded = float(f"{number:.{digits + 1}g}")
+            amount = f"{rounded:,.12f}".rstrip("0").rstrip(".")
+            return f"${amount}" if evaluator == COST else f"{amount} s"
+        return f"{number:.{digits}f}"
+
+    telling = (digits for digits in range(2, 10) if unlike is None or shown(value, digits) != shown(unlike, digits))
+    return shown(value, next(telling, 2))
+
 
 NAMED = 8
 _LONGEST_NAME = 80

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from statistics import fmean
 
 from evalkit.records.base import TOLERANCE
-from evalkit.stats.intervals import Z_95
+from evalkit.stats.estimates import Z_95
 
 Repeats = Sequence[Sequence[float]]
 

@@ -1,12 +1,62 @@
 """Reading text, writing it atomically, and locking."""
 
+import difflib
 import os
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 from evalkit.records.errors import EvalkitError, InputError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def packaged(relative: str) -> Path:
+    """A wheel holds them inside the package, and a checkout beside it."""
+    inside = _PACKAGE / relative
+    return inside if inside.exists() else _PACKAGE.parent / relative
+
+
+def extra_problems(extra: str, module: str) -> list[str]:
+    """What to tell a user who lacks `module`, which `extra` brings. Nothing if it is there."""
+    if find_spec(module):
+        return []
+    return [
+        f'{module} is not installed; add the {extra} extra: pip install ".[{extra}]" in a checkout of evalkit, '
+        f'or pip install "agent-evalkit[{extra}] @ git+URL" with the URL of its repository'
+    ]
+
+
+class EditedFile:
+    """`text` is the file as it was last read or saved, with its byte order mark and its own line endings."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.text = self._on_disk()
+
+    def diff(self, edited: str) -> list[str]:
+        """The lines of a unified diff, without the two that name the file."""
+        lines = difflib.unified_diff(self.text.splitlines(), edited.splitlines(), lineterm="", n=1)
+        return list(lines)[2:]
+
+    def save(self, edited: str) -> None:
+        if self.path.resolve().is_relative_to(_PACKAGE):
+            raise EvalkitError("This example is part of evalkit itself. `evalkit init DIR` makes a copy that is yours.")
+        with locked(self.path, wait_s=5):
+            if self._on_disk() != self.text:
+                raise EvalkitError(
+                    f"{self.path.name} changed on disk since it was opened, so nothing was saved. "
+                    "Reload puts your edits on top of the new file; read the diff, then save again."
+                )
+            write_atomic(self.path, edited)
+        self.text = edited
+
+    def _on_disk(self) -> str:
+        with reading(self.path):
+            return self.path.read_bytes().decode() if self.path.exists() else ""
+
 
 MAX_TEXT_BYTES = 256 * 2**20
 BUFFER_BYTES = 2**18

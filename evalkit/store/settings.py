@@ -10,7 +10,7 @@ import msgspec
 from evalkit.records.errors import InputError
 from evalkit.records.policy import COST, LATENCY, Rule
 from evalkit.records.score import CHECKS
-from evalkit.records.suite import Settings
+from evalkit.records.settings import Settings
 from evalkit.store.documents import without_stamp
 from evalkit.store.files import read_text
 from evalkit.store.redaction import treat_as_secret, treat_headers_as_secret

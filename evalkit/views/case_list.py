@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from evalkit.records.case import Case
-from evalkit.records.result import Result
-from evalkit.records.verdict import CaseResult
+from evalkit.records.verdict import CaseResult, Result
 from evalkit.views import tool_calls
 from evalkit.views.examples import CaseExamples, examples_for
 from evalkit.views.html import render, section, static

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from evalkit.records.policy import Policy
-from evalkit.records.result import Result
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS, Miss, Score
 from evalkit.records.trace import Trace
-from evalkit.records.verdict import CaseResult, DrawOutcome
+from evalkit.records.verdict import CaseResult, DrawOutcome, Result
 
 MOST_EXAMPLES = 3
 

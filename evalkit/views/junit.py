@@ -4,9 +4,8 @@ import re
 from collections import defaultdict
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from evalkit.records.result import Result
 from evalkit.records.run import Finding
-from evalkit.records.verdict import CaseResult, Status
+from evalkit.records.verdict import CaseResult, Result, Status
 from evalkit.views.text import caveats
 
 _ILLEGAL_IN_XML = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")

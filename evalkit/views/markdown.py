@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from evalkit.records.policy import COST, LATENCY
-from evalkit.records.result import Result
 from evalkit.records.run import Cost, Finding, SuiteChange
-from evalkit.records.verdict import CaseResult, RuleResult, Status, Verdict
+from evalkit.records.verdict import CaseResult, Result, RuleResult, Status, Verdict
 from evalkit.views.text import caveats, counted, shorten
 
 HEADLINES: dict[Status, str] = {

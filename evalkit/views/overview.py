@@ -1,8 +1,7 @@
 """The first screen: the status, why, and what to do next."""
 
-from evalkit.records.result import Result
 from evalkit.records.run import Finding
-from evalkit.records.verdict import Verdict
+from evalkit.records.verdict import Result, Verdict
 from evalkit.views.html import section
 from evalkit.views.text import HEADLINES, caveats, ordered_findings
 

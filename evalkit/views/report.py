@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from evalkit.records.result import Result
-from evalkit.records.verdict import RuleResult
+from evalkit.records.verdict import Result, RuleResult
 from evalkit.views.case_list import case_list_html
 from evalkit.views.distributions import distribution_figure
 from evalkit.views.figures import figure_output

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from evalkit.records.result import Result
-from evalkit.records.verdict import Verdict
+from evalkit.records.verdict import Result, Verdict
 from evalkit.views.text import HEADLINES, caveats, counted, listed, log_line, ordered_findings, score_line, shorten
 
 _MOST_FINDINGS = 8

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from evalkit.pipeline.gate_notebook import GateOptions, run_afresh
-from evalkit.pipeline.notebook import is_headless
 from evalkit.pipeline.result import GateResult
-from evalkit.records.result import Result
+from evalkit.records.verdict import Result
+from evalkit.running.notebook import is_headless
 from evalkit.views import report
 
 if TYPE_CHECKING:
@@ -44,9 +44,9 @@ class GatePage:
     def tuner(self) -> "w.Widget | report.Section":
         if is_headless():
             return report.distributions(self.result)
-        from evalkit.pipeline.tuning import Tuning
-        from evalkit.widgets.parts import column, replace_children
-        from evalkit.widgets.tuner import Tuner
+        from evalkit.tuning.session import Tuning
+        from evalkit.tuning.tuner import Tuner
+        from evalkit.views.widgets import column, replace_children
 
         holder = column()
         tuning: Tuning | None = None

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from evalkit.pipeline.notebook import is_headless
-from evalkit.pipeline.study import NoiseStudy
+from evalkit.noise.study import NoiseStudy
+from evalkit.running.notebook import is_headless
 from evalkit.store.settings import SETTINGS_FILE
 
 if TYPE_CHECKING:
@@ -14,9 +14,9 @@ def margins(study: NoiseStudy) -> "w.Widget | None":
     """The shipped recording is not the user's judge, so its margins are not offered."""
     if is_headless() or study.suite is None:
         return None
-    from evalkit.store.settings_edits import PolicyEdit, with_rule
-    from evalkit.widgets.parts import panel
-    from evalkit.widgets.save_bar import SaveBar
+    from evalkit.tuning.settings_edits import PolicyEdit, with_rule
+    from evalkit.views.save_bar import SaveBar
+    from evalkit.views.widgets import panel
 
     edit = PolicyEdit(study.suite.folder / SETTINGS_FILE)
     for name, noise in study.study.judges.items():
@@ -32,7 +32,7 @@ def labels(study: NoiseStudy) -> "w.Widget | None":
     if is_headless() or not any(noise.scored for noise in study.study.judges.values()):
         study.show_agreement()
         return None
-    from evalkit.pipeline.labelling import Labelling
-    from evalkit.widgets.labeller import Labeller
+    from evalkit.noise.labeller import Labeller
+    from evalkit.noise.labelling import Labelling
 
     return Labeller(Labelling(study)).widget

@@ -10,7 +10,7 @@ import ipywidgets as w
 from evalkit.pipeline.gate_notebook import run_age
 from evalkit.pipeline.result import GateResult
 from evalkit.views.html import render
-from evalkit.widgets.parts import Notice, html, panel, row
+from evalkit.views.widgets import Notice, html, panel, row
 
 
 class RunAgain:

@@ -4,9 +4,11 @@ import sys
 
 import pytest
 
-from evalkit.agents import open_agent, process
+from evalkit.agents import process
+from evalkit.agents.calls import run_sync
 from evalkit.agents.replies import trace_from_text
-from evalkit.calls import run_sync
+from evalkit.integrations.connect import open_agent
+from evalkit.integrations.traces import trace_from_documents
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
 from tests.fakes.agent_calls import agent_settings, draw_once, eventually, is_running
@@ -136,7 +138,7 @@ MESSAGES = [
     ],
 )
 def test_trace_or_messages_on_stdout_are_read(text):
-    trace = trace_from_text(text)
+    trace = trace_from_text(text, trace_from_documents)
     assert (trace.output, [(call.name, call.arguments) for call in trace.tool_calls]) == (
         "Refunded.",
         [("refund", {"id": 7})],
@@ -164,11 +166,11 @@ def test_trace_or_messages_on_stdout_are_read(text):
     ],
 )
 def test_answer_that_merely_is_or_holds_json_stays_the_answer(text):
-    trace = trace_from_text(text)
+    trace = trace_from_text(text, trace_from_documents)
     assert (trace.output, trace.tool_calls, trace.error) == (text, None, None)
 
 
 def test_trace_with_a_wrong_field_is_not_taken_for_an_answer():
-    trace = trace_from_text('{"output": "ok", "tool_calls": [{"tool": "refund"}]}')
+    trace = trace_from_text('{"output": "ok", "tool_calls": [{"tool": "refund"}]}', trace_from_documents)
     assert trace.output is None
     assert '"name" is missing in tool_calls[0]' in trace.error

@@ -3,9 +3,10 @@ import threading
 
 import pytest
 
-from evalkit.agents import open_agent
+from evalkit.agents.calls import run_sync
 from evalkit.agents.http_replies import trace_from_body
-from evalkit.calls import run_sync
+from evalkit.integrations.connect import open_agent
+from evalkit.integrations.traces import trace_from_documents
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
 from evalkit.store.redaction import redact
@@ -17,7 +18,7 @@ PROMPT = 'Say "é" and {draw}\nthen ${HOME}'
 
 def read(body, content_type="application/json", **table):
     text = body if isinstance(body, str) else json.dumps(body)
-    return trace_from_body(text.encode(), content_type, agent_settings(**table))
+    return trace_from_body(text.encode(), content_type, agent_settings(**table), trace_from_documents)
 
 
 def read_events(*events, **table):
@@ -180,7 +181,10 @@ def test_anthropic_and_responses_chunks_need_no_path(chunk):
 
 def test_reply_is_decoded_by_its_charset():
     assert (
-        trace_from_body("café".encode("latin-1"), "text/plain; charset=ISO-8859-1", agent_settings()).output == "café"
+        trace_from_body(
+            "café".encode("latin-1"), "text/plain; charset=ISO-8859-1", agent_settings(), trace_from_documents
+        ).output
+        == "café"
     )
 
 

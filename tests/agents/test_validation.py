@@ -2,7 +2,8 @@ import functools
 
 import pytest
 
-from evalkit.agents import agent_fingerprint, check_agent, describe
+from evalkit.agents.fingerprint import agent_fingerprint, describe
+from evalkit.agents.validation import check_agent
 from evalkit.records.errors import InputError
 from evalkit.store.files import write_atomic
 from evalkit.store.redaction import map_text

@@ -11,7 +11,7 @@ from itertools import product
 
 import numpy as np
 
-from evalkit.stats.evidence_spreads import RATES, binomial
+from evalkit.stats.ratchet_model import RATES, binomial
 from tests.fakes.ratchet_runs import SHARED, false_block_share, play, ratchet_for
 
 rng = np.random.default_rng(1)

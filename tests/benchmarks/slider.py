@@ -12,7 +12,7 @@ from pathlib import Path
 
 from evalkit.pipeline.baseline import update_baseline
 from evalkit.pipeline.gate import gate
-from evalkit.store.packaged import packaged
+from evalkit.store.files import packaged
 from tests.fakes.jupyter_lab import lab_page
 
 CASES = 200

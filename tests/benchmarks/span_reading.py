@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from evalkit.formats import read_traces
+from evalkit.integrations.traces import read_traces
 from tests.fakes.span_exports import otlp, refund_run
 
 USUAL_DRAWS = 1000

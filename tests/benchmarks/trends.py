@@ -13,10 +13,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from evalkit.pipeline.leakage import leakage_findings
+from evalkit.leakage.signs import leakage_findings
 from evalkit.records.run import Run
 from evalkit.store.documents import write_lines
-from evalkit.store.packaged import packaged
+from evalkit.store.files import packaged
 from evalkit.store.suite import read_suite
 from tests.fakes.histories import FAULTS, Shape, simulate
 from tests.fakes.production import traffic

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import evalkit
-from evalkit.store.packaged import packaged
+from evalkit.store.files import packaged
 
 CASES = [{"id": name, "input": name, "assert": {"must_match": "^ok"}} for name in ("a", "b", "c")]
 AGENT = '[agent]\npython = "agent.py:answer"\n'

@@ -6,10 +6,10 @@ import time
 import msgspec
 import psutil
 
-from evalkit.agents import open_agent
-from evalkit.calls import run_sync
-from evalkit.records.agent_settings import AgentSettings
+from evalkit.agents.calls import run_sync
+from evalkit.integrations.connect import open_agent
 from evalkit.records.case import Case
+from evalkit.records.settings import AgentSettings
 
 
 def agent_settings(**table):

@@ -1,9 +1,8 @@
 """Results built by hand, for the Markdown and JUnit views."""
 
 from evalkit.records.policy import Policy
-from evalkit.records.result import Result
 from evalkit.records.run import Run
-from evalkit.records.verdict import EXIT_CODES, CaseResult, RuleResult, Verdict
+from evalkit.records.verdict import EXIT_CODES, CaseResult, Result, RuleResult, Verdict
 
 
 def result_of(status, *, run=None, **verdict):

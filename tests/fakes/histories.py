@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.records.agentcore_settings import Sweep
-from evalkit.records.history import CaseEntry, Entry
 from evalkit.records.run import CanaryGroup, Cost
+from evalkit.records.settings import Sweep
 from evalkit.store.documents import write_lines
+from evalkit.trends.history import CaseEntry, Entry
 
 FAULTS = ("judge_drift", "missing_tool_spans", "compression", "flakiness", "cost_creep", "leftover_runtimes")
 JUDGES = ("GoalSuccessRate", "Helpfulness")

@@ -3,12 +3,12 @@
 import random
 from dataclasses import dataclass, field
 
-from evalkit.calls import run_sync
-from evalkit.pipeline.canary import check_canary, freeze
+from evalkit.agents.calls import run_sync
 from evalkit.records.case import Case
 from evalkit.records.policy import Policy, Rule
 from evalkit.records.score import Score
 from evalkit.records.trace import FrozenTrace
+from evalkit.running.canary import check_canary, freeze
 
 
 def steady(rng, mean):

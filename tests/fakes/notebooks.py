@@ -2,7 +2,7 @@
 
 import json
 
-from evalkit.store.packaged import packaged
+from evalkit.store.files import packaged
 
 
 def markdown_cell(source, *tags):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.stats.evidence import ROUNDS, Ratchet
+from evalkit.stats.ratchet import ROUNDS, Ratchet
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
 

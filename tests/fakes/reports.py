@@ -5,9 +5,9 @@ from pathlib import Path
 from evalkit.headless.export import outputs_cell, write_report
 from evalkit.policy import decide
 from evalkit.records.policy import Policy
-from evalkit.records.result import Result
 from evalkit.records.run import Run
 from evalkit.records.trace import Draw
+from evalkit.records.verdict import Result
 from evalkit.scoring.checks import Checker
 from evalkit.views.report import whole_report
 

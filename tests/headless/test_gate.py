@@ -8,7 +8,7 @@ import pytest
 
 from evalkit.headless import run_gate_notebook
 from evalkit.pipeline.gate import gate
-from evalkit.store.packaged import packaged
+from evalkit.store.files import packaged
 from evalkit.store.run_folder import RunFolder
 from tests.fakes.notebooks import code_cell, gate_notebook_text, markdown_cell, notebook_text
 

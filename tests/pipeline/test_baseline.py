@@ -4,7 +4,7 @@ import pytest
 
 import evalkit
 from evalkit.pipeline.baseline import WouldLower, update_baseline
-from evalkit.store.baseline import read_baseline, read_frozen
+from evalkit.store.suite import read_baseline, read_frozen
 
 CASES = [{"id": name, "input": name, "assert": {"must_match": "^ok"}} for name in ("a", "b")]
 AGENT = """

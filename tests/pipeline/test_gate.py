@@ -7,7 +7,7 @@ import pytest
 
 import evalkit
 from evalkit.pipeline.baseline import update_baseline
-from evalkit.store.packaged import packaged
+from evalkit.store.files import packaged
 
 CASES = [{"id": name, "input": name, "assert": {"must_match": "^ok"}} for name in ("a", "b", "c")]
 AGENT = '[agent]\npython = "agent.py:answer"\n'
@@ -226,7 +226,7 @@ def test_chat_messages_find_their_case_by_prompt(make_suite, tmp_path):
 
 
 def test_a_crash_of_ours_is_an_error_with_a_one_line_cause(make_suite, tmp_path, monkeypatch):
-    monkeypatch.setattr("evalkit.pipeline.ledger.cost_of", lambda *args, **keywords: 1 / 0)
+    monkeypatch.setattr("evalkit.running.run_log.cost_of", lambda *args, **keywords: 1 / 0)
     result = evalkit.gate(make_suite(CASES[:1]), traces=[recording(tmp_path / "t.jsonl", {"a": ["ok"]})])
     assert (result.verdict.exit_code, result.verdict.reasons[0][:35]) == (2, "evalkit crashed: ZeroDivisionError:")
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from evalkit.pipeline import notebook
 from evalkit.pipeline.gate import gate
 from evalkit.pipeline.gate_notebook import GateFailed, open_or_run, read_options, require_pass, run_age
 from evalkit.records.errors import InputError
-from evalkit.store.packaged import packaged
+from evalkit.running import notebook
+from evalkit.store.files import packaged
 
 AGENT = "import pathlib\ndef answer(prompt):\n    pathlib.Path(__file__).with_name('called').touch()\n    return 'no'"
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from evalkit import calls
+from evalkit.agents import calls
 from evalkit.pipeline.gate import gate
 from tests.fakes.judge_server import JudgeServer
 

@@ -1,6 +1,6 @@
 import sys
 
-from evalkit.pipeline.printing import guarded_prints
+from evalkit.running.printing import guarded_prints
 
 
 def test_secret_printed_in_pieces_is_still_redacted(capfd, monkeypatch):

@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from evalkit import calls
-from evalkit.calls import Budget, run_sync
+from evalkit.agents import calls
+from evalkit.agents.calls import Budget, run_sync
+from evalkit.agents.user_code import forget_user_code
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError, SpendCapReached, Unavailable
-from evalkit.records.judge_settings import JudgeSettings
+from evalkit.records.settings import JudgeSettings
 from evalkit.records.trace import ToolCall, Trace
 from evalkit.scoring.judges import BUILT_IN_JUDGES, check_judge, identify, open_judge
-from evalkit.store.user_code import forget_user_code
 from tests.fakes.judge_server import JudgeServer, Said, http
 
 CASE = Case(id="refund", prompt="Refund order A-1.", rubric="It names the amount.", reference="Refunded $42.")

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evalkit.stats.evidence import ROUNDS, BlindSpot
+from evalkit.stats.ratchet import ROUNDS, BlindSpot
 from tests.fakes.ratchet_runs import play, ratchet_for
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from evalkit.stats.intervals import mean_interval, score_interval, wilson_interval
+from evalkit.stats.estimates import mean_interval, score_interval, wilson_interval
 
 
 @pytest.mark.parametrize(("successes", "expected"), [(5, (0.2366, 0.7634)), (10, (0.7225, 1)), (0, (0, 0.2775))])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from evalkit.stats.means import Sums, draw_variances, estimate
+from evalkit.stats.estimates import Sums, draw_variances, estimate
 
 
 def sums_of(*cases):

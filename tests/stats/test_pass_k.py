@@ -5,7 +5,7 @@ from math import comb
 import numpy as np
 import pytest
 
-from evalkit.stats.pass_k import pass_k
+from evalkit.stats.estimates import pass_k
 
 
 def test_two_of_four_passes_give_one_pair_in_six():

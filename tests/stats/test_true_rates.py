@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from evalkit.stats.true_rates import sample_true_rates
+from evalkit.stats.estimates import sample_true_rates
 
 
 def rates(passes, draws=10):

@@ -7,9 +7,9 @@ import shutil
 import pytest
 
 import evalkit
+from evalkit.noise.labels import read_labels
 from evalkit.records.errors import InputError
-from evalkit.store.labels import read_labels
-from evalkit.store.packaged import packaged
+from evalkit.store.files import packaged
 from evalkit.store.tables import read_csv_rows
 
 ROUNDS = 60

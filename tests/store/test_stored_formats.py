@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import evalkit
-from evalkit.store.history import read_history
-from evalkit.store.studies import read_study
+from evalkit.noise.files import read_study
+from evalkit.trends.history import read_history
 
 
 @pytest.fixture

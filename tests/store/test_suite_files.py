@@ -5,17 +5,16 @@ from pathlib import Path
 
 import pytest
 
+from evalkit.agents.user_code import forget_user_code, load_function
 from evalkit.records.baseline import Baseline, BaselineEntry, Lowering
 from evalkit.records.errors import InputError
 from evalkit.records.trace import FrozenTrace, ToolCall, Trace
-from evalkit.store.baseline import read_baseline, read_frozen, write_baseline
 from evalkit.store.documents import write_lines
 from evalkit.store.files import Busy, locked, write_atomic
 from evalkit.store.settings import parse_settings
-from evalkit.store.suite import read_suite
+from evalkit.store.suite import read_baseline, read_frozen, read_suite, write_baseline
 from evalkit.store.tables import read_csv_rows
 from evalkit.store.traces import iter_own_traces
-from evalkit.store.user_code import forget_user_code, load_function
 
 
 def saved(tmp_path, text, name="file"):

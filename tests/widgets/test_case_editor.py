@@ -2,14 +2,14 @@ import json
 
 import pytest
 
-from evalkit.pipeline.authoring import Authoring
-from evalkit.records.find import Find
+from evalkit.authoring.case_editor import CaseEditor
+from evalkit.authoring.find_picker import FindPicker
+from evalkit.authoring.workbench import Authoring
+from evalkit.discover.finds import Find
 from evalkit.records.trace import ToolCall, Trace
 from evalkit.store.cases import read_cases
 from evalkit.store.documents import write_lines
 from evalkit.widgets.author_page import AuthorPage
-from evalkit.widgets.case_editor import CaseEditor
-from evalkit.widgets.find_picker import FindPicker
 from tests.fakes.widgets import click_and_wait, text_of, wait_until
 
 HELLO = {"id": "hello", "input": "Hi", "assert": {"must_match": "Hello"}}

@@ -6,10 +6,10 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
-from evalkit.pipeline.noise import measure_noise
+from evalkit.noise.labels import read_labels
+from evalkit.noise.measure import measure_noise
 from evalkit.store.cases import read_cases
-from evalkit.store.labels import read_labels
-from evalkit.store.packaged import packaged
+from evalkit.store.files import packaged
 from tests.fakes.jupyter_lab import PATIENCE_MS, jupyter_lab
 from tests.fakes.widgets import AWKWARD
 

@@ -2,12 +2,12 @@ import dataclasses
 
 import pytest
 
-from evalkit.pipeline.labelling import Labelling
-from evalkit.pipeline.noise import measure_noise
-from evalkit.store.labels import read_labels
+from evalkit.noise.labeller import Labeller
+from evalkit.noise.labelling import Labelling
+from evalkit.noise.labels import read_labels
+from evalkit.noise.measure import measure_noise
 from evalkit.store.suite import read_suite
 from evalkit.widgets import noise_page
-from evalkit.widgets.labeller import Labeller
 from tests.fakes.widgets import text_of
 
 

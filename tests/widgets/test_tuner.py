@@ -4,10 +4,10 @@ import pytest
 
 from evalkit.pipeline.gate import gate
 from evalkit.pipeline.result import open_result
-from evalkit.pipeline.tuning import Tuning
 from evalkit.policy import Drop, error_rates, suggest
 from evalkit.store.suite import read_suite
-from evalkit.widgets.tuner import Tuner
+from evalkit.tuning.session import Tuning
+from evalkit.tuning.tuner import Tuner
 from tests.fakes.widgets import text_of, wait_until
 
 FLOOR_LINE = 4
@@ -27,7 +27,7 @@ def open_tuner(result, support, monkeypatch):
     """With no simulation behind the test's back, unless it asks for one."""
 
     def open_it(*, folder=support, pause_s=3600):
-        monkeypatch.setattr("evalkit.widgets.forecast.PAUSE_S", pause_s)
+        monkeypatch.setattr("evalkit.tuning.forecast.PAUSE_S", pause_s)
         return Tuner(Tuning(result, folder))
 
     return open_it

@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from evalkit.calls import in_thread, run_sync
+from evalkit.agents.calls import in_thread, run_sync
+from evalkit.agents.user_code import describe_exception, load_function
 from evalkit.records.case import Asserts
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
 from evalkit.scoring.checks.check import MAX_QUOTE, CannotCheck, Check, Fault, quote, recorded
-from evalkit.store.user_code import describe_exception, load_function
 
 FUNCTION_LIMIT_S = 60.0
 

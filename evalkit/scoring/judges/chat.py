@@ -6,11 +6,11 @@ from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
+from evalkit.integrations.aws.bedrock import Bedrock
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
-from evalkit.records.judge_settings import JudgeSettings
+from evalkit.records.settings import JudgeSettings
 from evalkit.records.trace import Trace
-from evalkit.scoring.judges.bedrock import Bedrock
 from evalkit.scoring.judges.endpoint import Endpoint
 from evalkit.scoring.judges.grade import CannotGrade, Grade, Grader
 from evalkit.scoring.judges.prices import Prices

@@ -10,7 +10,7 @@ from urllib.parse import SplitResult, urlsplit
 import msgspec
 
 from evalkit.records.errors import InputError, Unavailable
-from evalkit.records.judge_settings import JudgeSettings
+from evalkit.records.settings import JudgeSettings
 from evalkit.scoring.judges.service import Complete, Completion, http_error, quoted, with_options
 from evalkit.scoring.judges.wire import WIRES
 from evalkit.store.redaction import redact, treat_as_secret

@@ -10,12 +10,12 @@ from functools import lru_cache, partial
 from types import CodeType
 from typing import Any, SupportsFloat
 
-from evalkit.calls import in_thread
-from evalkit.outages import infrastructure_fault
+from evalkit.agents.calls import in_thread
+from evalkit.agents.outages import infrastructure_fault
+from evalkit.agents.user_code import describe_exception
 from evalkit.records.case import Case
 from evalkit.records.trace import Trace
 from evalkit.scoring.judges.grade import CannotGrade, Grade, Grader
-from evalkit.store.user_code import describe_exception
 
 
 class FunctionProvider:

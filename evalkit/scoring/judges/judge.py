@@ -5,17 +5,17 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from evalkit.calls import Budget, Caller
+from evalkit.agents.calls import Budget, Caller
+from evalkit.agents.user_code import load_function
 from evalkit.records.base import fingerprint, total
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError, Unavailable
-from evalkit.records.judge_settings import JudgeSettings
 from evalkit.records.score import JudgeIdentity, Score
+from evalkit.records.settings import JudgeSettings
 from evalkit.records.trace import Trace
 from evalkit.scoring.judges.function import FunctionProvider
 from evalkit.scoring.judges.grade import CannotGrade, Grade, Grader, Provider
 from evalkit.store.strict import raise_problems
-from evalkit.store.user_code import load_function
 
 JudgeSource = JudgeSettings | Callable[..., Any]
 
@@ -93,7 +93,7 @@ def _provider(source: JudgeSource, folder: Path) -> Provider:
     if source.python:
         return FunctionProvider(load_function(source.python, folder), source.python)
     if source.provider == "agentcore":
-        from evalkit.scoring.agentcore import AgentCoreProvider
+        from evalkit.integrations.aws.evaluate import AgentCoreProvider
 
         return AgentCoreProvider(source)
     if not source.model:

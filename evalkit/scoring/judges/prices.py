@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 
-from evalkit.calls import in_thread
-from evalkit.records.judge_settings import JudgeSettings
+from evalkit.agents.calls import in_thread
+from evalkit.records.settings import JudgeSettings
 from evalkit.scoring.judges.service import Completion
 
 HEAD_START_S = 0.03

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
-from evalkit.calls import Rejected, http_fault
+from evalkit.agents.calls import Rejected, http_fault
 from evalkit.records.base import Record
 from evalkit.records.errors import Unavailable
 from evalkit.scoring.judges.grade import CannotGrade

@@ -8,7 +8,7 @@ from urllib.parse import SplitResult
 import msgspec
 
 from evalkit.records.base import Count
-from evalkit.records.judge_settings import JudgeSettings
+from evalkit.records.settings import JudgeSettings
 from evalkit.scoring.judges.prompt import REPLY_SCHEMA
 from evalkit.scoring.judges.service import Completion
 

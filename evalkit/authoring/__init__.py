@@ -1,0 +1,1 @@
+"""Writing, trying and saving cases in a notebook."""

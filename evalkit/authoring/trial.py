@@ -1,0 +1,105 @@
+"""Trying one case, saved or not, outside any gate. Nothing here writes a file."""
+
+import dataclasses
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from evalkit.agents.user_code import forget_user_code
+from evalkit.records.case import Case
+from evalkit.records.errors import Unavailable
+from evalkit.records.score import Miss, Score
+from evalkit.records.settings import Suite
+from evalkit.records.trace import Trace
+from evalkit.running.job import Job
+from evalkit.running.recording import Recording
+from evalkit.running.run_log import Ledger
+from evalkit.running.runner import Gatherer, gather
+from evalkit.scoring.checks import CannotCheck, Check, Checker
+from evalkit.stats.noise import reaches
+from evalkit.store.settings import SETTINGS_FILE, read_settings
+from evalkit.store.strict import raise_problems
+
+Outcome = Literal["pass", "fail", "unknown", "skipped"]
+
+
+class Tried(NamedTuple):
+    """How one check or judge went. `miss` points to the call and the argument at fault."""
+
+    name: str
+    expected: str
+    outcome: Outcome
+    detail: str = ""
+    miss: Miss | None = None
+
+
+def draw_once(folder: Path, case: Case) -> Trace:
+    """One call to the agent as it is on disk now, deployed and torn down as for a gate. The trace is redacted."""
+    ledger = Ledger(dataclasses.replace(_job(folder, case), no_judges=True), None)
+    _call(ledger, lambda gatherer: gatherer.draw_each([(case, 0)]))
+    trace = ledger.kept[case.id, 0]
+    if trace.unavailable:
+        raise Unavailable(f"The agent could not be reached: {trace.error}")
+    return trace
+
+
+def try_checks(folder: Path, case: Case, trace: Trace) -> list[Tried]:
+    """Each code check on its own. The misses are those that the gate would find."""
+    checker = Checker(case, folder)
+    if trace.error is not None or trace.unavailable:
+        return [Tried("agent", "an answer", "unknown" if trace.unavailable else "fail", "there was none")]
+    scores = checker(trace)
+    if errors := [score for score in scores if score.status == "error"]:
+        unknown = [Tried(score.evaluator, "a complete trace", "unknown", score.reason) for score in errors]
+        return unknown + [_missed(miss) for score in scores for miss in score.misses]
+    misses = {(miss.check, miss.expected): _missed(miss) for score in scores for miss in score.misses}
+    checks = [*checker.checks, *checker.forbidden]
+    return [misses.get((check.name, check.expected)) or _not_missed(check, trace) for check in checks]
+
+
+def try_judges(folder: Path, case: Case, trace: Trace) -> list[Tried]:
+    """One call to each of the case's judges. As in a gate, only a hard one sees a trace that failed its checks."""
+    recording = Recording([replace(trace, case_id=case.id)], [case])
+    job = dataclasses.replace(_job(folder, case), recording=recording)
+    ledger = Ledger(job, None)
+    ledger.check_recording()
+    _call(ledger, lambda gatherer: gatherer.judge_recording())
+    policy = job.suite.settings.policy
+    scores = [score for score in ledger.scores if score.evaluator in case.judge_names]
+    return [_judged(score, policy.rule(score.evaluator).pass_at) for score in scores]
+
+
+def _job(folder: Path, case: Case) -> Job:
+    forget_user_code()
+    settings = read_settings(folder / SETTINGS_FILE)
+    settings = replace(settings, rules={name: settings.policy.rule(name) for name in case.judge_names})
+    suite = Suite(folder=folder, agent_folder=folder, settings=settings, cases=[case])
+    return Job(suite=suite, cases=[case], agent=settings.agent, judge=settings.judge)
+
+
+def _call(ledger: Ledger, steps: Callable[[Gatherer], Awaitable[None]]) -> None:
+    gather(ledger, steps)
+    raise_problems([finding.message for finding in ledger.findings if finding.level == "error"])
+
+
+def _missed(miss: Miss) -> Tried:
+    return Tried(miss.check, miss.expected, "fail", miss.actual, miss)
+
+
+def _not_missed(check: Check, trace: Trace) -> Tried:
+    """Beside a miss, the gate has no need to say that another check had no answer."""
+    try:
+        check.find_fault(trace)
+    except CannotCheck as error:
+        return Tried(check.name, check.expected, "unknown", str(error))
+    return Tried(check.name, check.expected, "pass")
+
+
+def _judged(score: Score, pass_at: float) -> Tried:
+    expected = f"a score of at least {pass_at:g}"
+    if score.value is None:
+        return Tried(score.evaluator, expected, "skipped" if score.status == "skipped" else "unknown", score.reason)
+    outcome: Outcome = "pass" if reaches(score.value, pass_at) else "fail"
+    return Tried(score.evaluator, expected, outcome, f"it gave {score.value:g}. {score.reason}".strip())

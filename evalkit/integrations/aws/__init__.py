@@ -1,0 +1,1 @@
+"""AWS: AgentCore runtimes and evaluators, and Bedrock as a judge."""

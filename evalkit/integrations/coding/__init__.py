@@ -1,0 +1,1 @@
+"""Coding agents: a copy of the repository for each draw, and readers of their events."""

@@ -1,0 +1,90 @@
+"""The files that a coding agent may see: the working tree as it stands, less what git ignores and less the suite."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from evalkit.integrations.coding import snapshots
+from evalkit.records.settings import AgentSettings
+from evalkit.store.files import packaged
+from evalkit.store.git import top_level
+from evalkit.store.run_folder import RunFolder
+from evalkit.store.settings import SETTINGS_FILE
+from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, read_suite
+
+SUITE_NAMES = (SETTINGS_FILE, BASELINE_FILE, FROZEN_FILE, "labels.jsonl", "history.jsonl", "rubrics", ".evalkit")
+
+
+class Repository:
+    """`files` are relative to `root`. Making one reads the suite and asks git, so it blocks."""
+
+    def __init__(self, settings: AgentSettings, folder: Path) -> None:
+        self.suite = folder.resolve()
+        self.root = repository_root(settings, folder)
+        paths = _unignored_files(self.root)
+        hidden = {*_suite_paths(self.suite), *_output_folders(paths)} - {self.root, *self.root.parents}
+        self._hidden = tuple(f"{path}/" for path in hidden)
+        self.files = {path.relative_to(self.root) for path in paths if self._is_shown(path)}
+
+    def copy_to(self, destination: Path) -> None:
+        destination.mkdir()
+        for name in self.files:
+            source, copy = self.root / name, destination / name
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            target = _target(source) if source.is_symlink() else source
+            # No link may lead out of the copy, or a draw could write through it.
+            if target != source and target.is_relative_to(self.root):
+                copy.symlink_to(os.path.relpath(target, source.parent))
+            elif target.is_file():
+                shutil.copy(target, copy)
+
+    def is_hidden(self, path: Path) -> bool:
+        return f"{path}/".startswith(self._hidden)
+
+    def _is_shown(self, path: Path) -> bool:
+        return not (self.is_hidden(path) or (path.is_symlink() and self.is_hidden(_target(path))))
+
+
+def repository_root(settings: AgentSettings, folder: Path) -> Path:
+    if settings.repository:
+        return (folder / settings.repository).resolve()
+    return top_level(folder.resolve()) or folder.resolve()
+
+
+def _unignored_files(root: Path) -> list[Path]:
+    if (root / ".git").exists() or (top_level(root) and not snapshots.is_ignored(root)):
+        return list(snapshots.unignored_files(root))
+    with tempfile.TemporaryDirectory(prefix="evalkit-") as empty:
+        return list(snapshots.unignored_files(root, snapshots.init(Path(empty))))
+
+
+def _suite_paths(folder: Path) -> Iterator[Path]:
+    """The folder itself, and its files one by one, for when it is the repository's root or they lie outside it."""
+    if not (folder / SETTINGS_FILE).exists():
+        return
+    suite = read_suite(folder)
+    settings = suite.settings
+    functions = [function for case in suite.cases if case.asserts for function in case.asserts.python]
+    functions += [settings.judge.python] if settings.judge and settings.judge.python else []
+    names = [".", *SUITE_NAMES, settings.cases, settings.labels or ".", *map(_module_file, functions)]
+    names += [notebook.name for notebook in packaged("notebooks").glob("*.ipynb")]
+    yield from (_target(folder / name) for name in names)
+
+
+def _module_file(function: str) -> str:
+    source = function.rpartition(":")[0]
+    return source if source.endswith(".py") else f"{source.replace('.', '/')}.py"
+
+
+def _output_folders(paths: list[Path]) -> Iterator[Path]:
+    """An earlier run's results say what each case expects."""
+    for run in map(RunFolder, {path.parent for path in paths}):
+        if run.traces.exists() and (run.verdict.exists() or run.saved_run.exists()):
+            yield run.path
+
+
+def _target(path: Path) -> Path:
+    """Unlike `Path.resolve`, this does not raise on a loop of links."""
+    return Path(os.path.realpath(path))

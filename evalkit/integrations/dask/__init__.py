@@ -1,0 +1,1 @@
+"""Draws on a Dask cluster."""

@@ -1,0 +1,89 @@
+"""Draws on a Dask cluster. Planning, retries, scoring and the verdict stay in this process."""
+
+import asyncio
+import pickle
+import time
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from evalkit.agents.fingerprint import checkout_fingerprint
+from evalkit.agents.session import Invoker, Session
+from evalkit.integrations.connect import AgentSource
+from evalkit.integrations.dask.worker import Job, draw_on_worker
+from evalkit.records.errors import EvalkitError, Unavailable
+from evalkit.records.settings import AgentSettings
+from evalkit.records.trace import Trace
+from evalkit.store.files import extra_problems
+from evalkit.store.strict import raise_problems
+
+if TYPE_CHECKING:
+    from distributed import Client, Future
+
+CONNECT_TIMEOUT_S = 10
+HEADCOUNT_EVERY_S = 5.0
+
+
+def check_cluster(source: AgentSource) -> None:
+    problems = extra_problems("dask", "distributed")
+    if isinstance(source, AgentSettings) and source.agentcore:
+        problems.append("an AgentCore runtime already runs its draws elsewhere; raise concurrency and remove dask")
+    raise_problems([f"[run] dask: {problem}" for problem in problems])
+
+
+@asynccontextmanager
+async def open_cluster(address: str, source: AgentSource, *, folder: Path) -> AsyncIterator[Invoker]:
+    from distributed import Client
+
+    fingerprint, patience_s = None, AgentSettings().ready_timeout_s
+    if isinstance(source, AgentSettings):
+        # As a worker will get the settings: pickling turns their defaults into given values, which hash differently.
+        fingerprint = checkout_fingerprint(pickle.loads(pickle.dumps(source)), folder)
+        patience_s = source.ready_timeout_s
+    job = Job(uuid.uuid4().hex, source, folder, fingerprint)
+    try:
+        client = await Client(address, asynchronous=True, set_as_default=False, timeout=CONNECT_TIMEOUT_S)
+    except (OSError, ValueError) as error:
+        message = f"[run] dask: no Dask scheduler answers at {address}: {error}; start it, or check the address"
+        raise Unavailable(message, retry=False) from None
+    try:
+        yield partial(_draw, client, job, patience_s)
+    finally:
+        await client.close()
+
+
+async def _draw(client: "Client", job: Job, patience_s: float, session: Session) -> Trace:
+    """Dask itself gives a lost worker's draws to another."""
+    from distributed import KilledWorker
+
+    try:
+        # Not pure: Dask would otherwise answer a retry, or another run, with the result it already has.
+        return await _result(
+            client, client.submit(draw_on_worker, job, session.case, session.draw, pure=False), patience_s
+        )
+    except EvalkitError:
+        raise
+    except KilledWorker:
+        raise Unavailable("every Dask worker that took this draw died; see the workers' logs") from None
+    except Exception as error:
+        raise Unavailable(f"the Dask cluster failed: {type(error).__name__}: {error}", retry=False) from None
+
+
+async def _result(client: "Client", future: "Future[Trace]", patience_s: float) -> Trace:
+    """Without a cap, a draw would wait for ever on a cluster that has lost its last worker."""
+    result = asyncio.ensure_future(future)
+    last_staffed = time.monotonic()
+    try:
+        while not (await asyncio.wait([result], timeout=min(HEADCOUNT_EVERY_S, patience_s)))[0]:
+            if await client.nthreads():
+                last_staffed = time.monotonic()
+            elif time.monotonic() - last_staffed >= patience_s:
+                raise Unavailable(f"the Dask cluster had no worker for ready_timeout_s = {patience_s:g}", retry=False)
+        trace: Trace = result.result()
+        return trace
+    finally:
+        result.cancel()
+        future.release()

@@ -1,0 +1,1 @@
+"""Deploying an agent, waiting until it is ready, and tearing it down."""

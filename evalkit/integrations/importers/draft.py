@@ -1,0 +1,133 @@
+"""A case being put together from another tool's, and the notes on what did not carry over."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from evalkit.agents.values import Json
+from evalkit.records.case import Case
+from evalkit.records.errors import InputError
+from evalkit.records.wording import shorten
+from evalkit.store.cases import parse_case
+from evalkit.store.redaction import redact
+
+MAX_SLUG = 48
+MAX_QUOTED = 80
+CHECKS = ("expected_trajectory", "assertions", "assert", "limits", "forbidden_tools", "judges", "rubric")
+NO_CHECK = "nothing was left to check, so the judge Helpfulness grades the answer; add checks of your own"
+ONLY_REFERENCE = "the judge Correctness compares the answer with the expected one"
+UNCHECKED_REFERENCE = 'the expected answer is kept as "reference" but not checked; add "judges": ["Correctness"]'
+
+
+class Note(NamedTuple):
+    """Something that was left out or changed. `case_id` is empty when it concerns no imported case."""
+
+    place: str
+    case_id: str
+    text: str
+
+
+class Converted(NamedTuple):
+    cases: list[Case]
+    notes: list[Note]
+
+
+class Draft:
+    def __init__(self, place: str, *, case_id: str | None = None, title: str | None = None) -> None:
+        self.place = place
+        self.case_id = case_id
+        self.title = title
+        self.prompt: str | None = None
+        self.fields: Json = {}
+        self.requirements: list[str] = []
+        self.notes: list[str] = []
+
+    def lose(self, what: str) -> None:
+        self.notes.append(f"left out {what}")
+
+    def lose_keys(self, fields: Json, known: Collection[str]) -> None:
+        for key, value in fields.items():
+            if key not in known and value not in (None, "", [], {}):
+                self.lose(quoted(key))
+
+    def lose_turns(self, prompts: Iterable[Any]) -> None:
+        for number, prompt in enumerate(prompts, 2):
+            self.lose(f"turn {number}, {quoted(prompt)}, and what it expects: a case has one prompt")
+
+    def add(self, fields: Json, what: str) -> None:
+        """Add fields of our own case format, unless they are invalid or contradict what is there."""
+        try:
+            parse_case(_plain({"id": "-", "prompt": "-", "rubric": "-"} | fields))
+            merged = _merged(self.fields, fields)
+        except InputError as error:
+            self.lose(f"{what}: {error.problems[0]}")
+        else:
+            self.fields = merged
+
+
+def finish(drafts: Iterable[Draft], notes: list[Note]) -> Converted:
+    cases = []
+    taken: dict[str, int] = {}
+    for draft in drafts:
+        if not (draft.prompt and draft.prompt.strip()):
+            notes.append(Note(draft.place, "", "left out a whole case: it has no prompt as text"))
+            continue
+        case_id = _free_id(draft, draft.prompt, taken)
+        try:
+            cases.append(parse_case(_plain({"id": case_id, "prompt": draft.prompt} | _with_a_check(draft))))
+        except InputError as error:
+            notes.append(Note(draft.place, "", f"left out a whole case: {error.problems[0]}"))
+        else:
+            notes += [Note(draft.place, case_id, text) for text in draft.notes]
+    return Converted(cases, notes)
+
+
+def quoted(value: Any) -> str:
+    return shorten(redact(json.dumps(value, ensure_ascii=False)), MAX_QUOTED)
+
+
+def _plain(fields: Json) -> Any:
+    """Without the subclasses of str and dict that YAML is read into."""
+    return json.loads(json.dumps(fields))
+
+
+def _merged(old: Json, new: Json) -> Json:
+    merged = dict(old)
+    for key, value in new.items():
+        if key in ("assert", "limits"):
+            merged[key] = _merged(old.get(key, {}), value)
+        elif isinstance(value, list) and key != "expected_trajectory":
+            merged[key] = old.get(key, []) + [item for item in value if item not in old.get(key, [])]
+        elif merged.setdefault(key, value) != value:
+            raise InputError(f'a case has one "{key}"')
+    return merged
+
+
+def _free_id(draft: Draft, prompt: str, taken: dict[str, int]) -> str:
+    """An id made of the title or the prompt, unlike a row number, survives a change of order."""
+    title = unicodedata.normalize("NFC", redact(draft.title or prompt).lower())
+    words = re.findall(r"\w+", re.sub("['’]", "", title))
+    case_id = wanted = draft.case_id or "-".join(words)[:MAX_SLUG].rstrip("-") or "case"
+    while case_id in taken:
+        taken[wanted] += 1
+        case_id = f"{wanted}-{taken[wanted]}"
+    taken[case_id] = 1
+    if draft.case_id and case_id != wanted:
+        draft.notes.append(f"renamed, because the id {quoted(wanted)} is used twice")
+    return case_id
+
+
+def _with_a_check(draft: Draft) -> Json:
+    """Judges cost money, so one is added unasked only to a case that would otherwise check nothing."""
+    fields = dict(draft.fields)
+    if draft.requirements:
+        fields["rubric"] = "\n".join(draft.requirements)
+    has_reference = "reference" in fields
+    if fields.keys().isdisjoint(CHECKS):
+        draft.notes.append(ONLY_REFERENCE if has_reference else NO_CHECK)
+        fields["judges"] = ["Correctness" if has_reference else "Helpfulness"]
+    elif has_reference and not fields.keys() & {"judges", "rubric"}:
+        draft.notes.append(UNCHECKED_REFERENCE)
+    return fields

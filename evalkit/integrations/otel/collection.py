@@ -1,0 +1,157 @@
+"""Telling an agent where to send its spans, and waiting until a draw's are all there."""
+
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from evalkit.agents.calls import Rejected
+from evalkit.agents.replies import merged
+from evalkit.agents.session import Clock, Invoker, Session
+from evalkit.integrations.otel.activity import has_agent_spans
+from evalkit.integrations.otel.assembly import trace_from_spans
+from evalkit.integrations.otel.inbox import SESSION_RESOURCE, Arrivals, Inbox
+from evalkit.integrations.otel.span import Span
+from evalkit.integrations.otel.span_file import SpanFile
+from evalkit.integrations.traces import NO_AGENT_SPANS
+from evalkit.records.case import Case
+from evalkit.records.errors import Unavailable
+from evalkit.records.run import Finding
+from evalkit.records.settings import SpanSettings
+from evalkit.records.trace import Trace
+from evalkit.records.wording import counted
+
+POLL_EVERY_S = 0.2
+# A late tool span must not fail a draw. With the default quiet_s, this outlasts the SDK's default 5 s between batches.
+PATIENCE_BEFORE_FAILING = 3
+SDK_SETTINGS = {
+    "OTEL_SDK_DISABLED": "false",
+    "OTEL_TRACES_SAMPLER": "always_on",
+    "OTEL_BSP_SCHEDULE_DELAY": "200",
+    "OTEL_BLRP_SCHEDULE_DELAY": "200",
+    "OTEL_ATTRIBUTE_COUNT_LIMIT": "4096",
+}
+CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+HOW_TO_TIE = "continue the traceparent that evalkit sends, or record the session id in an attribute"
+
+
+class Telemetry:
+    def __init__(self, settings: SpanSettings, clock: Clock, inbox: Inbox, source: str | SpanFile) -> None:
+        """`source` is our receiver's URL, or the collector's file."""
+        self.inbox = inbox
+        self._settings = settings
+        self._clock = clock
+        self._source = source
+        self._has_seen_an_agent = False
+
+    def exporter_env(self) -> dict[str, str]:
+        """For any process of the agent's. A content setting of the user's own stays, as its values vary by library."""
+        return SDK_SETTINGS | {CAPTURE_CONTENT: os.environ.get(CAPTURE_CONTENT, "true")} | self._endpoints("")
+
+    async def draw(self, invoke: Invoker, session: Session) -> Trace:
+        session.exporter_env.update(self._session_env(session))
+        with self.inbox.expecting(session) as arrivals:
+            started, unreadable = time.monotonic(), self.inbox.unreadable
+            reply = await invoke(session)
+            latency_s = time.monotonic() - started if reply.latency_s is None else reply.latency_s
+            if reply.error:
+                return reply
+            observed = trace_from_spans(await self._wait_for(arrivals))
+        if reply.tool_calls is None and self.inbox.unreadable > unreadable and _lacks_tools(session.case, observed):
+            raise Rejected("a batch of spans could not be read, and may have held the missing calls; export OTLP")
+        return merged(replace(reply, latency_s=latency_s, session_id=reply.session_id or session.id), observed)
+
+    def warnings(self) -> list[Finding]:
+        """Spans that went astray, and so may be missing from a trace that looked complete."""
+        messages = []
+        if self.inbox.unreadable:
+            messages.append((f"{self.inbox.unreadable} batches of spans could not be read.", "Export them as OTLP."))
+        strays = sum(has_agent_spans(spans) for spans in self.inbox.unclaimed.values())
+        # A collector's file may well hold other people's traffic.
+        if strays and self._has_seen_an_agent and isinstance(self._source, str):
+            remedy = "Carry the OpenTelemetry context into the agent's threads and services."
+            messages.append((f"Model or tool calls in {counted(strays, 'trace')} belonged to no draw.", remedy))
+        return [Finding(level="warning", message=message, remedy=remedy) for message, remedy in messages]
+
+    async def _wait_for(self, arrivals: Arrivals) -> list[Span]:
+        async def settled() -> bool | None:
+            if isinstance(self._source, SpanFile):
+                self._source.deliver_new_lines()
+            quiet_for_s = time.monotonic() - max(arrivals.changed_at, answered_at)
+            return arrivals.tangled or self._is_complete(arrivals, quiet_for_s) or None
+
+        answered_at = time.monotonic()
+        await self._clock.poll(settled, cap_s=self._settings.wait_s, every_s=POLL_EVERY_S)
+        # A whole trace that is still short of min_spans goes on to the checks, which report that.
+        if fault := self._fault(arrivals):
+            # Another try would pay for the agent again. If no draw has ever had its spans, none is likely to.
+            raise Rejected(fault) if self._has_seen_an_agent else Unavailable(fault, retry=False)
+        return arrivals.spans
+
+    def _is_complete(self, arrivals: Arrivals, quiet_for_s: float) -> bool:
+        case, spans = arrivals.session.case, arrivals.spans
+        if quiet_for_s < self._settings.quiet_s or self._fault(arrivals):
+            return False
+        if sum(not span.is_log for span in spans) < (case.min_spans or 0):
+            return False
+        is_patience_over = quiet_for_s >= self._settings.quiet_s * PATIENCE_BEFORE_FAILING
+        return is_patience_over or not _lacks_tools(case, trace_from_spans(spans))
+
+    def _fault(self, arrivals: Arrivals) -> str | None:
+        waited = f"within wait_s = {self._settings.wait_s:g}"
+        if arrivals.tangled:
+            return "one trace holds the spans of several draws; start a new trace for each request"
+        if not arrivals.records and self.inbox.unclaimed:
+            return f"spans arrived, but none with this draw's ids {waited}; {HOW_TO_TIE}"
+        if not arrivals.records:
+            place = self._settings.file or f"{self._source}, which is in OTEL_EXPORTER_OTLP_ENDPOINT"
+            return f"no spans arrived {waited}; have the agent export them, and flush before it exits, to {place}"
+        if not arrivals.is_whole:
+            return f"the trace was not complete {waited}: a parent span never arrived; flush the agent's exporter"
+        # Until one draw proves that model and tool calls are recorded, their absence from another means nothing.
+        self._has_seen_an_agent = self._has_seen_an_agent or has_agent_spans(arrivals.spans)
+        return None if self._has_seen_an_agent else NO_AGENT_SPANS
+
+    def _session_env(self, session: Session) -> dict[str, str]:
+        resource = filter(None, [os.environ.get("OTEL_RESOURCE_ATTRIBUTES"), f"{SESSION_RESOURCE}={session.id}"])
+        ids = {"TRACEPARENT": session.traceparent, "OTEL_RESOURCE_ATTRIBUTES": ",".join(resource)}
+        return ids | self._endpoints(f"/{session.id}")
+
+    def _endpoints(self, path: str) -> dict[str, str]:
+        """An inherited variable for one signal would win over the general one, so each is set."""
+        if isinstance(self._source, SpanFile):
+            return {}
+        url = self._source + path
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}
+        for signal in ("TRACES", "LOGS"):
+            env[f"OTEL_{signal}_EXPORTER"] = "otlp"
+            env[f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT"] = f"{url}/v1/{signal.lower()}"
+            env[f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL"] = "http/protobuf"
+        return env | {"TRACELOOP_BASE_URL": url}
+
+
+@asynccontextmanager
+async def open_telemetry(
+    settings: SpanSettings, folder: Path, clock: Clock, findings: list[Finding]
+) -> AsyncIterator[Telemetry]:
+    inbox = Inbox()
+    async with AsyncExitStack() as stack:
+        if settings.file:
+            telemetry = Telemetry(settings, clock, inbox, SpanFile(folder / settings.file, inbox))
+        else:
+            from evalkit.integrations.otel.receiver import open_receiver
+
+            url = await stack.enter_async_context(open_receiver(inbox, settings.port))
+            telemetry = Telemetry(settings, clock, inbox, url)
+        yield telemetry
+        findings += telemetry.warnings()
+
+
+def _lacks_tools(case: Case, trace: Trace) -> bool:
+    names = {step if isinstance(step, str) else step.name for step in case.expected_trajectory or ()}
+    names |= {assertion.tool for assertion in case.assertions}
+    names |= {name for name in (case.asserts.must_call if case.asserts else ()) if "/" not in name}
+    return bool(names - {call.name for call in trace.tool_calls or ()})

@@ -1,0 +1,79 @@
+"""Sorting spans into sessions, by id and never by time."""
+
+import time
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from evalkit.agents.session import Session
+from evalkit.integrations.otel.span import Span
+
+SESSION_RESOURCE = "evalkit.session_id"
+
+
+@dataclass
+class Arrivals:
+    """One session's spans and log records so far. `tangled` means that one of its traces is another session's too."""
+
+    session: Session
+    records: dict[Hashable, Span] = field(default_factory=dict)
+    changed_at: float = 0.0
+    tangled: bool = False
+
+    def add(self, span: Span) -> None:
+        # Exporters send a batch again when unsure that it arrived. Log records have no id of their own.
+        key = repr(span) if span.is_log else (span.trace_id, span.span_id)
+        if key not in self.records:
+            self.records[key] = span
+            self.changed_at = time.monotonic()
+
+    @property
+    def spans(self) -> list[Span]:
+        return list(self.records.values())
+
+    @property
+    def is_whole(self) -> bool:
+        """Nothing refers to a span that has not arrived. A root ends last, so this includes every root."""
+        arrived = {(span.trace_id, span.span_id) for span in self.spans if not span.is_log}
+        wanted = {(span.trace_id, span.span_id if span.is_log else span.parent_id) for span in self.spans}
+        return bool(arrived) and all(span_id in ("", self.session.span_id) for _, span_id in wanted - arrived)
+
+
+class Inbox:
+    """`unclaimed` holds spans by trace id until a span of that trace names a session, as often only the root does."""
+
+    def __init__(self) -> None:
+        self.unclaimed: defaultdict[str, list[Span]] = defaultdict(list)
+        self.unreadable = 0
+        self._sessions: dict[str, Arrivals] = {}
+        self._owners: dict[str, Arrivals] = {}
+
+    @contextmanager
+    def expecting(self, session: Session) -> Iterator[Arrivals]:
+        """Afterwards the session's ids stay known, so that its stragglers are not taken for strangers."""
+        arrivals = self._sessions[session.id] = self._owners[session.trace_id] = Arrivals(session)
+        try:
+            yield arrivals
+        finally:
+            arrivals.records.clear()
+
+    def deliver(self, spans: Iterable[Span], session_id: str = "") -> None:
+        """`session_id` is given when the spans came from a process that served that session alone."""
+        for span in spans:
+            sender = session_id or str(span.resource.get(SESSION_RESOURCE))
+            if arrivals := self._sessions.get(sender) or self._owner_of(span):
+                arrivals.add(span)
+            else:
+                self.unclaimed[span.trace_id].append(span)
+
+    def _owner_of(self, span: Span) -> Arrivals | None:
+        """A session's id is unique enough to be recognised under whatever name an agent records it."""
+        values = [value for value in span.attributes.values() if isinstance(value, str)]
+        for named in filter(None, map(self._sessions.get, values)):
+            owner = self._owners.setdefault(span.trace_id, named)
+            if owner is not named:
+                owner.tangled = named.tangled = True
+            for earlier in self.unclaimed.pop(span.trace_id, ()):
+                owner.add(earlier)
+        return self._owners.get(span.trace_id)

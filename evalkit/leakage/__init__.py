@@ -1,0 +1,1 @@
+"""Signs that the suite has leaked into the agent, and the held-out cases."""

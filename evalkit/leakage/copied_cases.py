@@ -1,0 +1,178 @@
+"""Cases that were copied into the agent's prompt or rules files."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from evalkit.leakage.words import is_unspaced, words
+from evalkit.records.errors import InputError
+from evalkit.records.run import Finding
+from evalkit.records.settings import Suite
+from evalkit.records.wording import counted, listed
+from evalkit.store.files import read_text
+from evalkit.store.git import top_level
+from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE
+
+LEAST_WORDS = 5
+PASSAGE_WORDS = 14  # a longer text is quoted if this much of it is, in a row
+_LEAST_SUBSTANCE = 3
+_PASSAGE_CHARACTERS = 30  # the same, in a script without spaces
+
+# Words of four letters or more that say nothing about a particular case.
+_EVERYDAY_TEXT = """
+    able about after afraid again also another answer anything apologize assist assistant been before cannot cant
+    could didnt does doesnt done dont each else enough every free from further good great happy have hello help here
+    information into isnt just know like make many more morning much must need only other please question questions
+    request should some something sorry sure tell than thank thanks that thats their them then there these they this
+    today unable understand unfortunately very want welcome were what whats when where which will with wont would
+    your youre
+"""
+_EVERYDAY = frozenset(_EVERYDAY_TEXT.split())
+
+
+class Document:
+    """A block is `LEAST_WORDS` words in a row."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self._text = f" {' '.join(words)} "
+        self.blocks = set(_every_block(words))
+
+    def passages(self, words: Sequence[str]) -> list[str]:
+        """The distinctive passages of a text, of one block or more, that this document holds too."""
+        length = min(len(words), _PASSAGE_CHARACTERS if is_unspaced(words[len(words) // 2]) else PASSAGE_WORDS)
+        shared = bytes(map(self.blocks.__contains__, _every_block(words)))
+        whole = bytes([True]) * (length - LEAST_WORDS + 1)
+        if whole not in shared:
+            return []
+        windows = (words[start : start + length] for start in range(len(shared)) if shared.startswith(whole, start))
+        passages = (" ".join(window) for window in windows if _substance(window) >= _LEAST_SUBSTANCE)
+        return [passage for passage in passages if f" {passage} " in self._text]
+
+
+def telltale_blocks(words: Sequence[str]) -> list[tuple[str, ...]]:
+    """Any passage holds one of these few whole, so most texts are cleared by a look-up or two."""
+    stride = PASSAGE_WORDS - LEAST_WORDS + 1
+    return [tuple(words[start : start + LEAST_WORDS]) for start in range(0, len(words) - LEAST_WORDS + 1, stride)]
+
+
+def _every_block(words: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    return zip(*[words[start:] for start in range(LEAST_WORDS)], strict=False)
+
+
+def _substance(words: Sequence[str]) -> float:
+    return sum(map(_weight, set(words)))
+
+
+def _weight(word: str) -> float:
+    if is_unspaced(word):
+        return 0.25
+    if len(word) >= 3 and any(map(str.isdigit, word)):
+        return 2
+    return len(word) >= 4 and word not in _EVERYDAY
+
+
+RULES_FILES = (
+    "AGENTS.md",
+    "CLAUDE.md",
+    "GEMINI.md",
+    ".cursorrules",
+    ".windsurfrules",
+    ".clinerules",
+    ".claude/CLAUDE.md",
+    ".claude/rules",
+    ".cursor/rules",
+    ".windsurf/rules",
+    ".github/copilot-instructions.md",
+    ".github/instructions",
+)
+# Not prompts.txt, which is more often a list of users' prompts than the agent's own.
+PROMPT_FILES = ("prompt.*", "*[-_.]prompt.*", "system.md", "system.txt", "instructions.*", "rules.md", "prompts")
+
+_BOILERPLATE_CASES = 3  # a passage that this many cases share is a template or a stock reply
+_ESCAPE = re.compile(r"\\(?:[nrt]|u([0-9a-fA-F]{4}))")
+_NOT_THE_AGENTS = {".evalkit", ".git", "__pycache__"}
+
+
+def copied_case_findings(suite: Suite) -> Iterator[Finding]:
+    named, unmatched = _named_files(suite)
+    for pattern in unmatched:
+        message = f'gate.agent_files has "{pattern}", which matches no file, so it was not searched for leaked cases.'
+        yield Finding(level="warning", message=message, remedy="Give the path from the suite's folder.")
+    documents = {}
+    for path in sorted(named | _usual_files(suite)):
+        try:
+            documents[_shown(path, suite)] = Document(_words(read_text(path)))
+        except InputError as error:
+            if path in named:
+                yield Finding(level="warning", message=f"Not searched for leaked cases: {error}.")
+    for name, case_ids in _quoted_cases(suite, documents).items():
+        yield Finding(
+            level="warning",
+            message=f"{name} holds text from {counted(len(case_ids), 'case')}: {listed(case_ids)}.",
+            remedy="An agent that is shown a case can pass it by rote. Take the text out, or reword the case.",
+            case_ids=case_ids,
+        )
+
+
+def _quoted_cases(suite: Suite, documents: dict[str, Document]) -> dict[str, list[str]]:
+    blocks = {block for document in documents.values() for block in document.blocks}
+    texts = ((case, text) for case in suite.cases for text in (case.prompt, case.reference) if text and blocks)
+    found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for case, text in texts:
+        if not blocks.isdisjoint(telltale_blocks(case_words := _words(text))):
+            for name, document in documents.items():
+                found[name][case.id].update(document.passages(case_words))
+    quoted = {}
+    for name, passages in found.items():
+        sharers = Counter(passage for of_case in passages.values() for passage in of_case)
+        quoted[name] = [
+            case_id
+            for case_id, of_case in passages.items()
+            if any(sharers[passage] < _BOILERPLATE_CASES for passage in of_case)
+        ]
+    return {name: case_ids for name, case_ids in quoted.items() if case_ids}
+
+
+def _words(text: str) -> list[str]:
+    """A prompt in code or JSON spells out its line breaks, and often its accents."""
+    return words(_ESCAPE.sub(lambda match: chr(int(match[1], 16)) if match[1] else " ", text))
+
+
+def _named_files(suite: Suite) -> tuple[set[Path], list[str]]:
+    """The files that `gate.agent_files` names, and its patterns that name none."""
+    matches = {pattern: _files(suite, suite.agent_folder, pattern) for pattern in suite.settings.gate.agent_files}
+    return set().union(*matches.values()), [pattern for pattern, files in matches.items() if not files]
+
+
+def _usual_files(suite: Suite) -> set[Path]:
+    places = [(_repository_root(suite), pattern) for pattern in RULES_FILES]
+    places += [(suite.agent_folder, pattern) for pattern in (*RULES_FILES, *PROMPT_FILES)]
+    return set().union(*(_files(suite, folder, pattern) for folder, pattern in places))
+
+
+def _files(suite: Suite, folder: Path, pattern: str) -> set[Path]:
+    """A folder stands for every file in it. The suite's own files hold its cases by right."""
+    full = Path(pattern)
+    # Before Python 3.13, a pattern must be relative and not empty, and `**` must stand alone.
+    relative = re.sub(r"\*\*+(?=[^/*])", "**/*", str(full.relative_to(full.anchor)))
+    try:
+        matches = list((folder / full.anchor).glob(relative)) if relative != "." else [folder]
+    except ValueError:
+        return set()
+    paths = [path for match in matches for path in (match.rglob("*") if match.is_dir() else [match])]
+    files = {path.resolve() for path in paths if path.is_file() and _NOT_THE_AGENTS.isdisjoint(path.parts[-3:])}
+    own = (suite.settings.cases, suite.settings.labels or "labels.jsonl", BASELINE_FILE, FROZEN_FILE)
+    return files and files - {(suite.agent_folder / name).resolve() for name in own}
+
+
+def _repository_root(suite: Suite) -> Path:
+    folder, agent = suite.agent_folder.resolve(), suite.settings.agent
+    if agent and agent.repository:
+        return folder / agent.repository
+    return top_level(folder) or folder
+
+
+def _shown(path: Path, suite: Suite) -> str:
+    return Path(os.path.relpath(path, _repository_root(suite).resolve())).as_posix()

@@ -1,0 +1,109 @@
+"""The labels file, as JSON Lines or CSV."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from evalkit.noise.records import Label
+from evalkit.records.errors import InputError
+from evalkit.records.settings import Suite
+from evalkit.store.documents import without_stamp, write_lines
+from evalkit.store.files import locked, write_atomic
+from evalkit.store.json_values import read_json_values
+from evalkit.store.redaction import redacted
+from evalkit.store.strict import convert, raise_problems
+from evalkit.store.tables import read_csv_rows
+
+LABELS_FILE = "labels.jsonl"
+
+_WORDS = {"true": "pass", "1": "pass", "1.0": "pass", "false": "fail", "0": "fail", "0.0": "fail"}
+_FORMULA_STARTS = tuple("=+-@\t\r")
+
+
+def labels_path(suite: Suite) -> Path:
+    return suite.folder / (suite.settings.labels or LABELS_FILE)
+
+
+def suite_labels(suite: Suite) -> list[Label]:
+    """A file that evalkit.toml names must exist; the default one need not."""
+    path = labels_path(suite)
+    return read_labels(path) if suite.settings.labels or path.exists() else []
+
+
+def read_labels(path: Path) -> list[Label]:
+    """Rows whose label is still empty are passed over."""
+    labels: dict[object, tuple[int, Label]] = {}
+    problems = []
+    for line, row in _rows(path):
+        try:
+            label = _parse(row)
+        except InputError as error:
+            problems += [f"{path}:{line}: {problem}" for problem in error.problems]
+            continue
+        if label:
+            first_line, first = labels.setdefault(label.key, (line, label))
+            if first.label != label.label:
+                problems.append(f"{path}:{line}: line {first_line} gives this trace the opposite label; keep one")
+    raise_problems(problems)
+    return [label for _, label in labels.values()]
+
+
+def add_label(path: Path, label: Label) -> None:
+    """Add it, or change the label that its trace already has. Other rows and columns are kept."""
+    with locked(path):
+        rows = []
+        if path.exists():
+            read_labels(path)
+            rows = [row for _, row in _rows(path)]
+        clean = redacted(label)
+        new = msgspec.to_builtins(clean) | {"note": clean.note}
+        same = [row for row in rows if (old := _parse(row | {"label": "pass"})) and old.key == label.key]
+        for row in same:
+            row.update(new)
+        rows += [] if same else [new]
+        if _is_csv(path):
+            write_sheet(path, rows)
+        else:
+            write_lines(path, map(without_stamp, rows))
+
+
+def write_sheet(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    """CSV that a spreadsheet opens as UTF-8, and in which no text is taken for a formula."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(column for row in rows for column in row)))
+    writer.writeheader()
+    for row in rows:
+        writer.writerow(
+            {key: f"'{cell}" if str(cell).startswith(_FORMULA_STARTS) else cell for key, cell in row.items()}
+        )
+    write_atomic(path, "\ufeff" + text.getvalue())
+
+
+def _is_csv(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv")
+
+
+def _rows(path: Path) -> Sequence[tuple[int, Any]]:
+    return read_csv_rows(path, Label.__struct_fields__) if _is_csv(path) else list(read_json_values(path))
+
+
+def _parse(row: object) -> Label | None:
+    if not isinstance(row, dict):
+        raise InputError('not a label; write {"trace": "...", "judge": "...", "label": "pass"}')
+    cells = {key: cell.strip() if isinstance(cell, str) else cell for key, cell in without_stamp(row).items()}
+    cells = {key: cell for key, cell in cells.items() if cell not in (None, "")}
+    if "label" in cells:
+        word = str(cells["label"]).lower()
+        cells["label"] = _WORDS.get(word, word)
+    elif "label" in row:
+        return None
+    if str(cells.get("draw")).isdecimal():
+        cells["draw"] = int(cells["draw"])
+    label = convert(cells, Label)
+    if label.trace is None and (label.case_id is None or label.draw is None):
+        raise InputError('the key "trace" is missing; take it from the to-label.csv that `evalkit noise` writes')
+    return label

@@ -1,0 +1,178 @@
+"""A suite: its `evalkit.toml` and the files that names."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from evalkit.records.base import Amount, Name, Positive, PositiveCount, Record
+from evalkit.records.baseline import Baseline
+from evalkit.records.case import Case
+from evalkit.records.policy import Draws, FalseBlockRate, Policy, Ratchet, Rule
+from evalkit.records.trace import FrozenTrace
+
+RuntimePrefix = Annotated[str, msgspec.Meta(pattern="^[a-zA-Z][a-zA-Z0-9_]*$")]
+
+
+class AgentCoreSettings(Record, frozen=True, kw_only=True):
+    """`runtime` is a name, an id or an ARN. A runtime named `prefix` and a number belongs to that pull request."""
+
+    runtime: Name
+    region: Name | None = None
+    endpoint: Name = "DEFAULT"
+    prefix: RuntimePrefix | None = None
+    span_wait_s: Amount = 600
+    poll_s: Positive = 10
+
+
+class Sweep(Record, frozen=True, kw_only=True, omit_defaults=False):
+    """What `evalkit sweep` found. `runtimes` counts those made for a pull request, before any was deleted."""
+
+    runtimes: int
+    open_pull_requests: int
+    leftover: list[str] = []
+    deleted: list[str] = []
+    failed: dict[str, str] = {}
+
+
+Command = Annotated[list[str], Meta(min_length=1)]
+
+
+class SpanSettings(Record, frozen=True, kw_only=True):
+    """Spans are read from a collector's `file`, or else received on loopback. Port 0 is any free one."""
+
+    file: Name | None = None
+    port: Annotated[int, Meta(ge=0, le=65535)] = 0
+    wait_s: Positive = 60
+    quiet_s: Amount = 2
+
+
+class AgentSettings(Record, frozen=True, kw_only=True):
+    # The kind: exactly one.
+    python: Name | None = None
+    command: Command | None = None
+    http: Name | None = None
+    preset: Literal["claude", "codex", "opencode", "gemini"] | None = None
+    agentcore: AgentCoreSettings | None = None
+
+    timeout_s: Positive = 300
+    simulated: bool = False
+    env: dict[str, str] = {}
+    spans: SpanSettings | None = None
+
+    # HTTP agents.
+    request: dict[str, Any] | None = None
+    headers: dict[str, str] = {}
+    answer: Name | None = None
+    tool_calls: Name | None = None
+
+    # Coding agents.
+    workspace: bool = False
+    repository: Name | None = None
+    setup: list[str] = []
+    args: list[str] = []
+    model: Name | None = None
+
+    # The lifecycle. `deploy` ends by itself; `serve` runs until evalkit stops it.
+    deploy: Command | None = None
+    serve: Command | None = None
+    ready_url: Name | None = None
+    ready_command: Command | None = None
+    ready_file: Name | None = None
+    teardown: Command | None = None
+    deploy_timeout_s: Positive = 1800
+    ready_timeout_s: Positive = 600
+
+    @property
+    def is_coding_agent(self) -> bool:
+        return self.preset is not None or self.workspace
+
+    @property
+    def has_lifecycle(self) -> bool:
+        return any((self.deploy, self.serve, self.teardown, self.ready_url, self.ready_command, self.ready_file))
+
+    @property
+    def has_authorization(self) -> bool:
+        return "authorization" in map(str.lower, self.headers)
+
+
+class JudgeSettings(Record, frozen=True, kw_only=True):
+    """`options` are added to each request as they are. No sampling parameter is sent unless it is set here."""
+
+    model: Name | None = None
+    provider: Literal["openai", "anthropic", "bedrock", "agentcore"] = "openai"
+    base_url: Name | None = None
+    api_key_env: Name | None = None
+    headers: dict[str, str] = {}
+    region: Name | None = None
+    python: Name | None = None
+    temperature: Annotated[float, msgspec.Meta(ge=0, le=2)] | None = None
+    max_tokens: PositiveCount | None = None
+    options: dict[str, Any] = {}
+    max_input_chars: PositiveCount = 400_000
+    input_usd_per_million: Amount | None = None
+    output_usd_per_million: Amount | None = None
+    timeout_s: Positive = 120
+    simulated: bool = False
+
+
+class RunSettings(Record, frozen=True, kw_only=True):
+    draws: Draws = "auto"
+    concurrency: PositiveCount = 8
+    max_usd: Positive | None = None
+    max_calls: PositiveCount | None = None
+    dask: Name | None = None
+
+
+class GateSettings(Record, frozen=True, kw_only=True):
+    """`agent_files` are globs for the agent's prompt and rules files, which are searched for leaked cases."""
+
+    ratchet: Ratchet = "evidence"
+    false_block_rate: FalseBlockRate = 0.02
+    max_attempts: PositiveCount | None = None
+    agent_files: list[Name] = []
+    held_out: Annotated[float, Meta(ge=0, le=0.5)] = 0.0
+
+
+class Settings(Record, frozen=True, kw_only=True):
+    cases: Name = "cases.jsonl"
+    labels: Name | None = None
+    agent: AgentSettings | None = None
+    judge: JudgeSettings | None = None
+    run: RunSettings = RunSettings()
+    gate: GateSettings = GateSettings()
+    rules: dict[str, Rule] = {}
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(
+            ratchet=self.gate.ratchet,
+            draws=self.run.draws,
+            false_block_rate=self.gate.false_block_rate,
+            rules=self.rules,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suite:
+    """`folder` holds rubrics, judge and check code. It differs from `agent_folder` only when it is a base commit's.
+
+    `added` are then the cases that only the change has, whose check code is in `agent_folder`.
+    """
+
+    folder: Path
+    agent_folder: Path
+    settings: Settings
+    cases: list[Case]
+    baseline: Baseline | None = None
+    frozen: Iterable[FrozenTrace] = ()
+    added: frozenset[str] = frozenset()
+    case_places: dict[str, str] = field(default_factory=dict)
+
+    def place(self, case: Case) -> str:
+        """Where the case is written, for messages."""
+        name = f'case "{case.id}"'
+        return f"{self.case_places[case.id]} ({name})" if case.id in self.case_places else name

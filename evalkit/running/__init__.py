@@ -1,0 +1,1 @@
+"""The one runner: it draws, checks and judges, and logs all that it pays for."""

@@ -1,0 +1,1 @@
+"""`--base`: holding a change to the suite as it was before the change."""

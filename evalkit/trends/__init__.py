@@ -1,0 +1,1 @@
+"""The history of main's runs, and the signals read from it."""

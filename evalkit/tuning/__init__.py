@@ -1,0 +1,1 @@
+"""Trying other rules on a finished run, with no calls."""

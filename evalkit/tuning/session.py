@@ -1,0 +1,79 @@
+"""Trying other rules on a finished run. Nothing here calls an agent or a judge."""
+
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from evalkit.pipeline.gate import suite_job
+from evalkit.pipeline.result import conclude
+from evalkit.pipeline.saved import restated
+from evalkit.policy import Drop, ErrorRates, decide, error_rates, suggest, trade_off
+from evalkit.records.errors import InputError
+from evalkit.records.policy import Policy
+from evalkit.records.verdict import Result, Verdict
+from evalkit.store.run_folder import RunFolder
+from evalkit.store.settings import SETTINGS_FILE
+from evalkit.store.strict import raise_problems
+from evalkit.tuning.settings_edits import PolicyEdit, with_rule
+
+
+class Tuning:
+    """The run as `evalkit gate --from` would decide it, on the suite's cases and baseline as they are now.
+
+    Where that cannot be, `caveat` says why. `edit` is None if the folder is not this run's suite.
+    The unsaved changes of an `earlier` tuning are kept.
+    """
+
+    def __init__(self, result: Result, folder: Path, *, earlier: "Tuning | None" = None) -> None:
+        self.run, self.baseline, self.cases = result.run, result.baseline, result.run.cases
+        self.edit: PolicyEdit | None = None
+        self.caveat = ""
+        self._policy = result.policy
+        try:
+            self._take_up_suite(folder, RunFolder(result.out or ""))
+        except InputError as error:
+            self.caveat = f"This is the run on the cases and baseline it had at the time. {error.problems[0]}"
+        if self.edit and earlier and earlier.edit:
+            self.edit.take_edits(earlier.edit)
+
+    @property
+    def policy(self) -> Policy:
+        return self.edit.policy if self.edit else self._policy
+
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        self._policy = policy
+        if self.edit:
+            self.edit.policy = policy
+
+    def set_rule(self, evaluator: str, **changes: Any) -> None:
+        self.policy = with_rule(self.policy, evaluator, **changes)
+
+    def set_gate(self, **changes: Any) -> None:
+        self.policy = replace(self.policy, **changes)
+
+    def verdict(self) -> Verdict:
+        return decide(self.run, self.baseline, self.policy)
+
+    def error_rates(self, drop: Drop) -> ErrorRates:
+        cost = self.run.cost
+        price = cost.judge_usd / cost.judge_calls if cost.judge_usd is not None and cost.judge_calls else None
+        return error_rates(self.cases, self.baseline, self.policy, drop=drop, usd_per_judge_call=price)
+
+    def trade_off(self, drop: Drop) -> list[tuple[Policy, ErrorRates]]:
+        return trade_off(self.cases, self.baseline, self.policy, drop=drop)
+
+    def suggest(self, false_block_rate: float) -> None:
+        self.policy = suggest(self.cases, self.baseline, self.policy, false_block_rate=false_block_rate)
+
+    def _take_up_suite(self, folder: Path, source: RunFolder) -> None:
+        with suite_job(folder, tier=self.run.info.tier) as job:
+            if {case.id for case in job.cases}.isdisjoint(case.id for case in self.run.cases):
+                raise InputError(f"{folder} has none of its cases; to save rules, set `suite` to the run's own.")
+            self.edit = PolicyEdit(folder / SETTINGS_FILE)
+            raise_problems(list(job.unknown_rules()))
+            self.run = conclude(job, restated(self.run, job, source), (), None).run
+            # The run's own copies are redacted, which would part them from their baseline entries.
+            ids = {case.id for case in self.run.cases}
+            self.cases, self.baseline = [case for case in job.suite.cases if case.id in ids], job.suite.baseline

@@ -1,0 +1,70 @@
+import pytest
+
+from evalkit.noise.labels import add_label, read_labels
+from evalkit.noise.records import Label
+from evalkit.records.errors import InputError
+
+GOOD = Label(trace="t1", judge="Tone", label="pass")
+BAD = Label(case_id="007", draw=2, judge="Tone", label="fail", note="Curt, and wrong")
+
+
+def written(tmp_path, name, content):
+    (tmp_path / name).write_text(content, encoding="utf-8", newline="")
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        (
+            "labels.jsonl",
+            '{"trace": "t1", "judge": "Tone", "label": true, "by": "me"}\n\n'
+            '{"case_id": "007", "draw": 2, "judge": "Tone", "label": 0, "note": "Curt, and wrong"}',
+        ),
+        (
+            "labels.CSV",
+            "\ufeffTrace;Case_ID;draw;judge;label;note\r\nt1;;;Tone; PASS ;\r\n;007;2;Tone;FALSE;Curt, and wrong\r\n"
+            "t3;;;Tone;;not labelled yet\r\nt1;;;Tone;1;said twice\r\n",
+        ),
+    ],
+)
+def test_json_lines_and_a_spreadsheet_give_the_same_labels(tmp_path, name, content):
+    assert read_labels(written(tmp_path, name, content)) == [GOOD, BAD]
+
+
+def test_every_problem_is_reported_with_its_line(tmp_path):
+    rows = ["trace,judge,label", "t1,Tone,pass", "t1,Tone,fail", "t2,Harmfulness,yes", ",Tone,pass", "t3,,pass"]
+    with pytest.raises(InputError) as raised:
+        read_labels(written(tmp_path, "labels.csv", "\n".join(rows)))
+    expected = [
+        ":3: line 2 gives this trace the opposite",
+        ':4: label is "yes"',
+        ':5: the key "trace"',
+        ':6: the key "judge"',
+    ]
+    assert [part in problem for part, problem in zip(expected, raised.value.problems, strict=True)] == [True] * 4
+
+
+def test_a_misspelt_label_column_is_not_taken_for_unlabelled_rows(tmp_path):
+    with pytest.raises(InputError, match='"label" is missing'):
+        read_labels(written(tmp_path, "labels.csv", "trace,judge,lable\nt1,Tone,pass"))
+
+
+@pytest.mark.parametrize("name", ["labels.jsonl", "labels.csv"])
+def test_labelling_a_trace_again_replaces_its_label(tmp_path, name):
+    for label in (Label(trace="t1", judge="Tone", label="fail", note="At first"), BAD, GOOD):
+        add_label(tmp_path / name, label)
+    assert read_labels(tmp_path / name) == [GOOD, BAD]
+
+
+def test_adding_a_label_keeps_other_columns_and_unlabelled_rows(tmp_path):
+    path = written(tmp_path, "labels.csv", "trace,judge,label,output\nt1,Tone,,Hello\nt2,Tone,,Bye\n")
+    add_label(path, GOOD)
+    assert path.read_text(encoding="utf-8-sig") == "trace,judge,label,output,note\nt1,Tone,pass,Hello,\nt2,Tone,,Bye,\n"
+
+
+def test_a_file_that_cannot_be_read_is_not_written_over(tmp_path):
+    path = written(tmp_path, "labels.jsonl", "<<<<<<< a merge conflict\n")
+    with pytest.raises(InputError):
+        add_label(path, GOOD)
+    assert path.read_text() == "<<<<<<< a merge conflict\n"

@@ -1,0 +1,217 @@
+import csv
+import itertools
+import json
+import math
+import subprocess
+import sys
+
+import pytest
+
+from evalkit.agents import calls
+from evalkit.noise.labels import add_label, labels_path
+from evalkit.noise.measure import measure_noise
+from evalkit.noise.records import Label
+from evalkit.pipeline import noise_notebook
+from evalkit.pipeline.baseline import update_baseline
+from evalkit.pipeline.gate import gate
+from evalkit.pipeline.noise_notebook import open_study
+from evalkit.records.errors import InputError
+from evalkit.store.files import packaged
+from tests.fakes.judge_server import JudgeServer, http
+
+MARKUP = "</script><img src=x onerror=document.title='hacked'> $1 and $2"
+CASES = [{"id": name, "input": f"Ask {name}", "judges": ["Helpfulness"]} for name in "abcd"]
+AGENT = 'def answer(prompt):\n    return "Gladly."\n'
+
+
+def traces_text(**outputs):
+    lines = [{"case_id": id, "draw": draw, "output": text} for id in outputs for draw, text in enumerate(outputs[id])]
+    return "\n".join(map(json.dumps, lines))
+
+
+@pytest.fixture
+def server():
+    """It fails rudeness, wavers between 0.25 and 0.75 on a maybe, and passes the rest."""
+    wavering = itertools.cycle([0.25, 0.75])
+
+    def answer(request):
+        return 0 if "Go away" in request.text else next(wavering) if "Maybe" in request.text else 1
+
+    with JudgeServer(answer) as running:
+        yield running
+
+
+@pytest.fixture
+def suite(make_suite, server):
+    traces = traces_text(a=["Gladly."], b=["=Gladly."], c=[f"Maybe {MARKUP}"], d=["Go away."])
+    files = {"traces.jsonl": traces, "agent.py": AGENT}
+    return make_suite(CASES, server.toml() + '[agent]\npython = "agent.py:answer"\n[run]\nconcurrency = 1\n', files)
+
+
+def add_settings(suite, text):
+    (suite / "evalkit.toml").write_text((suite / "evalkit.toml").read_text() + text)
+
+
+def recorded_study(suite, **options):
+    return measure_noise(suite, traces=[suite / "traces.jsonl"], **options)
+
+
+def label(study, **labels):
+    for each in study.study.traces:
+        if each.trace.case_id in labels:
+            add_label(
+                labels_path(study.suite), Label(trace=each.id, judge="Helpfulness", label=labels[each.trace.case_id])
+            )
+
+
+def test_the_command_makes_forty_calls_for_four_traces_and_writes_their_noise(suite, server, run_evalkit, tmp_path):
+    finished = run_evalkit("noise", suite, "--traces", suite / "traces.jsonl", "--out", tmp_path / "out", "--no-report")
+    saved = json.loads((tmp_path / "out/noise.json").read_text())
+    noise = saved["judges"]["Helpfulness"]
+    sd = math.sqrt(10 * 0.25**2 / 9 / 4)
+    assert (finished.returncode, saved["format"], len(server.requests), saved["cost"]["judge_calls"]) == (0, 1, 40, 40)
+    assert (noise["scored"], noise["planned"], noise["mean"], noise["flip_rate"]) == (40, 40, 0.625, 0.125)
+    assert (noise["sd"], noise["suite_sd"]) == pytest.approx((sd, sd / 2))
+    assert (noise["margin"], noise["agent_sd"]) == (0.19, None)
+    assert saved["traces"][2]["scores"] == {"Helpfulness": [0.25, 0.75] * 5}
+    assert "Helpfulness: 40 of 40 scored" in finished.stdout
+    assert not (tmp_path / "out/report.html").exists()
+
+
+def test_without_traces_it_scores_fresh_draws_and_after_a_baseline_the_frozen_ones(suite):
+    fresh = measure_noise(suite, repeats=3).study
+    assert (fresh.source, len(fresh.traces), fresh.cost.agent_calls, fresh.cost.judge_calls) == ("fresh", 8, 8, 24)
+    update_baseline(suite)
+    study = measure_noise(suite, repeats=3)
+    frozen = study.study
+    assert (frozen.source, len(frozen.traces), frozen.cost.agent_calls, frozen.cost.judge_calls) == ("frozen", 4, 0, 12)
+    assert frozen.judges["Helpfulness"].sd == 0 < frozen.judges["Helpfulness"].margin
+    assert "no proof" in repr(study)
+
+
+def test_several_draws_a_case_give_the_agents_noise(suite):
+    (suite / "traces.jsonl").write_text(traces_text(a=["Gladly.", "Go away."]))
+    study = recorded_study(suite)
+    assert study.judges.loc["Helpfulness", "agent_sd"] == pytest.approx(math.sqrt(0.5))
+    assert study.scores.groupby("draw").value.mean().tolist() == [1, 0]
+    assert "more draws buy more" in repr(study)
+
+
+def test_missing_scores_are_an_error_and_never_zeros(suite, server, monkeypatch):
+    monkeypatch.setattr(calls, "FIRST_WAIT_S", 0.0001)
+    server.answer = lambda request: http(500) if "Maybe" in request.text else 1
+    study = recorded_study(suite)
+    noise = study.study.judges["Helpfulness"]
+    assert (study.exit_code, noise.scored, noise.planned, noise.mean) == (2, 30, 40, 1)
+
+
+def test_at_the_spend_cap_what_was_paid_for_is_saved(suite, server):
+    add_settings(suite, "max_calls = 15\n")
+    study = recorded_study(suite)
+    saved = json.loads(study.path.read_text())
+    assert (study.status, len(server.requests), saved["judges"]["Helpfulness"]["scored"]) == ("error", 15, 15)
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "problem"),
+    [
+        ({}, {"repeats": 1}, "2 or more"),
+        ({"evalkit.toml": ""}, {}, r"add a \[judge\]"),
+        ({"cases.jsonl": '{"id": "a", "input": "Hi", "expected_trajectory": []}'}, {}, "no case names a judge"),
+        ({"traces.jsonl": traces_text(z=["Hi"])}, {}, "none of the traces"),
+        ({"labels.jsonl": '{"label": "good"}'}, {}, "labels.jsonl:1"),
+    ],
+)
+def test_bad_input_is_refused_before_any_call(suite, server, files, options, problem):
+    for name, text in files.items():
+        (suite / name).write_text(text)
+    with pytest.raises(InputError, match=problem):
+        recorded_study(suite, **options)
+    assert server.requests == []
+
+
+def test_a_filled_in_sheet_gives_agreement_and_is_not_written_over(suite):
+    sheet = recorded_study(suite).path.with_name("to-label.csv")
+    rows = list(csv.reader(sheet.read_text(encoding="utf-8-sig").splitlines()))
+    assert rows[2][-1] == "'=Gladly."
+    for row, verdict in zip(rows[1:], ["pass", "pass", "fail", "fail"], strict=True):
+        row[rows[0].index("label")] = verdict
+    with sheet.open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    (suite / "evalkit.toml").write_text(f'labels = "{sheet}"\n' + (suite / "evalkit.toml").read_text())
+    recorded_study(suite)
+    agreement = json.loads(recorded_study(suite).path.read_text())["agreement"]["Helpfulness"]
+    assert (agreement["both_pass"], agreement["both_fail"], agreement["judge_only_pass"]) == (2, 1, 1)
+    assert (agreement["kappa"], agreement["true_positive_rate"], agreement["true_negative_rate"]) == (0.5, 1, 0.5)
+    assert [each["case_id"] for each in agreement["disagreements"]] == ["c"]
+
+
+def test_a_label_does_not_move_to_the_trace_that_takes_its_place(suite):
+    label(recorded_study(suite), a="pass", d="fail")
+    (suite / "traces.jsonl").write_text(traces_text(a=["Go away."], d=["Go away."]))
+    study = recorded_study(suite)
+    assert (study.agreement["Helpfulness"].labels, study.agreement["Helpfulness"].unmatched) == (1, 1)
+    assert "1 of the 2 labels" in study.findings[0].message
+
+
+def test_labels_for_a_misspelt_judge_are_not_dropped_in_silence(suite):
+    (suite / "labels.jsonl").write_text('{"case_id": "a", "draw": 0, "judge": "helpfulness", "label": "pass"}')
+    assert 'did you mean "Helpfulness"?' in recorded_study(suite).findings[0].message
+
+
+def test_case_and_draw_name_a_recorded_trace_but_never_a_frozen_one(suite):
+    (suite / "labels.jsonl").write_text('{"case_id": "a", "draw": 0, "judge": "Helpfulness", "label": "pass"}')
+    assert recorded_study(suite).agreement["Helpfulness"].labels == 1
+    update_baseline(suite)
+    assert measure_noise(suite).agreement["Helpfulness"].labels == 0
+
+
+def test_min_kappa_holds_the_judge_to_labels_that_outlive_each_baseline(suite):
+    add_settings(suite, "[rules.Helpfulness]\nmin_kappa = 0.6\n")
+    update_baseline(suite)
+    assert gate(suite).status == "error"
+    study = recorded_study(suite)
+    label(study, a="pass", b="pass", d="fail")
+    update_baseline(suite)
+    study.path.unlink()
+    update_baseline(suite)
+    assert gate(suite).status == "pass"
+    label(study, b="fail")
+    result = gate(suite)
+    assert result.status == "inconclusive"
+    assert "kappa is 0.400, below the min_kappa of 0.6" in result.verdict.reasons[0]
+
+
+def test_run_all_opens_the_recording_and_then_the_saved_study_without_a_call(suite, server, monkeypatch):
+    monkeypatch.setattr(noise_notebook, "is_headless", lambda: False)
+    monkeypatch.chdir(suite)
+    recording = open_study()
+    assert recording.study.judge.model == "SmolLM2-1.7B-Instruct"
+    assert all(noise.sd > 0 and noise.scored == noise.planned for noise in recording.study.judges.values())
+    assert "This is not your judge" in recording._repr_html_()
+    assert server.requests == []
+    measured = open_study(traces="traces.jsonl", measure=True)
+    assert open_study(suite).study == measured.study
+    assert len(server.requests) == 40
+
+
+def test_plain_papermill_measures_afresh(suite, server, tmp_path):
+    notebook = packaged("notebooks") / "judge_noise.ipynb"
+    command = [sys.executable, "-m", "papermill", notebook, tmp_path / "out.ipynb", "-p", "suite", suite]
+    subprocess.run([*command, "-p", "repeats", "2"], check=True, capture_output=True)
+    assert len(server.requests) == 4 * 2 * 2
+
+
+def test_the_report_draws_its_figures_offline_and_keeps_text_as_text(suite, server, run_evalkit, request):
+    study = recorded_study(suite)
+    label(study, a="pass", c="fail", d="fail")
+    assert run_evalkit("noise", suite, "--traces", suite / "traces.jsonl").returncode == 0
+    assert len(server.requests) == 2 * 40
+    page = request.getfixturevalue("page")
+    page.goto(study.path.with_name("report.html").as_uri())
+    page.wait_for_function("document.querySelectorAll('.js-plotly-plot .point').length >= 6")
+    text = page.text_content("main")
+    assert [part in text for part in ("40 of 40", "The judge is simulated", "1 disagreement", MARKUP)] == [True] * 4
+    assert ("hacked" in page.title(), page.locator("main img").count(), page.outside_requests) == (False, 0, [])
+    recorded_study(suite)
+    assert not study.path.with_name("report.html").exists()
