@@ -25,7 +25,7 @@ from evalkit.records.base import written
 from evalkit.records.errors import InputError
 from evalkit.records.settings import AgentSettings
 from evalkit.records.trace import Trace
-from evalkit.store.json_values import parse_json
+from evalkit.store.parsing import parse_json
 
 TOO_LARGE = Trace(error=f"the reply is larger than {MAX_OUTPUT_BYTES // 2**20} MiB")
 # The text in a streamed chunk of OpenAI's chat, of its Responses, and of Anthropic.

@@ -12,8 +12,7 @@ from evalkit.agents.values import decoded, first
 from evalkit.records.base import written
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
-from evalkit.store.json_values import parse_json
-from evalkit.store.strict import convert
+from evalkit.store.parsing import convert, parse_json
 
 # The other fields of a trace are evalkit's to set.
 REPLY_FIELDS = frozenset(Trace.__struct_fields__) - {"case_id", "draw", "round", "command", "prompt"}

@@ -11,7 +11,7 @@ from typing import Any
 
 from evalkit.records.base import fingerprint
 from evalkit.records.errors import InputError
-from evalkit.store.strict import did_you_mean
+from evalkit.store.parsing import did_you_mean
 
 _modules: dict[Path, ModuleType] = {}
 _neighbours: dict[str, Path] = {}

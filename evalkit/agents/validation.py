@@ -13,8 +13,8 @@ from evalkit.agents.user_code import load_function
 from evalkit.integrations.connect import AgentSource
 from evalkit.records.errors import InputError
 from evalkit.records.settings import AgentSettings
+from evalkit.store.parsing import raise_problems
 from evalkit.store.settings import SETTINGS_FILE
-from evalkit.store.strict import raise_problems
 
 KINDS = ("python", "command", "http", "preset", "agentcore")
 PROBES = ("ready_url", "ready_command", "ready_file")

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
 from evalkit.records.errors import InputError
-from evalkit.store.json_values import parse_json
+from evalkit.store.parsing import parse_json
 
 Json = dict[str, Any]
 Number = TypeVar("Number", int, float)

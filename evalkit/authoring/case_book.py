@@ -13,7 +13,7 @@ from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.store.cases import parse_case, read_cases
 from evalkit.store.files import EditedFile
-from evalkit.store.strict import raise_problems
+from evalkit.store.parsing import raise_problems
 
 _WORDS_IN_AN_ID = 5
 

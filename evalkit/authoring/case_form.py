@@ -14,8 +14,7 @@ from msgspec import UNSET
 
 from evalkit.authoring.case_edits import Table, same_json
 from evalkit.records.errors import InputError
-from evalkit.store.json_values import parse_json
-from evalkit.store.strict import raise_problems
+from evalkit.store.parsing import parse_json, raise_problems
 from evalkit.views.text import visible
 
 Form = dict[str, Any]

@@ -11,8 +11,8 @@ import regex
 
 from evalkit.records.trace import ToolCall, Trace
 from evalkit.scoring.checks import Checker
-from evalkit.scoring.checks.arguments import arguments_of
-from evalkit.scoring.checks.trajectory import steps
+from evalkit.scoring.checks.matching import arguments_of
+from evalkit.scoring.checks.tools import steps
 from evalkit.store.cases import parse_case
 from evalkit.store.redaction import MARK
 

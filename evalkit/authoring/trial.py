@@ -19,8 +19,8 @@ from evalkit.running.run_log import Ledger
 from evalkit.running.runner import Gatherer, gather
 from evalkit.scoring.checks import CannotCheck, Check, Checker
 from evalkit.stats.noise import reaches
+from evalkit.store.parsing import raise_problems
 from evalkit.store.settings import SETTINGS_FILE, read_settings
-from evalkit.store.strict import raise_problems
 
 Outcome = Literal["pass", "fail", "unknown", "skipped"]
 

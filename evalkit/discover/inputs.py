@@ -13,9 +13,8 @@ from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
 from evalkit.store.files import read_text, reading
-from evalkit.store.json_values import json_texts, parse_json, read_json_values
+from evalkit.store.parsing import json_texts, parse_json, raise_problems, read_json_values
 from evalkit.store.run_folder import RunFolder
-from evalkit.store.strict import raise_problems
 from evalkit.store.tables import read_csv_rows
 
 PROMPT_KEYS = ("prompt", "input", "query", "question", "message", "text")

@@ -20,8 +20,7 @@ from evalkit.integrations.otel.span import Span
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
 from evalkit.store.files import reading
-from evalkit.store.json_values import json_texts, parse_json
-from evalkit.store.strict import raise_problems
+from evalkit.store.parsing import json_texts, parse_json, raise_problems
 from evalkit.store.traces import iter_own_traces
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")

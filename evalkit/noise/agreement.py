@@ -17,8 +17,8 @@ from evalkit.records.trace import FrozenTrace
 from evalkit.running.canary import current_frozen
 from evalkit.stats.estimates import wilson_interval
 from evalkit.stats.noise import reaches
+from evalkit.store.parsing import did_you_mean
 from evalkit.store.redaction import current_redactor
-from evalkit.store.strict import did_you_mean
 from evalkit.store.suite import judge_names
 from evalkit.store.traces import next_free_draw
 

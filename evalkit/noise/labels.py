@@ -13,9 +13,8 @@ from evalkit.records.errors import InputError
 from evalkit.records.settings import Suite
 from evalkit.store.documents import without_stamp, write_lines
 from evalkit.store.files import locked, write_atomic
-from evalkit.store.json_values import read_json_values
+from evalkit.store.parsing import convert, raise_problems, read_json_values
 from evalkit.store.redaction import redacted
-from evalkit.store.strict import convert, raise_problems
 from evalkit.store.tables import read_csv_rows
 
 LABELS_FILE = "labels.jsonl"

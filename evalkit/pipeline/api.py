@@ -20,9 +20,9 @@ from evalkit.running.errors import findings_for
 from evalkit.running.job import Job, cases_in_tier
 from evalkit.running.recording import Recording, Source
 from evalkit.store.cases import parse_case, read_cases
+from evalkit.store.parsing import convert, raise_problems
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import note_secrets, rule_problems
-from evalkit.store.strict import convert, raise_problems
 from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, read_baseline, read_frozen, write_baseline
 from evalkit.store.traces import parse_trace
 

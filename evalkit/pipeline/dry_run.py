@@ -14,7 +14,7 @@ from evalkit.records.policy import COST
 from evalkit.running.canary import canary_calls
 from evalkit.running.job import Job
 from evalkit.running.run_log import Ledger
-from evalkit.store.strict import raise_problems
+from evalkit.store.parsing import raise_problems
 from evalkit.views.text import amount, caveats, counted
 
 

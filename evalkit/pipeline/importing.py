@@ -11,8 +11,8 @@ from evalkit.records.errors import InputError
 from evalkit.records.wording import counted, listed
 from evalkit.store.cases import case_line, read_cases, write_cases
 from evalkit.store.files import locked, read_text, write_atomic
+from evalkit.store.parsing import raise_problems
 from evalkit.store.redaction import redact
-from evalkit.store.strict import raise_problems
 
 MAX_NAMED_CASES = 5
 

@@ -13,8 +13,8 @@ from evalkit.records.run import Finding, Run
 from evalkit.running.job import Job
 from evalkit.running.run_log import Ledger
 from evalkit.running.runner import gather
+from evalkit.store.parsing import raise_problems
 from evalkit.store.run_folder import RunFolder, SavedRun
-from evalkit.store.strict import raise_problems
 from evalkit.store.suite import judge_names
 
 DRAWS_WITHOUT_A_VERDICT = 3

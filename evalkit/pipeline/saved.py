@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from evalkit.pipeline.result import GateResult, conclude, write_verdict
 from evalkit.records.run import Run
 from evalkit.running.job import Job, cases_in_tier
+from evalkit.store.parsing import raise_problems
 from evalkit.store.redaction import redacted
 from evalkit.store.run_folder import RunFolder
-from evalkit.store.strict import raise_problems
 
 
 def decide_again(job: Job, source: RunFolder, folder: RunFolder) -> GateResult:

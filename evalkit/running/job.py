@@ -18,9 +18,9 @@ from evalkit.records.settings import AgentSettings, JudgeSettings, Suite
 from evalkit.running.recording import Recording
 from evalkit.scoring.checks import Checker
 from evalkit.store.git import current_commit
+from evalkit.store.parsing import did_you_mean, raise_problems
 from evalkit.store.redaction import current_redactor
 from evalkit.store.settings import SETTINGS_FILE
-from evalkit.store.strict import did_you_mean, raise_problems
 from evalkit.store.suite import judge_names
 
 AgentSource = AgentSettings | Callable[..., Any]

@@ -8,8 +8,8 @@ from typing import Any
 
 from evalkit.records.errors import InputError
 from evalkit.store.files import packaged
+from evalkit.store.parsing import did_you_mean, raise_problems
 from evalkit.store.settings import SETTINGS_FILE
-from evalkit.store.strict import did_you_mean, raise_problems
 from evalkit.store.suite import suite_folder
 
 EXAMPLE_SUITE = "data/support"

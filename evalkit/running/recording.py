@@ -11,8 +11,8 @@ from evalkit.records.base import fingerprint
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
+from evalkit.store.parsing import raise_problems
 from evalkit.store.run_folder import RunFolder
-from evalkit.store.strict import raise_problems
 from evalkit.store.traces import next_free_draw
 
 Source = Path | str | Trace

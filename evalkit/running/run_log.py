@@ -14,9 +14,9 @@ from evalkit.records.score import Score
 from evalkit.records.trace import Draw, Trace
 from evalkit.running.job import Job
 from evalkit.store.documents import Reread, append_encoded, append_lines, read_document, whole_lines, write_lines
+from evalkit.store.parsing import raise_problems
 from evalkit.store.redaction import Redactor, current_redactor, redacted
 from evalkit.store.run_folder import RunFolder, SavedRun
-from evalkit.store.strict import raise_problems
 
 
 def cost_of(draws: Sequence[Draw], scores: Sequence[Score], *, agent_calls: int) -> Cost:

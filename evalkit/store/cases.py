@@ -12,10 +12,9 @@ from evalkit.records.case import Asserts, CallCount, Case, ExpectedCall
 from evalkit.records.errors import InputError
 from evalkit.store.documents import without_stamp
 from evalkit.store.files import write_atomic
-from evalkit.store.json_values import json_texts, parse_json
+from evalkit.store.parsing import convert, json_texts, parse_json, raise_problems
 from evalkit.store.patterns import compile_pattern
 from evalkit.store.redaction import treat_as_case_id
-from evalkit.store.strict import convert, raise_problems
 
 _CASE_LISTS = ("judges", "forbidden_tools", "tags")
 _ASSERT_LISTS = ("must_match", "must_not_match", "must_call", "must_not_call", "contains", "python")

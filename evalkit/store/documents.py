@@ -10,9 +10,8 @@ import msgspec
 from evalkit.records.base import FORMAT
 from evalkit.records.errors import InputError
 from evalkit.store.files import read_text, write_atomic
-from evalkit.store.json_values import json_texts, parse_json
+from evalkit.store.parsing import convert, json_texts, parse_json, raise_problems
 from evalkit.store.redaction import current_redactor
-from evalkit.store.strict import convert, raise_problems
 
 T = TypeVar("T")
 

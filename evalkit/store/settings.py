@@ -13,8 +13,8 @@ from evalkit.records.score import CHECKS
 from evalkit.records.settings import Settings
 from evalkit.store.documents import without_stamp
 from evalkit.store.files import read_text
+from evalkit.store.parsing import Keys, Problem, problems_in, raise_problems
 from evalkit.store.redaction import treat_as_secret, treat_headers_as_secret
-from evalkit.store.strict import Keys, Problem, problems_in, raise_problems
 
 SETTINGS_FILE = "evalkit.toml"
 

@@ -14,9 +14,9 @@ from evalkit.records.trace import FrozenTrace
 from evalkit.store.cases import read_numbered_cases
 from evalkit.store.documents import Reread, read_document, read_lines, stamped, write_lines
 from evalkit.store.files import write_atomic
+from evalkit.store.parsing import raise_problems
 from evalkit.store.redaction import redacted
 from evalkit.store.settings import SETTINGS_FILE, read_settings
-from evalkit.store.strict import raise_problems
 
 BASELINE_FILE = "baseline.json"
 FROZEN_FILE = "frozen.jsonl"

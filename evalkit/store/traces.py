@@ -10,8 +10,15 @@ import msgspec
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
 from evalkit.store.documents import without_stamp
-from evalkit.store.json_values import json_texts, may_nest_deeply, parse_json
-from evalkit.store.strict import MAX_PROBLEMS, convert, problems_in, raise_problems
+from evalkit.store.parsing import (
+    MAX_PROBLEMS,
+    convert,
+    json_texts,
+    may_nest_deeply,
+    parse_json,
+    problems_in,
+    raise_problems,
+)
 
 _ADDED_KEYS = ("prompt", "model", "command", "round", "shard", "unavailable")
 _decoder = msgspec.json.Decoder(Trace)

@@ -12,9 +12,9 @@ from evalkit.policy import Drop, ErrorRates, decide, error_rates, suggest, trade
 from evalkit.records.errors import InputError
 from evalkit.records.policy import Policy
 from evalkit.records.verdict import Result, Verdict
+from evalkit.store.parsing import raise_problems
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import SETTINGS_FILE
-from evalkit.store.strict import raise_problems
 from evalkit.tuning.settings_edits import PolicyEdit, with_rule
 
 

@@ -24,7 +24,7 @@ from evalkit.integrations.traces import trace_from_documents
 from evalkit.records.errors import Unavailable
 from evalkit.records.settings import AgentCoreSettings, AgentSettings
 from evalkit.records.trace import Trace
-from evalkit.store.strict import raise_problems
+from evalkit.store.parsing import raise_problems
 
 TABLE = "[agent.agentcore]"
 SESSION_HEADER = "X-Amzn-Bedrock-AgentCore-Runtime-Session-Id"

@@ -16,8 +16,8 @@ from evalkit.records.settings import JudgeSettings
 from evalkit.records.trace import ToolCall, Trace
 from evalkit.scoring.judges.grade import CannotGrade, Grade, Grader
 from evalkit.scoring.judges.service import quoted
+from evalkit.store.parsing import did_you_mean
 from evalkit.store.redaction import redacted
-from evalkit.store.strict import did_you_mean
 
 _BY_LEVEL = {
     "SESSION": "GoalSuccessRate TrajectoryExactOrderMatch TrajectoryInOrderMatch TrajectoryAnyOrderMatch",

@@ -11,8 +11,8 @@ from evalkit.integrations.aws.runtime import CONTROL_PLANE, Description, all_run
 from evalkit.integrations.github.api import open_pull_requests
 from evalkit.records.errors import Unavailable
 from evalkit.records.settings import AgentCoreSettings, Sweep
+from evalkit.store.parsing import raise_problems
 from evalkit.store.settings import SETTINGS_FILE, read_settings
-from evalkit.store.strict import raise_problems
 from evalkit.store.suite import suite_folder
 
 TAG = "evalkit:pull-request"

@@ -25,9 +25,9 @@ from evalkit.integrations.traces import trace_from_documents
 from evalkit.records.errors import Unavailable
 from evalkit.records.settings import AgentSettings
 from evalkit.records.trace import CommandResult, Trace
+from evalkit.store.parsing import raise_problems
 from evalkit.store.redaction import redact
 from evalkit.store.settings import SETTINGS_FILE
-from evalkit.store.strict import raise_problems
 
 COMMAND_OUTPUT_CHARACTERS = 4000
 RULES_FILES = ("AGENTS.md", "CLAUDE.md", "GEMINI.md")

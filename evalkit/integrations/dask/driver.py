@@ -18,7 +18,7 @@ from evalkit.records.errors import EvalkitError, Unavailable
 from evalkit.records.settings import AgentSettings
 from evalkit.records.trace import Trace
 from evalkit.store.files import extra_problems
-from evalkit.store.strict import raise_problems
+from evalkit.store.parsing import raise_problems
 
 if TYPE_CHECKING:
     from distributed import Client, Future

@@ -7,7 +7,7 @@ from evalkit.agents.messages import Request, read_parts, read_request
 from evalkit.agents.values import Json, as_name, as_object, as_text, at, first, objects_in
 from evalkit.integrations.importers.draft import Draft
 from evalkit.integrations.importers.rows import Row
-from evalkit.store.json_values import read_json_values
+from evalkit.store.parsing import read_json_values
 
 MATCHES = {"IN_ORDER": "in_order", "1": "in_order", "ANY_ORDER": "any_order", "2": "any_order"}
 BOOKKEEPING = ("invocation_id", "invocationId", "creation_timestamp", "creationTimestamp")

@@ -7,7 +7,7 @@ from evalkit.integrations.importers import adk, goldens, promptfoo
 from evalkit.integrations.importers.draft import Converted, Draft, Note, finish
 from evalkit.integrations.importers.rows import Row, read_rows, rows_of
 from evalkit.records.errors import InputError
-from evalkit.store.strict import raise_problems
+from evalkit.store.parsing import raise_problems
 
 LIST_KEYS = ("eval_cases", "evalCases", "scenarios", "goldens", "test_cases", "cases")
 WHAT_WE_READ = (

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from evalkit.integrations.importers.yaml_text import read_yaml
-from evalkit.store.json_values import read_json_values
+from evalkit.store.parsing import read_json_values
 from evalkit.store.tables import read_csv_rows
 
 TABLE_SUFFIXES = (".csv", ".tsv")

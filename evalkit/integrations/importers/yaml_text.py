@@ -11,7 +11,7 @@ import yaml
 from evalkit.agents.values import as_object
 from evalkit.records.errors import InputError
 from evalkit.store.files import read_text
-from evalkit.store.json_values import MAX_NESTING
+from evalkit.store.parsing import MAX_NESTING
 
 MAX_VALUES = 1_000_000
 JSON_LITERAL = re.compile(r"true|false|null|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")

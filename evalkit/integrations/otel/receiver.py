@@ -18,7 +18,7 @@ from evalkit.agents.calls import in_thread
 from evalkit.integrations.otel.exports import spans_from
 from evalkit.integrations.otel.inbox import Inbox
 from evalkit.records.errors import EvalkitError, InputError
-from evalkit.store.json_values import parse_json
+from evalkit.store.parsing import parse_json
 
 MAX_BODY_BYTES = 64 * 2**20
 PROTOBUF = "application/x-protobuf"

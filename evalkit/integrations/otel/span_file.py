@@ -8,7 +8,7 @@ from evalkit.integrations.otel.exports import spans_from
 from evalkit.integrations.otel.inbox import Inbox
 from evalkit.records.errors import InputError
 from evalkit.store.files import reading
-from evalkit.store.json_values import parse_json
+from evalkit.store.parsing import parse_json
 
 BOOKMARK_BYTES = 4096
 

@@ -11,10 +11,8 @@ from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS, Miss, Score
 from evalkit.records.trace import OriginalChecks, Trace
 from evalkit.scoring.checks.check import CannotCheck, Check, Fault
 from evalkit.scoring.checks.custom import custom_checks
-from evalkit.scoring.checks.limits import limit_checks
 from evalkit.scoring.checks.text import text_checks
-from evalkit.scoring.checks.tools import assertion_check, count_check, count_checks
-from evalkit.scoring.checks.trajectory import trajectory_check
+from evalkit.scoring.checks.tools import assertion_check, count_check, count_checks, limit_checks, trajectory_check
 from evalkit.store.redaction import redacted
 
 __all__ = ["CannotCheck", "Check", "Checker"]

@@ -17,8 +17,8 @@ from evalkit.scoring.judges.prices import Prices
 from evalkit.scoring.judges.prompt import INSTRUCTIONS, RUBRICS_FOLDER, read_rubric, rubric_files, transcript
 from evalkit.scoring.judges.reply import BadReply, parse_reply
 from evalkit.scoring.judges.service import Complete, Completion, Service, quoted
+from evalkit.store.parsing import did_you_mean
 from evalkit.store.redaction import current_redactor
-from evalkit.store.strict import did_you_mean
 
 SMALLEST_CONTEXT_TOKENS = 1024
 

@@ -15,7 +15,7 @@ from evalkit.records.settings import JudgeSettings
 from evalkit.records.trace import Trace
 from evalkit.scoring.judges.function import FunctionProvider
 from evalkit.scoring.judges.grade import CannotGrade, Grade, Grader, Provider
-from evalkit.store.strict import raise_problems
+from evalkit.store.parsing import raise_problems
 
 JudgeSource = JudgeSettings | Callable[..., Any]
 

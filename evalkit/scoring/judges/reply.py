@@ -3,7 +3,7 @@
 import re
 
 from evalkit.records.errors import InputError
-from evalkit.store.json_values import parse_json
+from evalkit.store.parsing import parse_json
 
 _WRAPPED = re.compile(r"\s*(?:<think>.*?</think>\s*)?(?:```(?:json)?\s*(?P<fenced>.*)```\s*|(?P<bare>.*))", re.S | re.I)
 _VERDICT_WORDS = {"true": True, "pass": True, "passed": True, "false": False, "fail": False, "failed": False}

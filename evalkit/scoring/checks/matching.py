@@ -1,8 +1,9 @@
-"""Comparing a tool call's arguments as JSON values."""
+"""Pairing what was expected with what happened, one to one."""
 
 import json
 import re
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import UNSET
 
@@ -58,3 +59,27 @@ def difference(expected: Any, actual: Any, *, subset: bool, path: str = "") -> D
         return Difference(path, expected, actual)
     inner = (difference(one, other, subset=subset, path=f"{path}.{key}".removeprefix(".")) for key, one, other in pairs)
     return next(filter(None, inner), None)
+
+
+Wanted = TypeVar("Wanted")
+Found = TypeVar("Found")
+
+
+def count_paired(wanted: Sequence[Wanted], found: Sequence[Found], fits: Callable[[Wanted, Found], bool]) -> int:
+    """How many of `wanted`, from the first on, can each have a partner of their own in `found`.
+
+    Taking the first fit is not enough: a loose expectation may take the only partner of a strict one.
+    """
+    partners: dict[int, Wanted] = {}
+
+    def pair(one: Wanted, tried: set[int]) -> bool:
+        free_first = sorted((index for index, other in enumerate(found) if fits(one, other)), key=partners.__contains__)
+        for index in free_first:
+            if index not in tried:
+                tried.add(index)
+                if index not in partners or pair(partners[index], tried):
+                    partners[index] = one
+                    return True
+        return False
+
+    return next((count for count, one in enumerate(wanted) if not pair(one, set())), len(wanted))
