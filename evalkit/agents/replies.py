@@ -1,12 +1,11 @@
 """What an agent returned or printed, as a trace. A reply that cannot be read fails its draw, saying why."""
 
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import msgspec
 from msgspec.structs import asdict, replace
 
+from evalkit.agents.plain import OPAQUE, plain
 from evalkit.agents.process import with_tail
 from evalkit.agents.values import decoded, first
 from evalkit.records.base import written
@@ -23,16 +22,14 @@ DocumentReader = Callable[[list[Any]], Trace | None]
 
 
 def trace_from_value(reply: object, read: DocumentReader) -> Trace:
-    """The return value of a Python agent."""
-    if isinstance(reply, str):
-        return Trace(output=str.__str__(reply))
-    if not isinstance(reply, Mapping | list | tuple | Trace) and not hasattr(reply, "model_dump"):
-        return Trace(error=f"the agent returned {'None' if reply is None else type(reply).__name__}; {WAY_OUT}")
-    try:
-        # Through JSON, so that checks see what a recording would hold, whatever the agent later does to its objects.
-        value = parse_json(json.dumps(msgspec.to_builtins(reply, enc_hook=_plain)))
-    except (TypeError, ValueError, RecursionError, InputError) as error:
-        return unreadable(error)
+    """The return value of a Python agent, as it is or as `plain` gave it."""
+    value = plain(reply)
+    if isinstance(value, str):
+        return Trace(output=value)
+    if not isinstance(value, dict | list):
+        return Trace(error=f"the agent returned {'None' if value is None else type(value).__name__}; {WAY_OUT}")
+    if isinstance(value, dict) and value.keys() == {OPAQUE}:
+        return Trace(error=f"the agent returned {value[OPAQUE]}; {WAY_OUT}")
     if trace := _trace_in(value, read):
         return trace
     if isinstance(value, dict) and value.keys() & REPLY_FIELDS:
@@ -135,12 +132,3 @@ def _call_fields(call: Any) -> Any:
         return call
     call = call["function"] if isinstance(call.get("function"), dict) else call
     return {**call, "arguments": decoded(first(call, "arguments", "args", "input"))}
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    for method in ("model_dump", "tolist"):  # pydantic, numpy
-        if hasattr(value, method):
-            return getattr(value, method)()
-    return str(value)
