@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import cast
 
 from evalkit.records.errors import Unavailable
+from evalkit.records.wording import shorten
 from evalkit.store.git import inherited_environment
 from evalkit.store.redaction import redact
 
@@ -46,8 +47,7 @@ def ending(exit_code: int) -> str:
 
 
 def with_tail(message: str, output: str) -> str:
-    # Redacted before it is cut, because half a secret is no longer recognised.
-    tail = redact(output.strip())[-TAIL_CHARACTERS:]
+    tail = shorten(redact(output.strip()), TAIL_CHARACTERS, keep_end=True)
     return f"{message}: {tail}" if tail else message
 
 

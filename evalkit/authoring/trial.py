@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from evalkit.agents.user_code import forget_user_code
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
+from evalkit.records.policy import reaches
 from evalkit.records.score import Miss, Score
 from evalkit.records.settings import Suite
 from evalkit.records.trace import Trace
@@ -18,7 +19,6 @@ from evalkit.running.recording import Recording
 from evalkit.running.run_log import Ledger
 from evalkit.running.runner import Gatherer, gather
 from evalkit.scoring.checks import CannotCheck, Check, Checker
-from evalkit.stats.noise import reaches
 from evalkit.store.parsing import raise_problems
 from evalkit.store.settings import SETTINGS_FILE, read_settings
 

@@ -17,6 +17,7 @@ from evalkit.discover.symptoms import Examiner
 from evalkit.pipeline.gate import default_out
 from evalkit.records.case import Case
 from evalkit.records.errors import EvalkitError, InputError
+from evalkit.records.policy import judge_name_problems
 from evalkit.records.run import Run
 from evalkit.records.score import CHECKS
 from evalkit.records.trace import Trace
@@ -117,6 +118,8 @@ class Discovery:
     def _job(self, judges: list[str]) -> Job:
         """Each sampled prompt is a case with no checks, so that it is drawn, judged and paid for as in a gate."""
         settings = self.suite.settings
+        if problems := [f"--judge: {problem}" for problem in judge_name_problems(judges)]:
+            raise InputError(*problems)
         if judges and settings.judge is None:
             raise InputError(f"--judge {judges[0]}: no judge is set; add a [judge] table to evalkit.toml")
         if self.draws and settings.agent is None:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import msgspec
 
 from evalkit.leakage.words import words
+from evalkit.records.policy import reaches
 from evalkit.records.score import Score
 from evalkit.records.settings import Suite
 from evalkit.records.trace import ToolCall, Trace
 from evalkit.records.wording import because
-from evalkit.stats.noise import reaches
 from evalkit.store.redaction import current_redactor
 from evalkit.views.text import listed, shorten
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import nbformat
-from msgspec.structs import replace
 from nbformat import NotebookNode
 
 from evalkit.headless.execution import Failure, execute, prepare
@@ -18,7 +17,6 @@ from evalkit.pipeline.gate_notebook import GateFailed
 from evalkit.pipeline.result import GateResult, open_result, write_verdict
 from evalkit.records.errors import EvalkitError
 from evalkit.records.run import Finding
-from evalkit.records.verdict import EXIT_CODES, Status
 from evalkit.running.errors import findings_for
 from evalkit.running.notebook import notebook_path
 from evalkit.store.files import locked, packaged
@@ -98,17 +96,9 @@ def _settle(folder: RunFolder, suite: Path, failure: Failure | None) -> tuple[Ga
 
 def _with_error(result: GateResult, folder: RunFolder, message: str) -> GateResult:
     """Add an error to a verdict that is already written. A block still stands, and so does the saved run."""
-    verdict = result.verdict
-    status: Status = "blocked" if verdict.status == "blocked" else "error"
     remedy = f"The run itself is saved: `evalkit gate --from` on {folder.path} decides it again with no calls."
-    verdict = replace(
-        verdict,
-        status=status,
-        exit_code=EXIT_CODES[status],
-        reasons=[*verdict.reasons, message],
-        findings=[*verdict.findings, Finding(level="error", message=message, remedy=remedy if verdict.cases else "")],
-    )
-    result = dataclasses.replace(result, verdict=verdict)
+    error = Finding(code="report_failed", level="error", message=message, remedy=remedy if result.verdict.cases else "")
+    result = dataclasses.replace(result, verdict=result.verdict.with_findings(error))
     with suppress(EvalkitError, OSError), folder.claimed():  # on a full disk, the exit code and the terminal still tell
         write_verdict(folder, result)
     return result

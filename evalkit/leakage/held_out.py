@@ -11,7 +11,7 @@ from evalkit.records.base import fingerprint
 from evalkit.records.policy import Policy
 from evalkit.records.run import Finding, Run
 from evalkit.records.settings import Suite
-from evalkit.records.wording import counted, figure
+from evalkit.records.wording import counted
 
 PULL_REQUEST_TIER = "pr"
 _LEAST_GAP = 0.1
@@ -71,8 +71,8 @@ def _gap(suite: Suite, run: Run, policy: Policy, held: set[str]) -> Iterator[Fin
     if not (others and held_rates):
         return
     message = (
-        f"The {counted(len(held_rates), 'case')} held out this month passed {figure('', fmean(held_rates))} of the "
-        f"time, and the {len(others):,} that pull requests run passed {figure('', fmean(others))}"
+        f"The {counted(len(held_rates), 'case')} held out this month passed {fmean(held_rates):.2f} of the "
+        f"time, and the {len(others):,} that pull requests run passed {fmean(others):.2f}"
     )
     if _is_gap(*_split(gains, held)) or _is_gap(others, held_rates):
         remedy = "Changes may be fitted to the cases they are shown. Look for those in the agent's prompt and memory."

@@ -10,13 +10,12 @@ from msgspec.structs import asdict, replace
 from evalkit.noise.files import read_study, study_path
 from evalkit.noise.labels import labels_path, suite_labels
 from evalkit.noise.records import Agreement, Label, LabelledScore, StudiedTrace, Study, trace_id
-from evalkit.records.policy import Rule
+from evalkit.records.policy import Rule, reaches
 from evalkit.records.run import Finding
 from evalkit.records.settings import Suite
 from evalkit.records.trace import FrozenTrace
 from evalkit.running.canary import current_frozen
 from evalkit.stats.estimates import wilson_interval
-from evalkit.stats.noise import reaches
 from evalkit.store.parsing import did_you_mean
 from evalkit.store.redaction import current_redactor
 from evalkit.store.suite import judge_names

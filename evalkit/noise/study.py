@@ -10,7 +10,7 @@ from evalkit.noise.labels import suite_labels
 from evalkit.noise.records import Agreement, Label, Study
 from evalkit.records.run import Finding
 from evalkit.records.settings import Suite
-from evalkit.records.verdict import EXIT_CODES, Status
+from evalkit.records.verdict import EXIT_CODES, Status, status_of
 from evalkit.views.figures import show
 from evalkit.views.html import show_html
 
@@ -50,8 +50,7 @@ class NoiseStudy:
     @property
     def status(self) -> Status:
         """`error` if scores are missing, and `inconclusive` if a judge misses its `min_kappa`."""
-        levels = {finding.level for finding in self.findings}
-        return "error" if "error" in levels else "inconclusive" if "inconclusive" in levels else "pass"
+        return status_of(finding.level for finding in self.findings)
 
     @property
     def exit_code(self) -> int:

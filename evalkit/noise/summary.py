@@ -8,10 +8,10 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from evalkit.noise.records import JudgeNoise, StudiedTrace
-from evalkit.records.policy import Rule
+from evalkit.records.policy import Rule, reaches
 from evalkit.stats.drift import DriftTest
 from evalkit.stats.estimates import Z_95
-from evalkit.stats.noise import Repeats, flip_rate, pooled_variance, reaches, sd_interval, sd_of_mean
+from evalkit.stats.noise import Repeats, flip_rate, pooled_variance, sd_interval, sd_of_mean
 
 SMALLEST_MARGIN = 0.02
 LARGEST_MARGIN = 0.5

@@ -14,7 +14,7 @@ from evalkit.policy import baseline_entries, draw_outcomes, lowered_cases
 from evalkit.records.baseline import Baseline, Lowering
 from evalkit.records.case import Case
 from evalkit.records.errors import EvalkitError, InputError
-from evalkit.records.policy import Policy
+from evalkit.records.policy import Policy, reaches
 from evalkit.records.run import Run
 from evalkit.records.score import JudgeIdentity
 from evalkit.records.settings import Suite
@@ -129,7 +129,7 @@ def _failed_by_each_judge(run: Run, policy: Policy) -> list[tuple[str, int]]:
     failed = [
         score
         for score in run.scores
-        if score.calls and score.value is not None and score.value < policy.rule(score.evaluator).pass_at
+        if score.calls and score.value is not None and not reaches(score.value, policy.rule(score.evaluator).pass_at)
     ]
     lowest = {score.evaluator: score for score in sorted(failed, key=lambda score: score.value or 0, reverse=True)}
     return [(score.case_id, score.draw) for score in lowest.values()]

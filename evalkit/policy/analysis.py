@@ -12,8 +12,9 @@ from evalkit.records.baseline import Baseline
 from evalkit.records.policy import Policy
 from evalkit.records.run import Run
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
-from evalkit.records.wording import because, figure, listed
-from evalkit.stats.ratchet import ROUNDS, Counts, Flags
+from evalkit.records.wording import amount, because, listed
+from evalkit.stats.estimates import Counts, Flags
+from evalkit.stats.ratchet import ROUNDS
 
 
 class Hearing:
@@ -79,13 +80,13 @@ class Hearing:
         draw, value = self.seen.draws[row].draw, float(self.seen.sheet.values[evaluator][row])
         score = self.seen.scores[evaluator][row] if evaluator in self.seen.scores else None
         if score is None:
-            used, ceiling = figure(evaluator, value, line), figure(evaluator, line, value)
+            used, ceiling = amount(value, evaluator, line), amount(line, evaluator, value)
             return f"Draw {draw} had a {evaluator} of {used}, over the ceiling of {ceiling}."
         if evaluator in (CHECKS, FORBIDDEN_TOOLS):
             said = "; ".join(f"expected {miss.expected}, but {miss.actual}" for miss in score.misses)
             checks = listed(list(dict.fromkeys(miss.check for miss in score.misses))) or evaluator
             return because(f"Draw {draw} failed {checks}", said or score.reason)
-        given, needed = figure(evaluator, value, line), figure(evaluator, line, value)
+        given, needed = amount(value, evaluator, line), amount(line, evaluator, value)
         return because(f"Draw {draw} got {given} from {evaluator}, where it needs {needed}", score.reason)
 
     def _absent(self) -> Counts:

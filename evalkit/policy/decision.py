@@ -7,16 +7,16 @@ from operator import attrgetter
 
 import numpy as np
 
-from evalkit.policy.rules import CAREFUL_DRAWS, USAGE, Rules, rules_of_run, shortfall
+from evalkit.policy.rules import CAREFUL_DRAWS, Rules, rules_of_run, shortfall
 from evalkit.policy.score_table import Sheet, Tally, tally
 from evalkit.records.base import TOLERANCE
 from evalkit.records.baseline import Baseline, BaselineEntry
 from evalkit.records.case import Case
-from evalkit.records.policy import COST, LATENCY, Policy
+from evalkit.records.policy import COST, LATENCY, USAGE, Policy
 from evalkit.records.run import Run
 from evalkit.records.score import CHECKS
-from evalkit.stats.estimates import Estimate, Sums, draw_variances, estimate, pass_k, ratio
-from evalkit.stats.ratchet import ROUNDS, Counts, Flags, Floats, Look, Ratchet
+from evalkit.stats.estimates import Counts, Estimate, Flags, Floats, Sums, draw_variances, estimate, pass_k, ratio
+from evalkit.stats.ratchet import ROUNDS, Look, Ratchet
 
 
 class Terms:

@@ -11,9 +11,8 @@ from evalkit.policy.rules import RESCORES, misses
 from evalkit.policy.score_table import violations
 from evalkit.records.run import Finding
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
-from evalkit.records.wording import NAMED, because, command, counted, figure, listed
-from evalkit.stats.estimates import ratio
-from evalkit.stats.ratchet import Flags, Floats
+from evalkit.records.wording import NAMED, amount, because, command, counted, listed
+from evalkit.stats.estimates import Flags, Floats, ratio
 
 
 def case_blocks(hearing: Hearing) -> list[Finding]:
@@ -154,8 +153,8 @@ def _suite_drop(hearing: Hearing, remedy: str) -> Iterator[Finding]:
         held, now, before = green_chances(terms, totals)
         share, on_main = now.sum() / held.sum(), before.sum() / held.sum()
         message = (
-            f"The share of cases that pass every draw fell from {figure(CHECKS, on_main, share)} "
-            f"to {figure(CHECKS, share, on_main)}."
+            f"The share of cases that pass every draw fell from {amount(on_main, CHECKS, share)} "
+            f"to {amount(share, CHECKS, on_main)}."
         )
         yield Finding(level="blocked", message=message, remedy=remedy)
     elif look.blame.sum() != 1:

@@ -6,14 +6,15 @@ import numpy as np
 
 from evalkit.policy.analysis import Hearing
 from evalkit.policy.decision import Terms
-from evalkit.policy.rules import USAGE, changed_judges, untrusted_judges
+from evalkit.policy.rules import changed_judges, untrusted_judges
 from evalkit.policy.score_table import Observed
 from evalkit.records.baseline import Baseline
-from evalkit.records.policy import COST, Policy
+from evalkit.records.policy import COST, USAGE, Policy
 from evalkit.records.run import Finding, Run
 from evalkit.records.score import CHECKS
 from evalkit.records.wording import because, command, counted, listed
-from evalkit.stats.ratchet import ROUNDS, Counts, Flags, Ratchet
+from evalkit.stats.estimates import Counts, Flags
+from evalkit.stats.ratchet import ROUNDS, Ratchet
 
 
 def preflight(run: Run, baseline: Baseline | None, policy: Policy) -> list[Finding]:

@@ -6,17 +6,16 @@ import numpy as np
 
 from evalkit.policy.analysis import Hearing
 from evalkit.policy.decision import Limit, Means, Standing, measure, standing
-from evalkit.policy.rules import DIGITS, USAGE, misses, shortfall
+from evalkit.policy.rules import DIGITS, misses, shortfall
 from evalkit.policy.score_table import violations
 from evalkit.records.base import TOLERANCE
 from evalkit.records.case import named_judges
-from evalkit.records.policy import LATENCY
+from evalkit.records.policy import LATENCY, USAGE
 from evalkit.records.run import Finding
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
 from evalkit.records.verdict import RuleOutcome, RuleResult
-from evalkit.records.wording import command, figure, listed
-from evalkit.stats.estimates import Sums, mean_interval, score_interval
-from evalkit.stats.ratchet import Flags, Floats
+from evalkit.records.wording import amount, command, listed
+from evalkit.stats.estimates import Flags, Floats, Sums, mean_interval, score_interval
 
 _UNNOTICED_LATENCY_S = 0.1  # without a rule of the user's own, a smaller rise is the machine and not the agent
 
@@ -68,7 +67,7 @@ def _miss(hearing: Hearing, name: str, means: Means, stands: Standing, limit: Li
         beyond = (sums.count > 0) & misses(name, sums.means, limit.line)
         to_blame = beyond & ((worsening > TOLERANCE) | ~means.paired_cases)
         if misses(name, means.baseline.mean, limit.line):
-            sentences.append(f"Main misses it too, at {figure(name, float(means.baseline.mean), float(limit.line))}.")
+            sentences.append(f"Main misses it too, at {amount(float(means.baseline.mean), name, float(limit.line))}.")
         sentences += _worst(hearing, name, "Worst", beyond, shortfall(name, sums.means, 0))
         way_out = f"change the line in [rules.{name}]"
     else:
@@ -90,13 +89,13 @@ def _comparison(hearing: Hearing, name: str, means: Means, stands: Standing, lim
     if limit is stands.bound:
         mean, line = float(means.overall.mean), float(limit.line)
         side = "over the ceiling" if name in USAGE else "under the floor"
-        return f"{subject} is {figure(name, mean, line)}, {side} of {figure(name, line, mean)}"
+        return f"{subject} is {amount(mean, name, line)}, {side} of {amount(line, name, mean)}"
     now, before, delta = float(means.paired.mean), float(means.baseline.mean), hearing.policy.rule(name).delta
     moved, allowed = ("rose", f"{delta:.0%}") if name in USAGE else ("fell", f"{delta:g}")
     paired, cases = means.paired_cases.sum(), hearing.rules.uses[name].sum()
     scope = f" (on the {paired:,} of {cases:,} cases that both sides measured)" if paired < cases else ""
     return (
-        f"{subject} {moved} from {figure(name, before, now)} on main to {figure(name, now, float(limit.line))} here"
+        f"{subject} {moved} from {amount(before, name, now)} on main to {amount(now, name, float(limit.line))} here"
         f"{scope}, more than the delta of {allowed}"
     )
 
@@ -105,7 +104,7 @@ def _worst(hearing: Hearing, name: str, title: str, cases: Flags, badness: Float
     """Names the three worst of the cases, unless the mean is that of a single case."""
     sums = hearing.sums[name]
     order = np.argsort(-badness.round(DIGITS), kind="stable")
-    named = [f"{hearing.rules.ids[case]} ({figure(name, sums.means[case])})" for case in order[cases[order]][:3]]
+    named = [f"{hearing.rules.ids[case]} ({amount(sums.means[case], name)})" for case in order[cases[order]][:3]]
     if named and np.count_nonzero(sums.count) > 1:
         yield f"{title}: {listed(named)}."
 

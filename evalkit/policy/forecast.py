@@ -13,7 +13,8 @@ from evalkit.policy.simulation import Imitation
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case, named_judges
 from evalkit.records.policy import Policy
-from evalkit.stats.ratchet import ROUNDS, Counts, Floats
+from evalkit.stats.estimates import Counts, Floats
+from evalkit.stats.ratchet import ROUNDS
 
 
 @dataclass(frozen=True)

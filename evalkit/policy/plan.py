@@ -13,7 +13,7 @@ from evalkit.records.baseline import Baseline
 from evalkit.records.case import named_judges
 from evalkit.records.policy import Policy
 from evalkit.records.run import Run
-from evalkit.stats.ratchet import Counts
+from evalkit.stats.estimates import Counts
 
 REDRAWS = 3  # the most extra draws that a case gets in place of crashes
 

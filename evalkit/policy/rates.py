@@ -21,8 +21,8 @@ from evalkit.records.errors import InputError
 from evalkit.records.policy import COST, Policy
 from evalkit.records.run import Run, RunInfo
 from evalkit.records.wording import counted
-from evalkit.stats.estimates import ratio
-from evalkit.stats.ratchet import ROUNDS, Floats
+from evalkit.stats.estimates import Floats, ratio
+from evalkit.stats.ratchet import ROUNDS
 
 ONE_CASE_BREAKS = Drop()
 _CELLS = 200_000  # runs times cases that are simulated at once

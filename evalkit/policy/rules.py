@@ -7,13 +7,12 @@ import numpy as np
 from evalkit.records.base import TOLERANCE
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case, named_judges
-from evalkit.records.policy import COST, LATENCY, Policy
+from evalkit.records.policy import USAGE, Policy
 from evalkit.records.run import Run
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS, JudgeIdentity
-from evalkit.stats.ratchet import Flags, Floats
+from evalkit.stats.estimates import Flags, Floats
 
 DIGITS = 12  # reported figures keep these, so that ten scores of 0.94 have a mean of 0.94
-USAGE = (COST, LATENCY)
 CAREFUL_DRAWS = 3  # under the strict ratchet, under a hard rule, and with no baseline entry
 RESCORES = 5
 

@@ -6,13 +6,13 @@ from math import prod
 
 import numpy as np
 
-from evalkit.policy.rules import RESCORES, USAGE, Rules, misses
-from evalkit.records.policy import COST, LATENCY
+from evalkit.policy.rules import RESCORES, Rules, misses
+from evalkit.records.policy import COST, LATENCY, USAGE
 from evalkit.records.run import Run
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS, Score
 from evalkit.records.trace import Draw
-from evalkit.stats.estimates import Sums, ratio
-from evalkit.stats.ratchet import ROUNDS, Counts, Flags, Floats
+from evalkit.stats.estimates import Counts, Flags, Floats, Sums, ratio
+from evalkit.stats.ratchet import ROUNDS
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from evalkit.policy.decision import Terms
-from evalkit.policy.rules import USAGE
 from evalkit.policy.score_table import Sheet, Tally, grade, tally
 from evalkit.records.errors import InputError
+from evalkit.records.policy import USAGE
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
-from evalkit.stats.estimates import ratio, sample_true_rates
-from evalkit.stats.ratchet import Counts, Flags, Floats
+from evalkit.stats.estimates import Counts, Flags, Floats, ratio, sample_true_rates
 
 _RELIABLE = 0.9
 

@@ -15,8 +15,7 @@ from evalkit.records.baseline import Baseline
 from evalkit.records.policy import Policy
 from evalkit.records.run import Finding, Run
 from evalkit.records.verdict import EXIT_CODES, CaseResult, DrawOutcome, Status, Verdict
-from evalkit.stats.estimates import pass_k, ratio
-from evalkit.stats.ratchet import Counts, Flags
+from evalkit.stats.estimates import Counts, Flags, pass_k, ratio
 
 _PRECEDENCE: tuple[Status, ...] = ("blocked", "error", "inconclusive")
 _LEVELS = (*_PRECEDENCE, "warning", "note")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from msgspec.structs import replace
+
 from evalkit.records.base import Record
 from evalkit.records.baseline import Baseline
 from evalkit.records.policy import OnMiss, Policy
@@ -16,12 +18,23 @@ DrawOutcome = Literal["pass", "fail", "crash", "error"]
 RuleOutcome = Literal["held", "missed", "warned", "error", "not compared"]
 
 EXIT_CODES: dict[Status, int] = {"pass": 0, "blocked": 1, "error": 2, "inconclusive": 3}
+_PRECEDENCE: tuple[Status, ...] = ("blocked", "error", "inconclusive")
+_LEVELS = (*_PRECEDENCE, "warning", "note")
+
+
+def status_of(levels: Iterable[str]) -> Status:
+    """The status that findings of these levels call for: `blocked`, then `error`, then `inconclusive`, else `pass`."""
+    present = set(levels)
+    return next((status for status in _PRECEDENCE if status in present), "pass")
 
 
 class CaseResult(Record, frozen=True, kw_only=True):
-    """`outcomes` maps each draw to how it went; an `error` is left out of `passes` and `draws`.
+    """How one case did, here and in the baseline.
 
-    `summary` says it in words: "passed 10 of 10 on main and 1 of 6 here".
+    Attributes:
+        outcomes: How each draw went, by its number. An `error` is left out of `passes` and `draws`.
+        hard: Whether a hard rule covers the case.
+        summary: The counts in words: "passed 10 of 10 on main and 1 of 6 here".
     """
 
     case_id: str
@@ -63,7 +76,10 @@ class RuleResult(Record, frozen=True, kw_only=True, omit_defaults=False):
 
 
 class Verdict(Record, frozen=True, kw_only=True, omit_defaults=False):
-    """`reasons` and `warnings` are `findings` as text, remedies included. Both scores are pass^`k`."""
+    """The status of a run and the findings behind it: the content of `verdict.json`, which docs/verdict.md describes.
+
+    `reasons` and `warnings` are `findings` as text, remedies included. Both scores are pass^`k`.
+    """
 
     status: Status
     exit_code: int
@@ -80,10 +96,26 @@ class Verdict(Record, frozen=True, kw_only=True, omit_defaults=False):
     rules: list[RuleResult] = []
     cases: list[CaseResult] = []
 
+    def with_findings(self, *added: Finding) -> "Verdict":
+        """A copy with further findings, gravest first. They can make the status graver, and never milder."""
+        findings = sorted([*self.findings, *added], key=lambda finding: _LEVELS.index(finding.level))
+        status = status_of([self.status, *(finding.level for finding in added)])
+        return replace(
+            self,
+            status=status,
+            exit_code=EXIT_CODES[status],
+            reasons=[finding.text for finding in findings if finding.level in _PRECEDENCE],
+            warnings=[finding.text for finding in findings if finding.level == "warning"],
+            findings=findings,
+        )
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Result:
-    """`traces` and `frozen` may be read from disk afresh on each pass, so go through them once."""
+    """A run, what it was held to, and its verdict.
+
+    `traces` and `frozen` may be read from disk afresh on each pass, so go through them once.
+    """
 
     run: Run
     baseline: Baseline | None

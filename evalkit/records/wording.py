@@ -1,4 +1,4 @@
-"""Counts, lists and long text, as every message and view says them."""
+"""Counts, lists, amounts and quotations, as every message and view writes them."""
 
 import shlex
 from collections.abc import Sequence
@@ -6,39 +6,54 @@ from collections.abc import Sequence
 from evalkit.records.policy import COST, LATENCY
 from evalkit.records.run import Run
 
-_QUOTE_CHARACTERS = 300
+NAMED = 8  # the most items that a message names before it counts the rest
+_LONGEST_NAME = 80
+_LONGEST_CAUSE = 300
+
+
+def shorten(text: str, limit: int, *, one_line: bool = False, keep_end: bool = False) -> str:
+    """Clip text to `limit` characters, marking the cut. Redact it first, since half a secret is not recognised.
+
+    Args:
+        text: What to clip.
+        limit: The most characters to return.
+        one_line: Turn each run of white space into one space.
+        keep_end: Cut off the start instead of the end, as suits a log.
+    """
+    if one_line:
+        text = " ".join(text.split())
+    if len(text) <= limit:
+        return text
+    return "..." + text[3 - limit :] if keep_end else text[: limit - 3] + "..."
 
 
 def because(opening: str, cause: str | None) -> str:
     """One of our sentences, ending in someone else's text if there is any."""
-    line = " ".join((cause or "").split())
-    if len(line) > _QUOTE_CHARACTERS:
-        line = line[:_QUOTE_CHARACTERS] + "…"
-    sentence = f"{opening}: {line}" if line else opening
+    quoted = shorten(cause or "", _LONGEST_CAUSE, one_line=True)
+    sentence = f"{opening}: {quoted}" if quoted else opening
     return sentence if sentence.endswith((".", "!", "?", "…")) else f"{sentence}."
 
 
-def command(run: Run, verb: str, options: str = "") -> str:
-    suite = shlex.quote(run.info.suite) if run.info.suite else "SUITE"
-    return "`" + f"evalkit {verb} {suite} {options}".strip() + "`"
+def amount(value: float | None, evaluator: str = "", unlike: float | None = None) -> str:
+    """A value in its evaluator's unit: dollars, seconds, or a score from 0 to 1.
 
-
-def figure(evaluator: str, value: float, unlike: float | None = None) -> str:
-    """A score, cost or latency, with digits enough to tell it from the one it is compared with."""
-
-    def shown(number: float, digits: int) -> str:
-        if evaluator in (COST, LATENCY):
-            rounded = float(f"{number:.{digits + 1}g}")
-            amount = f"{rounded:,.12f}".rstrip("0").rstrip(".")
-            return f"${amount}" if evaluator == COST else f"{amount} s"
-        return f"{number:.{digits}f}"
-
-    telling = (digits for digits in range(2, 10) if unlike is None or shown(value, digits) != shown(unlike, digits))
-    return shown(value, next(telling, 2))
-
-
-NAMED = 8
-_LONGEST_NAME = 80
+    Args:
+        value: The number, or None if it is unknown.
+        evaluator: `cost`, `latency`, or any other name for a score.
+        unlike: A number that it is compared with. It gets as many decimals as it takes to tell the two apart.
+    """
+    if value is None:
+        return "unknown"
+    if evaluator == COST:
+        template, fewest = "${}", 2 if value >= 1 or round(value, 2) == round(value, 9) else 4
+    elif evaluator == LATENCY:
+        template, fewest = "{} s", 2
+    else:
+        template, fewest = "{}", 3 if unlike is None else 2
+    telling = (
+        digits for digits in range(fewest, 10) if unlike is None or round(value, digits) != round(unlike, digits)
+    )
+    return template.format(f"{value:,.{next(telling, fewest)}f}")
 
 
 def counted(count: int, noun: str) -> str:
@@ -53,5 +68,7 @@ def listed(names: Sequence[str], limit: int = NAMED) -> str:
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
-def shorten(text: str, limit: int) -> str:
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+def command(run: Run, verb: str, options: str = "") -> str:
+    """An `evalkit` command for the run's suite, in backticks."""
+    suite = shlex.quote(run.info.suite) if run.info.suite else "SUITE"
+    return "`" + f"evalkit {verb} {suite} {options}".strip() + "`"

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from evalkit.agents.calls import finish_all
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
-from evalkit.records.policy import Policy
+from evalkit.records.policy import Policy, reaches
 from evalkit.records.run import CanaryGroup, Finding
 from evalkit.records.score import Score
 from evalkit.records.trace import FrozenTrace, Trace
@@ -207,7 +207,7 @@ def _blind_spots(members: Mapping[str, list[_Watched]], policy: Policy) -> Itera
         message = f"There are no frozen scores for {', '.join(unwatched)}, so drift would go unseen."
         yield Finding(level="warning", message=message, remedy="Run `evalkit baseline`.")
     lowest = {name: min(min(each.before) for each in own) for name, own in members.items() if own}
-    if all_pass := [name for name, score in lowest.items() if score >= policy.rule(name).pass_at]:
+    if all_pass := [name for name, score in lowest.items() if reaches(score, policy.rule(name).pass_at)]:
         message = f"No frozen trace fails {' or '.join(all_pass)}, so a turn to passing everything could go unseen."
         yield Finding(level="note", message=message)
 

@@ -11,6 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+Counts = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+
 Z_95 = 1.959964
 
 
@@ -33,7 +37,7 @@ def score_interval(mean: float, standard_error: float, scores: int) -> tuple[flo
     return min(low, mean * (1 - unseen)), min(max(high, mean + (1 - mean) * unseen), 1.0)
 
 
-def pass_k(passes: ArrayLike, draws: ArrayLike, k: ArrayLike) -> NDArray[np.float64]:
+def pass_k(passes: ArrayLike, draws: ArrayLike, k: ArrayLike) -> Floats:
     """The unbiased estimate for each case, C(passes, k) / C(draws, k). The three arguments broadcast.
 
     Raising the pass rate to the power k would overstate it, the more so the fewer the draws.
@@ -52,9 +56,7 @@ _FITS = 40
 _STEPS = 150
 
 
-def sample_true_rates(
-    passes: NDArray[np.int64], draws: NDArray[np.int64], samples: int, rng: np.random.Generator
-) -> NDArray[np.float64]:
+def sample_true_rates(passes: Counts, draws: Counts, samples: int, rng: np.random.Generator) -> Floats:
     """Plausible pass rates, shaped (samples, cases), by empirical Bayes.
 
     Ten passes in ten mean "always" in a suite where no case wavers, and "nearly always" where many do, so the prior
@@ -74,19 +76,17 @@ def sample_true_rates(
     end_to_end = cumulative / cumulative[:, -1:] + np.arange(len(cumulative))[:, None]
     posterior = (np.arange(samples) % _FITS)[:, None] * len(sizes) + record_of.ravel()
     found = np.searchsorted(end_to_end.ravel(), posterior + rng.random(posterior.shape), side="right")
-    rates: NDArray[np.float64] = _RATES[found % len(_RATES)]
+    rates: Floats = _RATES[found % len(_RATES)]
     return rates
 
 
-def _likelihood(passes: NDArray[np.int64], draws: NDArray[np.int64]) -> NDArray[np.float64]:
+def _likelihood(passes: Counts, draws: Counts) -> Floats:
     """Of each record at each rate, scaled so that a long record does not underflow."""
     chances = np.log(np.maximum([_RATES, 1 - _RATES], 1e-300))
     logs = np.stack([passes, draws - passes], axis=1) @ chances
-    likelihood: NDArray[np.float64] = np.exp(logs - logs.max(axis=1, keepdims=True))
+    likelihood: Floats = np.exp(logs - logs.max(axis=1, keepdims=True))
     return likelihood
 
-
-Floats = NDArray[np.float64]
 
 _ROUNDING = 1e-12  # equal values leave this share of their sum of squares behind
 
@@ -132,7 +132,7 @@ class Sums:
         squares = self.squares + 2 * step * self.total + step**2 * self.count
         return Sums(self.count, self.total + step * self.count, squares, self.missing)
 
-    def of_runs(self, runs: NDArray[np.bool_]) -> Sums:
+    def of_runs(self, runs: Flags) -> Sums:
         return Sums(self.count[runs], self.total[runs], self.squares[runs], self.missing[runs])
 
 

@@ -8,14 +8,9 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from statistics import fmean
 
-from evalkit.records.base import TOLERANCE
 from evalkit.stats.estimates import Z_95
 
 Repeats = Sequence[Sequence[float]]
-
-
-def reaches(value: float, line: float) -> bool:
-    return value >= line - TOLERANCE
 
 
 def variance(values: Sequence[float]) -> float | None:

@@ -10,15 +10,13 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
+from evalkit.stats.estimates import Counts, Flags, Floats
 from evalkit.stats.ratchet_model import (
     BETS,
     ONE_LOOK_STAKES,
     STAKES,
     TINY,
     Bets,
-    Counts,
-    Flags,
-    Floats,
     Weighing,
     as_on_main,
     fall,
@@ -84,8 +82,6 @@ def _information(bets: Bets) -> Floats:
     overlap = np.sqrt(same * fallen) + np.sqrt((1 - same) * (1 - fallen))
     return np.where(bets.passes[:, None] > 0, -2 * np.log(overlap), 0)
 
-
-__all__ = ["ROUNDS", "BlindSpot", "Counts", "Flags", "Floats", "Look", "Ratchet"]
 
 # Evidence blocks from 1 + line / false_block_rate on. Fair bets reach 1 / rate in at most that share of runs, but
 # only winnings that creep up to the line come near that bound. Five looks leave room for a lower line, and one look

@@ -10,11 +10,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-Counts = NDArray[np.int64]
-Floats = NDArray[np.float64]
-Flags = NDArray[np.bool_]
+from evalkit.stats.estimates import Counts, Flags, Floats
 
 # Dense near 0 and 1, where a small difference in rate matters most. The ends stop short so that logs stay finite.
 RATES = np.clip(np.sin(np.linspace(0, np.pi / 2, 48)) ** 2, 1e-12, 1 - 1e-12)

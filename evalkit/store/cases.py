@@ -10,6 +10,7 @@ import msgspec
 
 from evalkit.records.case import Asserts, CallCount, Case, ExpectedCall
 from evalkit.records.errors import InputError
+from evalkit.records.policy import judge_name_problems
 from evalkit.store.documents import without_stamp
 from evalkit.store.files import write_atomic
 from evalkit.store.parsing import convert, json_texts, parse_json, raise_problems
@@ -112,6 +113,7 @@ def _problems_in_readable_part(table: dict[str, Any]) -> Iterator[str]:
 
 
 def _check_problems(case: Case) -> Iterator[str]:
+    yield from judge_name_problems(case.judges)
     asserts = case.asserts or Asserts()
     for pattern in (*asserts.must_match, *asserts.must_not_match, *(each.regex for each in case.assertions)):
         try:

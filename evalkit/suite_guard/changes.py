@@ -11,10 +11,10 @@ from msgspec.structs import fields, replace
 
 from evalkit.policy.baselines import lowered_cases
 from evalkit.policy.decision import Terms, measure, standing
-from evalkit.policy.rules import CAREFUL_DRAWS, USAGE, Rules
+from evalkit.policy.rules import CAREFUL_DRAWS, Rules
 from evalkit.records.baseline import Baseline, BaselineEntry
 from evalkit.records.case import Asserts, Case, Limits, named_judges
-from evalkit.records.policy import Policy
+from evalkit.records.policy import USAGE, Policy
 from evalkit.records.run import SuiteChange
 from evalkit.records.score import CHECKS
 from evalkit.records.settings import JudgeSettings, Suite

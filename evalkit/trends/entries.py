@@ -9,12 +9,11 @@ from statistics import fmean
 from evalkit.pipeline.result import open_result
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
-from evalkit.records.policy import HARD_JUDGES
+from evalkit.records.policy import HARD_JUDGES, reaches
 from evalkit.records.score import FORBIDDEN_TOOLS
 from evalkit.records.settings import Sweep
 from evalkit.records.trace import Draw
 from evalkit.records.verdict import Result
-from evalkit.stats.noise import reaches
 from evalkit.store.documents import read_document
 from evalkit.store.run_folder import RunFolder
 from evalkit.trends.history import CaseEntry, Entry, add_entry

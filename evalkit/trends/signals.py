@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from evalkit.records.policy import COST
-from evalkit.records.wording import counted, figure, listed
-from evalkit.stats.estimates import Floats
-from evalkit.stats.ratchet import Flags
+from evalkit.records.wording import amount, counted, listed
+from evalkit.stats.estimates import Flags, Floats
 from evalkit.trends.history import Signal
 from evalkit.trends.stats import LEAST_RUNS, burst, known_mean, late_rise, ranks, steps
 from evalkit.trends.timeline import Timeline
@@ -158,7 +157,7 @@ def cost_creep(timeline: Timeline) -> Reading:
     for kind, values in series.items():
         before, after = _ends(values)
         if after >= before * (1 + _LEAST_COST_RISE) > 0 and _rises(values, among=len(series)):
-            shown = [f"{value:,.0f}" if kind == "tokens" else figure(COST, value) for value in (before, after)]
+            shown = [f"{value:,.0f}" if kind == "tokens" else amount(value, COST) for value in (before, after)]
             said.append(f"{_COST_NAMES[kind]} rose by {after / before - 1:.0%}, from {shown[0]} to {shown[1]}.")
     return Reading(bool(said), " ".join(said) or f"No cost has risen steadily by {_LEAST_COST_RISE:.0%} or more.")
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import ipywidgets as w
 
-from evalkit.policy.rules import USAGE
-from evalkit.records.policy import Rule
+from evalkit.records.policy import USAGE, Rule
 from evalkit.records.score import CHECKS
 from evalkit.records.verdict import RuleResult
 from evalkit.views.widgets import Inputs, column, html, row, with_look

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from evalkit.records.policy import Policy
+from evalkit.records.policy import Policy, reaches
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS, Miss, Score
 from evalkit.records.trace import Trace
 from evalkit.records.verdict import CaseResult, DrawOutcome, Result
@@ -89,7 +89,9 @@ def _faults(scores: list[Score], policy: Policy) -> Iterable[tuple[str, ...]]:
     """What went wrong in a draw, without the details in which two draws that failed alike would differ."""
     for score in scores:
         yield from ((miss.check, miss.expected, miss.param or "") for miss in score.misses)
-        if score.status == "error" or (score.value is not None and score.value < policy.rule(score.evaluator).pass_at):
+        if score.status == "error" or (
+            score.value is not None and not reaches(score.value, policy.rule(score.evaluator).pass_at)
+        ):
             yield score.evaluator, score.status
 
 

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from evalkit.records.policy import reaches
 from evalkit.records.run import Finding
 from evalkit.records.verdict import CaseResult, Result, Status
 from evalkit.views.text import caveats
@@ -75,7 +76,7 @@ def _first_misses(result: Result) -> dict[str, list[str]]:
     for score in result.run.scores:
         if first_bad.get(score.case_id) == score.draw and not score.repeat:
             misses[score.case_id] += [f"draw {score.draw}: {miss}" for miss in score.misses]
-            low = score.value is not None and score.value < result.policy.rule(score.evaluator).pass_at
+            low = score.value is not None and not reaches(score.value, result.policy.rule(score.evaluator).pass_at)
             if score.reason and not score.misses and (low or score.status == "error"):
                 misses[score.case_id].append(f"draw {score.draw}: {score.evaluator}: {score.reason}")
     return misses

@@ -2,9 +2,9 @@
 
 import re
 
-from evalkit.records.policy import COST, LATENCY
 from evalkit.records.run import Finding, RunInfo
 from evalkit.records.verdict import Status, Verdict
+from evalkit.records.wording import amount as amount
 from evalkit.records.wording import counted as counted
 from evalkit.records.wording import listed as listed
 from evalkit.records.wording import shorten as shorten
@@ -36,17 +36,6 @@ def log_line(text: str) -> str:
 def commands(sentence: str) -> list[tuple[str, str, str]]:
     """The sentence in pieces: some words, the `command` that follows them, and the stop after that."""
     return re.findall(r"(?s)(.*?)(?:`([^`]+)`([.,;:]?)|\Z)", sentence)
-
-
-def amount(value: float | None, evaluator: str = "") -> str:
-    """A value in its evaluator's unit: dollars, seconds, or a score from 0 to 1."""
-    if value is None:
-        return "unknown"
-    if evaluator == COST:
-        return f"${value:,.2f}" if value >= 1 or value == 0 else f"${value:.4f}"
-    if evaluator == LATENCY:
-        return f"{value:,.2f} s"
-    return f"{value:.3f}"
 
 
 def moment(timestamp: str) -> str:

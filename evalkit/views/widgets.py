@@ -55,7 +55,7 @@ def replace_children(box: w.Box, children: Sequence[w.Widget]) -> None:
 
 def option(text: str, limit: int = 80) -> str:
     """Untrusted text as one line of a list."""
-    return visible(shorten(" ".join(text.split()), limit))
+    return visible(shorten(text, limit, one_line=True))
 
 
 class Inputs:

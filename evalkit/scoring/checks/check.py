@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from evalkit.records.trace import Trace
+from evalkit.records.wording import shorten
 
 T = TypeVar("T")
 
@@ -37,4 +38,4 @@ def recorded(value: T | None, what: str) -> T:
 
 def quote(value: Any) -> str:
     text = json.dumps(value[: MAX_QUOTE + 1] if isinstance(value, str) else value, ensure_ascii=False, default=repr)
-    return text if len(text) <= MAX_QUOTE else f"{text[:MAX_QUOTE]}..."
+    return shorten(text, MAX_QUOTE)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from evalkit.agents.calls import Rejected, http_fault
 from evalkit.records.base import Record
 from evalkit.records.errors import Unavailable
+from evalkit.records.wording import shorten
 from evalkit.scoring.judges.grade import CannotGrade
 from evalkit.store.redaction import redact
 
@@ -43,8 +44,7 @@ class Service(Protocol):
 
 def quoted(text: str) -> str:
     """A reply or an error body on one line, for a message."""
-    text = " ".join(redact(text).split())
-    return text if len(text) <= MAX_QUOTED_CHARS else f"{text[:MAX_QUOTED_CHARS]}..."
+    return shorten(redact(text), MAX_QUOTED_CHARS, one_line=True)
 
 
 def http_error(status: int, body: str, headers: Mapping[str, str]) -> Exception:
