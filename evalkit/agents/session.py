@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from evalkit.records.case import Case
 from evalkit.records.settings import AgentSettings
 from evalkit.records.trace import Trace
-from evalkit.store.redaction import map_text, treat_as_secret
+from evalkit.store.redaction import map_text
 
 T = TypeVar("T")
 
@@ -131,9 +131,6 @@ def request_body(settings: AgentSettings, session: Session) -> Any:
 
 def resolved(settings: AgentSettings, ports: Mapping[str, str]) -> AgentSettings:
     """With its variables read and `{port}` filled in. What is left to fill belongs to a draw."""
-    queries = [(url or "").partition("?")[2] for url in (settings.http, settings.ready_url)]
-    for variable in VARIABLE.findall(" ".join([*settings.headers.values(), *queries])):
-        treat_as_secret(variable)
     filled = {name: fill(getattr(settings, name), ports) for name in TAKE_PORT}
     expanded = {name: map_text(filled[name], expand_variables) for name in TAKE_VARIABLES}
     return replace(settings, **(filled | expanded))

@@ -17,7 +17,7 @@ from evalkit.records.errors import InputError
 from evalkit.records.trace import FrozenTrace, Trace
 from evalkit.running.recording import prompt_key
 from evalkit.store.documents import read_lines
-from evalkit.store.redaction import current_redactor
+from evalkit.store.redaction import current_redactor, redacting
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import SETTINGS_FILE, read_settings
 from evalkit.store.suite import FROZEN_FILE, read_frozen
@@ -50,6 +50,10 @@ class Authoring:
         self._prompts = {case.id: case.prompt for case in self.book.cases}
         self._known = set(map(prompt_key, self._prompts.values()))
 
+        with redacting(folder):
+            self._read(folder, traces, finds)
+
+    def _read(self, folder: Path, traces: Sequence[Path], finds: Path | None) -> None:
         found = finds or default_out(folder, "discover")
         found = found if finds and not found.is_dir() else found / FINDS_FILE
         for find in read_lines(found, Find) if finds or found.exists() else ():

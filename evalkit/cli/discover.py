@@ -8,6 +8,7 @@ import click
 from evalkit.cli import options, say
 from evalkit.discover.discovery import DEFAULT_DRAWS, DEFAULT_SAMPLE, Discovery
 from evalkit.running.printing import guarded_prints
+from evalkit.store.redaction import redacting
 
 _COUNT = click.IntRange(min=1)
 
@@ -26,7 +27,7 @@ def command(suite: str, file: Path, *, out: Path | None, resume: bool, dry_run: 
 
     FILE holds production traces, or prompts as lines of text, CSV or JSON Lines. Only prompts call the agent.
     """
-    with guarded_prints():
+    with redacting(suite), guarded_prints():
         discovery = Discovery(suite, file, **choices)
         outcome = discovery.planned_calls() if dry_run else repr(discovery.run(out, resume=resume))
     say(outcome)

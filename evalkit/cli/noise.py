@@ -6,6 +6,7 @@ import click
 from evalkit.cli import say
 from evalkit.noise.measure import DEFAULT_REPEATS, NOTEBOOK, measure_noise
 from evalkit.running.printing import guarded_prints
+from evalkit.store.redaction import redacting
 
 
 @click.command("noise")
@@ -22,7 +23,7 @@ from evalkit.running.printing import guarded_prints
 @click.option("--no-report", is_flag=True, help="Write noise.json without the notebook and report.html.")
 def command(suite: Path, traces: tuple[Path, ...], repeats: int, out: Path | None, no_report: bool) -> None:
     """Measure how much the judges of SUITE vary on the same traces, and propose margins."""
-    with chdir("."), guarded_prints():
+    with chdir("."), redacting(suite), guarded_prints():
         study = measure_noise(suite, traces=traces, repeats=repeats, out=out)
     try:
         if not no_report:

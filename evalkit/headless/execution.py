@@ -16,7 +16,7 @@ from evalkit.headless.kernel import Kernel
 from evalkit.records.errors import EvalkitError, InputError
 from evalkit.running.notebook import notebook_path, require_known_parameters
 from evalkit.store.files import read_text
-from evalkit.store.redaction import redact
+from evalkit.store.redaction import redact, redacting
 from evalkit.views.html import section
 
 _OUR_ERRORS = ("EvalkitError", "InputError", "Unavailable", "SpendCapReached")
@@ -39,12 +39,13 @@ def run_notebook(kernel: Kernel, name: str, suite: Path, out: Path, parameters: 
         raise InputError(f"{out}: the executed notebook would replace {path.name} itself; choose another --out")
     (out / REPORT).unlink(missing_ok=True)
     notebook = prepare(path, {"suite": suite, "out": out, **parameters})
-    failure = execute(kernel, notebook, path.name)
-    write_notebook(notebook, out / path.name)
-    cells = notebook.cells
-    if failure:
-        cells = [outputs_cell([{"text/html": section("failure.html", message=failure.message)}])]
-    write_report(cells, out, title=path.stem.replace("_", " ").capitalize())
+    with redacting(suite):
+        failure = execute(kernel, notebook, path.name)
+        write_notebook(notebook, out / path.name)
+        cells = notebook.cells
+        if failure:
+            cells = [outputs_cell([{"text/html": section("failure.html", message=failure.message)}])]
+        write_report(cells, out, title=path.stem.replace("_", " ").capitalize())
     if failure:
         raise EvalkitError(failure.message)
 

@@ -20,7 +20,7 @@ from evalkit.records.run import Finding
 from evalkit.running.errors import findings_for
 from evalkit.running.notebook import notebook_path
 from evalkit.store.files import locked, packaged
-from evalkit.store.redaction import redact
+from evalkit.store.redaction import redact, redacting
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.suite import suite_folder
 from evalkit.views.report import overview, shows_verdict, whole_report
@@ -30,7 +30,7 @@ NOTEBOOK = "gate.ipynb"
 
 def run_gate(kernel: Kernel, suite: Path, options: Mapping[str, Any]) -> GateResult:
     folder = RunFolder(options.get("out") or options.get("saved") or default_out(suite))
-    with ExitStack() as stack:
+    with redacting(suite), ExitStack() as stack:
         try:
             if not folder.path.is_file():
                 stack.enter_context(locked(folder.path / REPORT, wait_s=0))

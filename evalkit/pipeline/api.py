@@ -21,8 +21,9 @@ from evalkit.running.job import Job, cases_in_tier
 from evalkit.running.recording import Recording, Source
 from evalkit.store.cases import parse_case, read_cases
 from evalkit.store.parsing import convert, raise_problems
+from evalkit.store.redaction import redacting
 from evalkit.store.run_folder import RunFolder
-from evalkit.store.settings import note_secrets, rule_problems
+from evalkit.store.settings import rule_problems
 from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, read_baseline, read_frozen, write_baseline
 from evalkit.store.traces import parse_trace
 
@@ -68,7 +69,9 @@ def run_gate(
     }
 
     def decide(folder: RunFolder | None) -> GateResult:
-        return gate_job(_job(cases, agent, judge, traces, table, baseline, tier=tier, no_judges=no_judges), folder)
+        job = _job(cases, agent, judge, traces, table, baseline, tier=tier, no_judges=no_judges)
+        with redacting(job.suite):
+            return gate_job(job, folder)
 
     if out is not None:
         return in_folder(RunFolder(out), decide, suite="")
@@ -100,9 +103,11 @@ def record_baseline(
     if draws == "auto":  # type: ignore[comparison-overlap]
         raise InputError("a baseline needs a number of draws")
     table = {"run": {"draws": draws, "concurrency": concurrency}, "rules": rules or {}}
-    measured = measure(_job(cases, agent, judge, traces, table, None), None, draws=draws)
-    if out is not None:
-        write_baseline(Path(out), measured.baseline, measured.frozen)
+    job = _job(cases, agent, judge, traces, table, None)
+    with redacting(job.suite):
+        measured = measure(job, None, draws=draws)
+        if out is not None:
+            write_baseline(Path(out), measured.baseline, measured.frozen)
     return RecordedBaseline(**msgspec.structs.asdict(measured.baseline), frozen=measured.frozen)
 
 
@@ -119,7 +124,6 @@ def _job(
 ) -> Job:
     tables = {key: value for key, value in (("agent", agent), ("judge", judge)) if not callable(value)}
     settings = convert(table | tables, Settings)
-    note_secrets(settings)
     raise_problems([problem.message for problem in rule_problems(table["rules"])])
     known, frozen = _with_canary(baseline)
     here = Path.cwd()

@@ -17,7 +17,7 @@ from evalkit.running.errors import findings_for
 from evalkit.running.job import Job, cases_in_tier
 from evalkit.running.recording import Recording
 from evalkit.running.run_log import Ledger, holds_input
-from evalkit.store.redaction import redacted
+from evalkit.store.redaction import redacted, redacting
 from evalkit.store.run_folder import RunFolder, SavedRun
 from evalkit.store.suite import read_suite, suite_folder
 
@@ -53,7 +53,8 @@ def gate(
         ) as job:
             return decide_again(job, RunFolder(saved), folder) if saved else gate_job(job, folder, resume=resume)
 
-    return in_folder(RunFolder(out or saved or default_out(suite)), decide_in, suite=str(suite))
+    with redacting(suite):
+        return in_folder(RunFolder(out or saved or default_out(suite)), decide_in, suite=str(suite))
 
 
 def could_not_run(message: str, *, suite: Path | str, out: Path | str) -> GateResult:
@@ -89,7 +90,11 @@ def suite_job(
 ) -> Iterator[Job]:
     forget_user_code()
     # Undoes any change of directory that the user's code makes.
-    with chdir("."), _suite(suite_folder(folder), base, accept_suite_change) as (suite, changes, findings):
+    with (
+        chdir("."),
+        _suite(suite_folder(folder), base, accept_suite_change) as (suite, changes, findings),
+        redacting(suite),
+    ):
         recording = Recording(traces, suite.cases)
         yield Job(
             suite=suite,

@@ -15,7 +15,6 @@ from evalkit.store.documents import without_stamp
 from evalkit.store.files import write_atomic
 from evalkit.store.parsing import convert, json_texts, parse_json, raise_problems
 from evalkit.store.patterns import compile_pattern
-from evalkit.store.redaction import treat_as_case_id
 
 _CASE_LISTS = ("judges", "forbidden_tools", "tags")
 _ASSERT_LISTS = ("must_match", "must_not_match", "must_call", "must_not_call", "contains", "python")
@@ -62,7 +61,6 @@ def parse_case(value: Any) -> Case:
     if not (case.has_code_checks or case.forbidden_tools or case.judge_names):
         problems.append('nothing to check; add "expected_trajectory", "assertions", "assert" or "judges"')
     raise_problems(problems)
-    treat_as_case_id(case.id)
     return case
 
 

@@ -1,26 +1,28 @@
-"""Keeping secrets out of everything that is written or printed."""
+"""Redaction keeps secrets out of everything that is written or printed.
 
-import json
+A run has one `Redactor`, which `redacting` sets and `current_redactor` returns. `secrets.py` says what a secret is.
+"""
+
 import os
 import re
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
 from evalkit.records.base import Record
+from evalkit.records.settings import Suite
+from evalkit.store.secrets import SecretSources, encodings
 
 T = TypeVar("T")
 
 MARK = "[REDACTED]"
-MIN_SECRET_LENGTH = 8
-
-_SECRET_NAME = re.compile(
-    r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(^|_)(AUTH|PAT|PASS|DSN|HEADERS))(_|\d*$)", re.I
-)
-_NOT_SECRET_NAME = re.compile(r"^GIT_CONFIG_KEY_|_(FILE|PATH|DIR|SOCK|ENV|NAME|TYPE|MODE|METHOD|ENDPOINT)$", re.I)
 
 # Each shape's openings let a fast scan rule it out. The whole shape must also start a word: "task-..." is no "sk-" key.
 _KEY_SHAPES = {
@@ -39,46 +41,38 @@ _WORD_START = r"(?:(?<![A-Za-z\d])|(?<=\\[nrt]))"
 _URL_PASSWORD = r"(?P<keep>://[^\s/:@\"']{0,200}:)[^\s/@\"']{1,200}(?=@)"
 _PLAIN_WORDS = re.compile(r"[a-z]{1,15}(?:[_-](?:[a-z]{1,15}|\d{1,4}))*")
 
-_named_secrets: set[str] = set()
-_header_secrets: set[str] = set()
-_case_ids: set[str] = set()
-
-
-def treat_as_secret(variable: str) -> None:
-    """Redact this environment variable's value whatever its name looks like."""
-    _named_secrets.add(variable)
-
-
-def treat_headers_as_secret(headers: Mapping[str, str]) -> None:
-    """Redact a credential that is written out in a header, and not read from a variable."""
-    for name, value in headers.items():
-        if ("authorization" in name.lower() or _looks_secret(name.replace("-", "_"))) and "{" not in value:
-            _header_secrets.update(value.split()[-1:])
-
-
-def treat_as_case_id(case_id: str) -> None:
-    """Plain words in it are no secret: with DB_PASSWORD=password, "password-reset" must keep its name."""
-    _case_ids.add(case_id)
+_encoder = msgspec.json.Encoder(enc_hook=repr)
+_run_redactor: ContextVar["Redactor | None"] = ContextVar("redactor", default=None)
 
 
 class Redactor:
-    """Redacts the given values and every well-known shape of key."""
+    """A redactor masks the secrets of one run, in their usual encodings, and every well-known shape of key."""
 
-    def __init__(self, secrets: frozenset[str]) -> None:
-        escaped = {json.dumps(secret, ensure_ascii=False)[1:-1] for secret in secrets}
-        self._values = sorted(secrets | escaped, key=len, reverse=True)
-        openings = [*self._values, *(opening for group in _KEY_SHAPES for opening in group)]
-        self._scan = BytesAhoCorasick([text.encode(errors="replace") for text in openings], MatchKind.LeftmostFirst)
+    def __init__(self, sources: SecretSources, case_ids: frozenset[str] = frozenset()) -> None:
+        self._sources = sources
+        self._lock = threading.RLock()
+        self._environment: dict[Any, Any] | None = None
+        self._matcher = _matcher(frozenset(sources.values), case_ids)
+        self.notice_environment()
 
-    @cached_property
-    def _pattern(self) -> re.Pattern[str]:
-        shapes = f"{_WORD_START}(?:{'|'.join(_KEY_SHAPES.values())})"
-        return re.compile("|".join([*map(re.escape, self._values), shapes, _URL_PASSWORD]), re.ASCII)
+    def learn(self, variables: Mapping[str, str]) -> None:
+        """Also mask the secrets among these variables, such as those that an agent set. Any thread may call it."""
+        self._add(self._sources.secrets_in(variables))
+
+    def notice_environment(self) -> None:
+        """Learn the environment if it changed. An agent in this process may load its keys at any time."""
+        # Comparing the undecoded table takes a microsecond, and reading os.environ a hundred.
+        raw = getattr(os.environ, "_data", os.environ)
+        if raw != self._environment:
+            with self._lock:
+                seen = dict(raw)
+                self.learn({os.fsdecode(name): os.fsdecode(value) for name, value in seen.items()})
+                self._environment = seen
 
     def text(self, text: str) -> str:
         encoded = text.encode(errors="replace")
         text = encoded.decode()
-        return self._pattern.sub(_mask, text) if self._may_hold_one(encoded) else text
+        return self._matcher.masked(text) if self._matcher.may_match(encoded) else text
 
     def encode(self, record: object) -> tuple[bytes, bool]:
         """The record as JSON without its secrets, and whether anything had to change."""
@@ -86,7 +80,7 @@ class Redactor:
             encoded = _encoder.encode(record)
         except (UnicodeEncodeError, TypeError):
             return _encoder.encode(map_text(msgspec.to_builtins(record, enc_hook=repr), self.text)), True
-        if not self._may_hold_one(encoded):
+        if not self._matcher.may_match(encoded):
             return encoded, False
         plain = msgspec.json.decode(encoded)
         clean = map_text(plain, self.text)
@@ -100,15 +94,37 @@ class Redactor:
         encoded, changed = self.encode(record)
         return msgspec.json.decode(encoded, type=type(record)) if changed else record, encoded
 
-    def _may_hold_one(self, encoded: bytes) -> bool:
-        return bool(self._scan.find_matches_as_indexes(encoded)) or (b"@" in encoded and b"://" in encoded)
+    def _add(self, secrets: Iterable[str]) -> None:
+        with self._lock:
+            self._matcher = _matcher(self._matcher.secrets.union(secrets), self._matcher.case_ids)
+
+
+@contextmanager
+def redacting(suite: Suite | Path | str) -> Iterator[Redactor]:
+    """Make `current_redactor` know the suite's secrets inside the block, and in the tasks that it starts.
+
+    A suite's path serves where the suite is not read yet, or may not be readable.
+    """
+    if isinstance(suite, Suite):
+        redactor = Redactor(SecretSources.of_suite(suite), frozenset(case.id for case in suite.cases))
+    else:
+        redactor = Redactor(SecretSources.of_path(Path(suite)))
+    outer = _run_redactor.get()
+    token = _run_redactor.set(redactor)
+    try:
+        yield redactor
+    finally:
+        _run_redactor.reset(token)
+        if outer:  # an error that leaves the inner block is reported by the outer one
+            outer._add(redactor._matcher.secrets)
 
 
 def current_redactor() -> Redactor:
-    """A redactor for the environment as it is now: an agent may load its keys only when it is imported."""
-    names = [name for name in os.environ if name in _named_secrets or _looks_secret(name)]
-    values = {os.environ[name].strip() for name in names} | _header_secrets
-    return _redactor(frozenset(value for value in values if len(value) >= MIN_SECRET_LENGTH))
+    """The run's redactor, or outside a run one for the environment alone."""
+    if redactor := _run_redactor.get():
+        redactor.notice_environment()
+        return redactor
+    return Redactor(SecretSources())
 
 
 def redact(text: str) -> str:
@@ -119,25 +135,34 @@ def redacted(record: T) -> T:
     return current_redactor().record(record)
 
 
-_encoder = msgspec.json.Encoder(enc_hook=repr)
-_redactor = lru_cache(maxsize=1)(Redactor)
+class _Matcher:
+    """A matcher finds a fixed set of secrets. A fast scan rules out most text before the pattern has to run."""
+
+    def __init__(self, secrets: frozenset[str], case_ids: frozenset[str]) -> None:
+        self.secrets, self.case_ids = secrets, case_ids
+        # Files are read back by their case ids, and by our own keys and choices. So with DB_PASSWORD=password the case
+        # "password-reset" must keep its name, and with SORT_KEY=session_id so must that field.
+        names = [*case_ids, *(str(record.__annotations__) for record in Record.__subclasses__())] if secrets else []
+        kept = {words for words in secrets if _PLAIN_WORDS.fullmatch(words) and any(words in name for name in names)}
+        self._forms = sorted({form for secret in secrets for form in encodings(secret)} - kept, key=len, reverse=True)
+        openings = {form.encode(errors="replace") for form in self._forms}
+        openings |= {_encoder.encode(form.decode())[1:-1] for form in openings}
+        openings |= {opening.encode() for group in _KEY_SHAPES for opening in group}
+        self._scan = BytesAhoCorasick(list(openings), MatchKind.LeftmostFirst)
+
+    def may_match(self, encoded: bytes) -> bool:
+        return bool(self._scan.find_matches_as_indexes(encoded)) or (b"@" in encoded and b"://" in encoded)
+
+    def masked(self, text: str) -> str:
+        return self._pattern.sub(lambda match: (match["keep"] or "") + MARK, text)
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        shapes = f"{_WORD_START}(?:{'|'.join(_KEY_SHAPES.values())})"
+        return re.compile("|".join([*map(re.escape, self._forms), shapes, _URL_PASSWORD]), re.ASCII)
 
 
-@lru_cache(maxsize=4096)
-def _looks_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not _NOT_SECRET_NAME.search(name)
-
-
-def _mask(match: re.Match[str]) -> str:
-    is_name = _PLAIN_WORDS.fullmatch(match[0]) and _is_in_a_name(match[0], len(_case_ids))
-    return match[0] if is_name else (match["keep"] or "") + MARK
-
-
-@lru_cache(maxsize=4096)
-def _is_in_a_name(words: str, _ids_so_far: int) -> bool:
-    """Files are read back by their case ids, and by our own keys and choices, as in SORT_KEY=session_id."""
-    ours = (str(record.__annotations__) for record in Record.__subclasses__())
-    return any(words in name for name in (*_case_ids, *ours))
+_matcher = lru_cache(maxsize=4)(_Matcher)
 
 
 def map_text(value: Any, change: Callable[[str], str]) -> Any:

@@ -14,7 +14,6 @@ from evalkit.records.settings import Settings
 from evalkit.store.documents import without_stamp
 from evalkit.store.files import read_text
 from evalkit.store.parsing import Keys, Problem, problems_in, raise_problems
-from evalkit.store.redaction import treat_as_secret, treat_headers_as_secret
 
 SETTINGS_FILE = "evalkit.toml"
 
@@ -36,16 +35,7 @@ def parse_settings(text: str, place: str) -> Settings:
         raise InputError(f"{place}: {error}") from None
     problems = [*problems_in(table, Settings), *rule_problems(table.get("rules"))]
     raise_problems([f"{place}:{line_of(text, keys)}: {message}" for keys, message in problems])
-    settings = msgspec.convert(table, Settings)
-    note_secrets(settings)
-    return settings
-
-
-def note_secrets(settings: Settings) -> None:
-    if settings.judge and settings.judge.api_key_env:
-        treat_as_secret(settings.judge.api_key_env)
-    for table in (settings.agent, settings.judge):
-        treat_headers_as_secret(table.headers if table else {})
+    return msgspec.convert(table, Settings)
 
 
 def rule_problems(rules: object) -> Iterator[Problem]:

@@ -9,9 +9,9 @@ from evalkit.integrations.connect import open_agent
 from evalkit.integrations.traces import trace_from_documents
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
-from evalkit.store.redaction import redact
 from tests.fakes.agent_calls import agent_settings, draw_all, draw_once
 from tests.fakes.loopback import serving
+from tests.fakes.secrets import redacting_settings
 
 PROMPT = 'Say "é" and {draw}\nthen ${HOME}'
 
@@ -51,7 +51,8 @@ def test_template_headers_and_url_are_filled_and_the_token_becomes_a_secret(tmp_
     assert request.json == {"messages": [{"content": PROMPT}], "stream": False, "user": "order-3"}
     assert (request.path, request.headers["Authorization"]) == (f"/threads/{trace.session_id}", "Bearer open-sesame")
     assert (trace.output, trace.tool_calls) == ("Hi.", None)
-    assert "sesame" not in redact("bad token open-sesame")
+    with redacting_settings(agent=agent) as redactor:
+        assert "sesame" not in redactor.text("bad token open-sesame")
 
 
 def test_cookie_from_one_draw_does_not_reach_the_next(tmp_path):
@@ -198,5 +199,7 @@ def test_outage_in_mid_stream_is_not_held_against_the_agent(tmp_path):
 def test_variable_in_the_urls_query_becomes_a_secret(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOP_CODE", "s3same-0pen")
     with serving(lambda request: (200, request.path, {})) as url:
-        trace = draw_once(agent_settings(http=url + "/chat?code=${SHOP_CODE}"), tmp_path)
-    assert redact(trace.output) == "/chat?code=[REDACTED]"
+        agent = agent_settings(http=url + "/chat?code=${SHOP_CODE}")
+        trace = draw_once(agent, tmp_path)
+    with redacting_settings(agent=agent) as redactor:
+        assert redactor.text(trace.output) == "/chat?code=[REDACTED]"

@@ -20,6 +20,7 @@ from evalkit.records.settings import JudgeSettings
 from evalkit.records.trace import ToolCall, Trace
 from evalkit.scoring.judges import BUILT_IN_JUDGES, check_judge, identify, open_judge
 from tests.fakes.judge_server import JudgeServer, Said, http
+from tests.fakes.secrets import redacting_settings
 
 CASE = Case(id="refund", prompt="Refund order A-1.", rubric="It names the amount.", reference="Refunded $42.")
 CALL = ToolCall(name="issue_refund", arguments={"order": "A-1"}, result={"amount": 42})
@@ -246,7 +247,9 @@ def test_azure_keeps_its_query_and_takes_the_key_in_its_own_header(server, monke
 def test_a_key_that_the_service_echoes_is_redacted(server, monkeypatch):
     monkeypatch.setenv("ODDLY_NAMED", "the-real-key")
     server.answer = lambda request: http(401, f"{'x' * 485} {request.headers['authorization']}")
-    assert "the-" not in score(at(server, api_key_env="ODDLY_NAMED")).reason
+    judge = at(server, api_key_env="ODDLY_NAMED")
+    with redacting_settings(judge=judge):
+        assert "the-" not in score(judge).reason
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,16 @@
+import base64
+import html
 import json
+from urllib.parse import quote, quote_plus
 
+import markupsafe
 import pytest
 
+from evalkit.records.case import Case
+from evalkit.records.settings import AgentSettings
 from evalkit.records.trace import ToolCall, Trace
-from evalkit.store.redaction import redact, redacted
-from evalkit.store.settings import parse_settings
+from evalkit.store.redaction import redact, redacted, redacting
+from tests.fakes.secrets import redacting_settings
 
 KEYS = [
     "sk-" + "a1B2" * 12,
@@ -65,7 +71,135 @@ def test_text_and_objects_that_json_cannot_hold_do_not_stop_a_trace_being_stored
     assert (clean.output, clean.tool_calls[0].result) == ("cut ?", {"found": "range(0, 3)"})
 
 
-def test_a_credential_written_out_in_a_header_is_redacted_and_other_headers_are_not():
+def test_a_credential_written_out_in_a_header_is_redacted_and_other_headers_are_not(tmp_path):
     headers = 'Authorization = "Token Quince4417"\nX-Api-Key = "Medlar9021"\nAccept = "application/json"'
-    parse_settings(f'[agent]\nhttp = "http://127.0.0.1:1"\n[agent.headers]\n{headers}', "evalkit.toml")
-    assert redact("Quince4417 Medlar9021 application/json") == "[REDACTED] [REDACTED] application/json"
+    (tmp_path / "evalkit.toml").write_text(f'[agent]\nhttp = "http://127.0.0.1:1"\n[agent.headers]\n{headers}')
+    with redacting(tmp_path):
+        assert redact("Quince4417 Medlar9021 application/json") == "[REDACTED] [REDACTED] application/json"
+    assert redact("Quince4417") == "Quince4417"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "API_KEYS",
+        "AUTHORIZATION",
+        "HTTP_AUTHORIZATION",
+        "ACCESS_TOKENS",
+        "APP_SECRETS",
+        "MYSQL_PWD",
+        "PGPASSWORD",
+        "SESSION_COOKIE",
+        "DB_CONNECTION_STRING",
+        "SQLCONNSTR_shop",
+        "stripeKeyLive",
+        "AWS_CREDS",
+        "SLACK_WEBHOOK_URL",
+        "OPENAI_APIKEY",
+        "KEY2",
+    ],
+)
+def test_a_variable_with_a_secret_name_is_redacted(name, monkeypatch):
+    monkeypatch.setenv(name, "quince-medlar")
+    assert redact("got quince-medlar") == "got [REDACTED]"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("PWD", "/no/such/folder"),
+        ("OLDPWD", "/no/such/folder"),
+        ("GIT_AUTHOR_EMAIL", "dev@example.com"),
+        ("KEYBOARD_LAYOUT", "international"),
+        ("CHAOS_MONKEY", "sometimes"),
+        ("TOKENIZERS_PARALLELISM", "disabled"),
+        ("GOOGLE_APPLICATION_CREDENTIALS", "/run/keys/shop.json"),
+        ("DATABASE_URL", "postgres://db.internal/orders2024"),
+        ("CONDA_BYPASS", "everything"),
+    ],
+)
+def test_ordinary_variables_are_kept(name, value, monkeypatch):
+    monkeypatch.setenv(name, value)
+    assert redact(value) == value
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("API_KEYS", "Medlar9021, Quince4417"),
+        ("API_KEYS", '["Medlar9021","Quince4417"]'),
+        ("AUTHORIZATION", "Bearer Quince4417"),
+        ("COOKIE", "theme=midnight; sid=Quince4417"),
+        ("DATABASE_URL", "postgres://app:Quince4417@db/shop"),
+        ("STORAGE", "Account=midnight;AccountKey=Quince4417;Port=1"),
+        ("SEARCH_URL", "https://example.com/find?theme=midnight&api_key=Quince4417"),
+    ],
+)
+def test_a_key_inside_a_longer_value_is_redacted_on_its_own(name, value, monkeypatch):
+    monkeypatch.setenv(name, value)
+    assert redact("Quince4417 at midnight") == "[REDACTED] at midnight"
+
+
+ODD_SECRET = "qu1nce/+ \"m'é&dl<a\\r>?~"
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        quote,
+        quote_plus,
+        json.dumps,
+        lambda text: json.dumps(json.dumps(text)),
+        repr,
+        lambda text: repr(text.encode()),
+        html.escape,
+        lambda text: str(markupsafe.escape(text)),
+        lambda text: text.encode().hex(),
+    ],
+)
+def test_an_encoded_secret_is_redacted_in_a_record(encode, monkeypatch):
+    monkeypatch.setenv("SHOP_KEY", ODD_SECRET)
+    assert redacted({"said": encode(ODD_SECRET)})["said"].strip("b'\"\\") == "[REDACTED]"
+
+
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode])
+@pytest.mark.parametrize("user", ["", "a:", "ab:", "abc:"])
+def test_a_secret_is_redacted_in_base64_at_any_offset(encode, user, monkeypatch):
+    monkeypatch.setenv("SHOP_KEY", ODD_SECRET)
+    before, after = redact(encode(f"{user}{ODD_SECRET}".encode()).decode()).split("[REDACTED]")
+    assert len(before) <= 2 * len(user)
+    assert len(after.rstrip("=")) <= 1
+
+
+def test_agent_env_names_and_writes_out_secrets_but_not_every_value_is_one(monkeypatch):
+    for name, value in {"PROD": "quince-medlar", "OTHER": "Zq8vN3pLw7Rt5Xy2", "MODEL": "small-model-2"}.items():
+        monkeypatch.setenv(name, value)
+    env = {"SHOP_KEY": "${PROD}", "SERVICE": "${OTHER}", "MODEL": "${MODEL}", "DB_PASSWORD": "written-out"}
+    with redacting_settings(agent=AgentSettings(command=["x"], env=env)):
+        assert redact("quince-medlar Zq8vN3pLw7Rt5Xy2 written-out small-model-2") == "[REDACTED] " * 3 + "small-model-2"
+
+
+def test_the_dotenv_files_of_the_suite_and_of_the_working_directory_hold_secrets(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "evals").mkdir()
+    (tmp_path / ".env").write_text('export SHOP_KEY="quince medlar" # live\nREGION=eu-central-1\n')
+    (tmp_path / "evals/.env").write_text("not a line\nDB_PASSWORD=damson-plum\n")
+    with redacting_settings(tmp_path / "evals"):
+        assert redact("quince medlar damson-plum eu-central-1") == "[REDACTED] [REDACTED] eu-central-1"
+
+
+def test_a_run_learns_keys_as_it_goes_and_forgets_them_at_its_end(monkeypatch):
+    monkeypatch.setenv("SHOP_KEY", "placeholder")
+    with redacting_settings() as redactor:
+        redactor.learn({"WORKER_TOKEN": "damson-plum", "REGION": "eu-central-1"})
+        monkeypatch.setenv("SHOP_KEY", "quince-medlar")
+        assert redact("damson-plum quince-medlar eu-central-1") == "[REDACTED] [REDACTED] eu-central-1"
+    assert redact("damson-plum") == "damson-plum"
+
+
+def test_a_case_id_keeps_its_words_only_in_its_own_run(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "lighthouse")
+    with redacting_settings(cases=[Case(id="lighthouse-tour", prompt="x")]):
+        assert redact("lighthouse-tour") == "lighthouse-tour"
+    with redacting_settings():
+        assert redact("lighthouse") == "[REDACTED]"

@@ -13,7 +13,7 @@ from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.settings import JudgeSettings
 from evalkit.scoring.judges.service import Complete, Completion, http_error, quoted, with_options
 from evalkit.scoring.judges.wire import WIRES
-from evalkit.store.redaction import redact, treat_as_secret
+from evalkit.store.redaction import redact
 
 CONNECT_TIMEOUT_S = 5
 
@@ -31,7 +31,6 @@ class Endpoint:
         self._key_variable = settings.api_key_env or (self._wire.key_variable if may_send_default else "")
         self._needs_key = is_providers_own or bool(settings.api_key_env)
         self._key = os.environ.get(self._key_variable, "").strip()
-        treat_as_secret(self._key_variable)
 
     def problems(self) -> list[str]:
         if self._needs_key and not re.fullmatch(r"[A-Za-z_]\w*", self._key_variable):
