@@ -1,4 +1,4 @@
-"""A kernel on this interpreter, in this working directory, that never outlives the command."""
+"""The kernel runs on this interpreter, in this working directory, and never outlives the command."""
 
 import os
 import signal
@@ -11,6 +11,7 @@ from typing import Self
 
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
+from jupyter_client.win_interrupt import send_interrupt
 from jupyter_core.utils import run_sync
 
 # Optional imports of nbformat and papermill: a grammar that takes over a second to load, and boto3.
@@ -20,7 +21,10 @@ _LAUNCH = "import sys; sys.path[:] = {!r}; from evalkit.headless.launcher import
 
 
 class Kernel:
-    """While it is open, Ctrl-C and SIGTERM interrupt the running cell, which then has time to tear the agent down."""
+    """This is the Jupyter kernel that runs the gate's notebook.
+
+    While it is open, Ctrl-C and SIGTERM interrupt the running cell, which then has time to tear the agent down.
+    """
 
     def __init__(self) -> None:
         self.interrupted = False
@@ -69,7 +73,8 @@ class Kernel:
             return
         self.interrupted = True
         # Only the kernel, not its process group: it stops the agent's processes itself, in order.
-        pid = getattr(self.manager.provisioner, "pid", None)
-        if pid and self.manager.has_kernel:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGINT)
+        process = getattr(self.manager.provisioner, "process", None)
+        if process and os.name == "posix":
+            process.send_signal(signal.SIGINT)
+        elif process:
+            send_interrupt(process.win32_interrupt_event)

@@ -1,5 +1,6 @@
-"""The kernel's process: ipykernel, set up so that a run in it is the same as a run in the command."""
+"""The launcher is the kernel's process: ipykernel, set up so that a run in it is the same as a run in the command."""
 
+import _thread
 import os
 import shutil
 import signal
@@ -9,6 +10,8 @@ import time
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+from evalkit.agents.process import identify, kill_tree
 
 _POLL_S = 0.05
 _TEARDOWN_S = 600
@@ -35,6 +38,8 @@ def launch(connection_file: str, command_pid: int) -> None:
             "--IPKernelApp.parent_handle=1",
         ]
     )
+    if app.poller:  # Windows has one all the same, which must go on listening for interrupts.
+        app.poller.parent_handle = None
     # IPython has added the working directory, whose modules could shadow ours, and any other active virtualenv.
     sys.path[:] = search_path
     app.shell.events.register("pre_execute", idle.clear)
@@ -46,10 +51,14 @@ def launch(connection_file: str, command_pid: int) -> None:
 
 def _follow(command_pid: int, idle: threading.Event, folder: Path) -> None:
     """If the command is killed: stop spending, let the cell tear the agent down, and exit."""
-    while os.getppid() == command_pid:
+    # The command need not be our parent: in a Windows virtual environment, a redirector stands in between.
+    while identify(command_pid):
         time.sleep(_POLL_S)
     if not idle.is_set():
-        os.kill(os.getpid(), signal.SIGINT)
+        if os.name == "posix":
+            os.kill(os.getpid(), signal.SIGINT)  # Only a real signal wakes a call that is waiting.
+        else:
+            _thread.interrupt_main()
         idle.wait(_TEARDOWN_S)
     shutil.rmtree(folder, ignore_errors=True)
-    os.killpg(os.getpid(), signal.SIGKILL)
+    kill_tree(os.getpid())
