@@ -11,14 +11,13 @@ from evalkit.authoring.case_edits import case_table
 from evalkit.authoring.suggested_checks import Suggestion, checks_it_fails, checks_it_passes
 from evalkit.discover.finds import Find
 from evalkit.integrations.traces import iter_traces
-from evalkit.pipeline.gate import default_out
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.trace import FrozenTrace, Trace
 from evalkit.running.recording import prompt_key
 from evalkit.store.documents import read_lines
 from evalkit.store.redaction import current_redactor, redacting
-from evalkit.store.run_folder import RunFolder
+from evalkit.store.run_folder import RunFolder, default_out
 from evalkit.store.settings import SETTINGS_FILE, read_settings
 from evalkit.store.suite import FROZEN_FILE, read_frozen
 

@@ -14,7 +14,6 @@ from evalkit.discover.groups import Group, across_intents, grouped, without_case
 from evalkit.discover.inputs import read_production, read_prompts
 from evalkit.discover.ranking import ranked_finds
 from evalkit.discover.symptoms import Examiner
-from evalkit.pipeline.gate import default_out
 from evalkit.records.case import Case
 from evalkit.records.errors import EvalkitError, InputError
 from evalkit.records.policy import judge_name_problems
@@ -29,7 +28,7 @@ from evalkit.running.runner import Gatherer, gather
 from evalkit.store.documents import write_lines
 from evalkit.store.files import scratch_folder
 from evalkit.store.redaction import redacted
-from evalkit.store.run_folder import RunFolder
+from evalkit.store.run_folder import RunFolder, default_out
 from evalkit.store.suite import read_suite
 from evalkit.views.text import caveats, counted
 

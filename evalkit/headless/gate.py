@@ -12,7 +12,7 @@ from nbformat import NotebookNode
 from evalkit.headless.execution import Failure, execute, prepare
 from evalkit.headless.export import REPORT, outputs_cell, write_notebook, write_report
 from evalkit.headless.kernel import Kernel
-from evalkit.pipeline.gate import could_not_run, default_out, error_result
+from evalkit.pipeline.gate import could_not_run, error_result
 from evalkit.pipeline.gate_notebook import GateFailed
 from evalkit.pipeline.result import GateResult, open_result, write_verdict
 from evalkit.records.errors import EvalkitError
@@ -21,7 +21,7 @@ from evalkit.running.errors import findings_for
 from evalkit.running.notebook import notebook_path
 from evalkit.store.files import locked, packaged
 from evalkit.store.redaction import redact, redacting
-from evalkit.store.run_folder import RunFolder
+from evalkit.store.run_folder import RunFolder, default_out
 from evalkit.store.suite import suite_folder
 from evalkit.views.report import overview, shows_verdict, whole_report
 
@@ -35,7 +35,7 @@ def run_gate(kernel: Kernel, suite: Path, options: Mapping[str, Any]) -> GateRes
             if not folder.path.is_file():
                 stack.enter_context(locked(folder.path / REPORT, wait_s=0))
             with folder.claimed():
-                pass  # Claiming removes any earlier verdict, so one that is there afterwards is this run's.
+                folder.forget_verdict()
         except (EvalkitError, OSError) as error:
             return error_result(findings_for(error), suite=str(suite), out=None)
         notebook, failure = _execute(kernel, suite, {**options, "suite": suite, "out": folder.path})

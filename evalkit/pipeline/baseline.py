@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from evalkit.noise.agreement import labelled_traces
-from evalkit.pipeline.gate import default_out, suite_job
+from evalkit.pipeline.gate import suite_job
 from evalkit.pipeline.run import raise_unless_complete
 from evalkit.policy import baseline_entries, draw_outcomes, lowered_cases
 from evalkit.records.baseline import Baseline, Lowering
@@ -23,7 +23,7 @@ from evalkit.running.canary import freeze
 from evalkit.running.job import Job
 from evalkit.running.run_log import Ledger
 from evalkit.running.runner import Gatherer, gather
-from evalkit.store.run_folder import RunFolder
+from evalkit.store.run_folder import RunFolder, default_out
 from evalkit.store.suite import write_baseline
 from evalkit.views.text import listed
 

@@ -18,13 +18,8 @@ from evalkit.running.job import Job, cases_in_tier
 from evalkit.running.recording import Recording
 from evalkit.running.run_log import Ledger, holds_input
 from evalkit.store.redaction import redacted, redacting
-from evalkit.store.run_folder import RunFolder, SavedRun
+from evalkit.store.run_folder import RunFolder, SavedRun, default_out
 from evalkit.store.suite import read_suite, suite_folder
-
-
-def default_out(suite: Path | str, name: str = "gate") -> Path:
-    folder = suite_folder(suite)
-    return (folder if folder.is_dir() else Path()) / ".evalkit" / name
 
 
 def gate(
@@ -70,6 +65,7 @@ def in_folder(folder: RunFolder, work: Callable[[RunFolder], GateResult], *, sui
     """Do the work as the folder's only writer, and leave a verdict there even if the work fails."""
     try:
         with folder.claimed():
+            folder.forget_verdict()
             try:
                 return work(folder)
             except BaseException as error:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from io import UnsupportedOperation
 from pathlib import Path
 
-from evalkit.pipeline.gate import could_not_run, default_out, gate
+from evalkit.pipeline.gate import could_not_run, gate
 from evalkit.pipeline.result import GateResult, open_result
 from evalkit.records.errors import EvalkitError, InputError
 from evalkit.running.notebook import (
@@ -20,7 +20,7 @@ from evalkit.running.notebook import (
     texts_parameter,
 )
 from evalkit.running.printing import guarded_prints
-from evalkit.store.run_folder import RunFolder
+from evalkit.store.run_folder import RunFolder, default_out
 from evalkit.views.terminal import closing_lines
 from evalkit.views.text import counted
 

@@ -96,6 +96,7 @@ class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit
         files: The lines that a coding agent added to each file.
         command: How the case's `assert.command` ended.
         error: Why the draw gave no answer.
+        traceback: Where a Python agent crashed.
         unavailable: Whether `error` was the infrastructure's fault, and not the agent's.
         prompt: The user's first message, by which another tool's trace is matched to a case.
     """
@@ -114,6 +115,7 @@ class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit
     span_count: Count | None = None
     session_id: str | None = None
     error: str | None = None
+    traceback: str | None = None
     unavailable: bool = False
     prompt: str | None = None
     model: str | None = None
