@@ -1,15 +1,18 @@
-"""What author_cases.ipynb works on: a suite's cases, the traces at hand, and the finds that are not yet cases."""
+"""One case, as a card."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from evalkit.authoring.case_book import CaseBook, Draft
-from evalkit.authoring.case_edits import case_table
-from evalkit.authoring.suggested_checks import Suggestion, checks_it_fails, checks_it_passes
-from evalkit.discover.finds import Find
+import msgspec
+
+from evalkit.authoring.case_file import case_table
+from evalkit.authoring.drafts import CaseBook, EditedCase
+from evalkit.authoring.suggestions import Suggestion, checks_it_fails, checks_it_passes
+from evalkit.discover.finds import FINDS_FILE, Find
 from evalkit.integrations.traces import iter_traces
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
@@ -20,8 +23,8 @@ from evalkit.store.redaction import current_redactor, redacting
 from evalkit.store.run_folder import RunFolder, default_out
 from evalkit.store.settings import SETTINGS_FILE, read_settings
 from evalkit.store.suite import FROZEN_FILE, read_frozen
+from evalkit.views.html import section
 
-FINDS_FILE = "finds.jsonl"
 GOLDEN_TAG = "golden"
 MOST_TRACES_A_SOURCE = 10
 MOST_FINDS = 500
@@ -63,7 +66,7 @@ class Authoring:
             self._collect(last_run.read_traces(), "last run")
         self._collect(read_frozen(folder / FROZEN_FILE), "baseline")
 
-    def samples(self, draft: Draft) -> list[Sample]:
+    def samples(self, draft: EditedCase) -> list[Sample]:
         """The traces of the draft's prompt, the newest first."""
         return self._samples.get(prompt_key(draft.prompt), [])
 
@@ -72,7 +75,7 @@ class Authoring:
         self._add_sample(prompt, sample)
         return sample
 
-    def suggestions(self, draft: Draft, trace: Trace, *, is_good: bool) -> list[Suggestion]:
+    def suggestions(self, draft: EditedCase, trace: Trace, *, is_good: bool) -> list[Suggestion]:
         """Checks that the draft does not have yet. An expected trajectory that it has is left alone."""
         if is_good:
             found = checks_it_passes(draft.prompt, trace)
@@ -82,7 +85,7 @@ class Authoring:
             found = checks_it_fails(draft.prompt, trace, good, sorted(self.tools))
         return [each for each in found if draft.case is None or _is_news(each, draft.case)]
 
-    def case_from(self, find: Find, *, is_good: bool) -> Draft:
+    def case_from(self, find: Find, *, is_good: bool) -> EditedCase:
         """A weighted case that the find's trace passes, or with its likeliest check, one that it fails."""
         prompt = find.trace.prompt or ""
         if is_good:
@@ -127,6 +130,23 @@ class Authoring:
 def _is_news(suggestion: Suggestion, case: Case) -> bool:
     if "expected_trajectory" in suggestion.keys:
         return case.expected_trajectory is None
-    draft = Draft(case)
+    draft = EditedCase(case)
     draft.add_checks([suggestion.keys])
     return draft.case is not None and case_table(draft.case) != case_table(case)
+
+
+def case_html(case: Case) -> str:
+    return section("case.html", case=case, fields=case_fields(case))
+
+
+def case_fields(case: Case) -> dict[str, str]:
+    """What the case asks for, under the keys of its line in the case file."""
+    written: dict[str, Any] = msgspec.to_builtins(case)
+    asserts = {f"assert.{key}": value for key, value in written.pop("assert", {}).items()}
+    return {key: _as_text(value) for key, value in (written | asserts).items() if key not in ("id", "prompt")}
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list) and value:
+        return "\n".join(map(_as_text, value))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -9,7 +9,7 @@ from evalkit.pipeline.dry_run import describe_baseline
 from evalkit.records.verdict import EXIT_CODES
 from evalkit.running.printing import guarded_prints
 from evalkit.store.suite import suite_folder
-from evalkit.views.baseline import baseline_lines
+from evalkit.views.text import baseline_lines
 
 
 @click.command()

@@ -40,7 +40,7 @@ def command(suite: str, *, no_report: bool, dry_run: bool, **choices: Any) -> No
         from evalkit.headless import run_gate_notebook
 
         result = run_gate_notebook(suite, **choices)
-    from evalkit.views.terminal import closing_lines
+    from evalkit.views.text import closing_lines
 
     if choices["saved"] and result.run.draws:
         say("The saved run was decided again with no calls; those counted below are its own.")

@@ -8,11 +8,9 @@ from pathlib import Path
 import msgspec
 
 from evalkit.agents.user_code import forget_user_code
-from evalkit.authoring.workbench import FINDS_FILE
-from evalkit.discover.finds import Find, finds_text
+from evalkit.discover.finds import FINDS_FILE, Find, finds_text, ranked_finds
 from evalkit.discover.groups import Group, across_intents, grouped, without_cases
 from evalkit.discover.inputs import read_production, read_prompts
-from evalkit.discover.ranking import ranked_finds
 from evalkit.discover.symptoms import Examiner
 from evalkit.records.case import Case
 from evalkit.records.errors import EvalkitError, InputError

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from evalkit.leakage.words import words
+from evalkit.leakage.copied_cases import words
 from evalkit.records.policy import reaches
 from evalkit.records.score import Score
 from evalkit.records.settings import Suite

@@ -2,11 +2,12 @@
 
 import os
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 
-from evalkit.leakage.words import is_unspaced, words
 from evalkit.records.errors import InputError
 from evalkit.records.run import Finding
 from evalkit.records.settings import Suite
@@ -14,6 +15,9 @@ from evalkit.records.wording import counted, listed
 from evalkit.store.files import read_text
 from evalkit.store.git import top_level
 from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE
+
+_APOSTROPHES = "'’ʼ"
+_UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 
 LEAST_WORDS = 5
 PASSAGE_WORDS = 14  # a longer text is quoted if this much of it is, in a row
@@ -30,6 +34,55 @@ _EVERYDAY_TEXT = """
     your youre
 """
 _EVERYDAY = frozenset(_EVERYDAY_TEXT.split())
+
+RULES_FILES = (
+    "AGENTS.md",
+    "CLAUDE.md",
+    "GEMINI.md",
+    ".cursorrules",
+    ".windsurfrules",
+    ".clinerules",
+    ".claude/CLAUDE.md",
+    ".claude/rules",
+    ".cursor/rules",
+    ".windsurf/rules",
+    ".github/copilot-instructions.md",
+    ".github/instructions",
+)
+# Not prompts.txt, which is more often a list of users' prompts than the agent's own.
+PROMPT_FILES = ("prompt.*", "*[-_.]prompt.*", "system.md", "system.txt", "instructions.*", "rules.md", "prompts")
+
+_BOILERPLATE_CASES = 3  # a passage that this many cases share is a template or a stock reply
+_ESCAPE = re.compile(r"\\(?:[nrt]|u([0-9a-fA-F]{4}))")
+_NOT_THE_AGENTS = {".evalkit", ".git", "__pycache__"}
+
+
+class _Spacing(dict[int, str]):
+    """A table for `str.translate` that fills itself as characters turn up."""
+
+    def __missing__(self, code: int) -> str:
+        character = chr(code)
+        category = unicodedata.category(character)
+        if character in _APOSTROPHES or category == "Cf":
+            self[code] = ""
+        elif category[0] not in "LMN":
+            self[code] = " "
+        else:
+            self[code] = f" {character} " if is_unspaced(character) else character
+        return self[code]
+
+
+_SPACING = _Spacing()
+
+
+def words(text: str) -> list[str]:
+    """In a script that is written without spaces, each character is a word."""
+    return unicodedata.normalize("NFKC", text).casefold().translate(_SPACING).split()
+
+
+@lru_cache(maxsize=2**16)
+def is_unspaced(word: str) -> bool:
+    return not word.isascii() and unicodedata.name(word[0], "").startswith(_UNSPACED_SCRIPTS)
 
 
 class Document:
@@ -71,28 +124,6 @@ def _weight(word: str) -> float:
     if len(word) >= 3 and any(map(str.isdigit, word)):
         return 2
     return len(word) >= 4 and word not in _EVERYDAY
-
-
-RULES_FILES = (
-    "AGENTS.md",
-    "CLAUDE.md",
-    "GEMINI.md",
-    ".cursorrules",
-    ".windsurfrules",
-    ".clinerules",
-    ".claude/CLAUDE.md",
-    ".claude/rules",
-    ".cursor/rules",
-    ".windsurf/rules",
-    ".github/copilot-instructions.md",
-    ".github/instructions",
-)
-# Not prompts.txt, which is more often a list of users' prompts than the agent's own.
-PROMPT_FILES = ("prompt.*", "*[-_.]prompt.*", "system.md", "system.txt", "instructions.*", "rules.md", "prompts")
-
-_BOILERPLATE_CASES = 3  # a passage that this many cases share is a template or a stock reply
-_ESCAPE = re.compile(r"\\(?:[nrt]|u([0-9a-fA-F]{4}))")
-_NOT_THE_AGENTS = {".evalkit", ".git", "__pycache__"}
 
 
 def copied_case_findings(suite: Suite) -> Iterator[Finding]:

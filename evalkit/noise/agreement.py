@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from evalkit.noise.files import read_study, study_path
-from evalkit.noise.labels import labels_path, suite_labels
-from evalkit.noise.records import Agreement, Label, LabelledScore, StudiedTrace, Study, trace_id
+from evalkit.noise.labels import Label, labels_path, suite_labels, trace_id
+from evalkit.noise.study import Agreement, LabelledScore, SavedStudy, StudiedTrace, read_study, study_path
 from evalkit.records.policy import Rule, reaches
 from evalkit.records.run import Finding
 from evalkit.records.settings import Suite
@@ -21,8 +20,10 @@ from evalkit.store.redaction import current_redactor
 from evalkit.store.suite import judge_names
 from evalkit.store.traces import next_free_draw
 
+_HOW_TO_LABEL = "Run `evalkit noise`, label its traces in the noise notebook or to-label.csv, then `evalkit baseline`."
 
-class Estimate(NamedTuple):
+
+class Measurement(NamedTuple):
     """With its 95% interval. Both are None where the labels leave it undefined."""
 
     value: float | None = None
@@ -41,17 +42,17 @@ class Confusion(NamedTuple):
         counts = Counter(verdicts)
         return cls(counts[True, True], counts[False, False], counts[False, True], counts[True, False])
 
-    def true_positive_rate(self) -> Estimate:
+    def true_positive_rate(self) -> Measurement:
         return _rate(self.both_pass, self.both_pass + self.label_only_pass)
 
-    def true_negative_rate(self) -> Estimate:
+    def true_negative_rate(self) -> Measurement:
         return _rate(self.both_fail, self.both_fail + self.judge_only_pass)
 
-    def kappa(self) -> Estimate:
+    def kappa(self) -> Measurement:
         """Cohen's. Its interval is that of the raw agreement on kappa's scale, so a perfect few are not certain."""
         total = sum(self)
         if total in (self.both_pass, self.both_fail):
-            return Estimate()
+            return Measurement()
         labelled = (self.both_pass + self.label_only_pass) / total
         judged = (self.both_pass + self.judge_only_pass) / total
         by_chance = labelled * judged + (1 - labelled) * (1 - judged)
@@ -61,17 +62,14 @@ class Confusion(NamedTuple):
 
         agreed = self.both_pass + self.both_fail
         low, high = wilson_interval(agreed, total)
-        return Estimate(beyond_chance(agreed / total), (beyond_chance(low), beyond_chance(high)))
+        return Measurement(beyond_chance(agreed / total), (beyond_chance(low), beyond_chance(high)))
 
 
-def _rate(hits: int, total: int) -> Estimate:
-    return Estimate(hits / total, wilson_interval(hits, total)) if total else Estimate()
+def _rate(hits: int, total: int) -> Measurement:
+    return Measurement(hits / total, wilson_interval(hits, total)) if total else Measurement()
 
 
-_HOW_TO_LABEL = "Run `evalkit noise`, label its traces in the noise notebook or to-label.csv, then `evalkit baseline`."
-
-
-def study_agreement(study: Study, labels: Sequence[Label]) -> dict[str, Agreement]:
+def study_agreement(study: SavedStudy, labels: Sequence[Label]) -> dict[str, Agreement]:
     """For each of the study's judges that has labels."""
     if study.source == "recorded":
         # Only in files that the user gave does a draw's number go on meaning the same trace.

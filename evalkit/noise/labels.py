@@ -4,13 +4,15 @@ import csv
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
-from evalkit.noise.records import Label
+from evalkit.records.base import Count, Name, Record, fingerprint
+from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.settings import Suite
+from evalkit.records.trace import ToolCall, Trace
 from evalkit.store.documents import without_stamp, write_lines
 from evalkit.store.files import locked, write_atomic
 from evalkit.store.parsing import convert, raise_problems, read_json_values
@@ -21,6 +23,33 @@ LABELS_FILE = "labels.jsonl"
 
 _WORDS = {"true": "pass", "1": "pass", "1.0": "pass", "false": "fail", "0": "fail", "0.0": "fail"}
 _FORMULA_STARTS = tuple("=+-@\t\r")
+
+
+def trace_id(case: Case, trace: Trace) -> str:
+    """A hash of all that a judge reads, given without secrets. The letter stops a spreadsheet making a number of it."""
+    calls = None if trace.tool_calls is None else [_hashed_fields(call) for call in trace.tool_calls]
+    read = [case.id, case.prompt, case.rubric, case.reference, trace.output, calls, trace.files]
+    return "t" + fingerprint(msgspec.to_builtins(read, enc_hook=repr, str_keys=True))[:12]
+
+
+def _hashed_fields(call: ToolCall) -> dict[str, object]:
+    fields = {name: getattr(call, name) for name in ("name", "arguments", "result", "error", "step")}
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+class Label(Record, frozen=True, kw_only=True, forbid_unknown_fields=False):
+    """Whether a trace should pass a judge. `trace` is its `trace_id`; a recorded one may go by case and draw."""
+
+    trace: Name | None = None
+    case_id: Name | None = None
+    draw: Count | None = None
+    judge: Name
+    label: Literal["pass", "fail"]
+    note: str = ""
+
+    @property
+    def key(self) -> tuple[str, object]:
+        return self.judge, self.trace or (self.case_id, self.draw)
 
 
 def labels_path(suite: Suite) -> Path:

@@ -14,11 +14,19 @@ from msgspec.structs import replace
 
 from evalkit.agents.calls import Budget, finish_all, run_sync
 from evalkit.agents.user_code import forget_user_code
-from evalkit.noise.files import study_path, write_study
-from evalkit.noise.labels import suite_labels
-from evalkit.noise.records import JudgeNoise, StudiedTrace, Study, TraceSource, trace_id
-from evalkit.noise.study import NoiseStudy
-from evalkit.noise.summary import agent_sd, scores_by_case, summarize
+from evalkit.noise.labels import suite_labels, trace_id
+from evalkit.noise.study import (
+    JudgeNoise,
+    SavedStudy,
+    StudiedTrace,
+    TraceSource,
+    agent_sd,
+    scores_by_case,
+    study_path,
+    summarize,
+    write_study,
+)
+from evalkit.noise.views import NoiseStudy
 from evalkit.records.case import Case
 from evalkit.records.errors import EvalkitError, InputError, SpendCapReached
 from evalkit.records.run import Finding
@@ -140,7 +148,7 @@ def measure_noise(
             findings.append(Finding(level="error", message=str(stop) or "The study was interrupted."))
         studied = _studied(subjects, scores)
         every = [score for each in scores.values() for score in each]
-        study = Study(
+        study = SavedStudy(
             started=started,
             suite=str(suite_folder(suite)),
             source=subjects.source,
@@ -153,7 +161,7 @@ def measure_noise(
         )
         result = NoiseStudy(redacted(study), path=path, suite=loaded)
         _remove_old_report(path.parent)
-        write_study(path, replace(result.study, agreement=result.agreement))
+        write_study(path, replace(result.saved, agreement=result.agreement))
     return result
 
 

@@ -1,84 +1,208 @@
-"""A noise study as notebooks, the command and Python users see it."""
+"""One judge's repeated scores, summed up, and the margin that they call for."""
 
-from dataclasses import dataclass
+import json
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from statistics import fmean
+from typing import Literal
 
-from evalkit.noise import views
-from evalkit.noise.figures import noise_figures
-from evalkit.noise.labels import suite_labels
-from evalkit.noise.records import Agreement, Label, Study
-from evalkit.records.run import Finding
-from evalkit.records.settings import Suite
-from evalkit.records.verdict import EXIT_CODES, Status, status_of
-from evalkit.views.figures import show
-from evalkit.views.html import show_html
+from msgspec.structs import replace
 
-if TYPE_CHECKING:
-    import pandas as pd
+from evalkit.noise.labels import read_labels, write_sheet
+from evalkit.records.base import Record, Share
+from evalkit.records.errors import InputError
+from evalkit.records.policy import Rule, reaches
+from evalkit.records.run import Cost, Finding
+from evalkit.records.score import JudgeIdentity
+from evalkit.records.trace import Trace
+from evalkit.stats.drift import DriftTest
+from evalkit.stats.estimates import Z_95
+from evalkit.stats.noise import Repeats, flip_rate, pooled_variance, sd_interval, sd_of_mean
+from evalkit.store.documents import read_document, write_document
+
+Interval = tuple[float, float]
+TraceSource = Literal["frozen", "recorded", "fresh"]
+
+STUDY_FILE = "noise.json"
+SHEET_FILE = "to-label.csv"
+MAX_CELL_CHARS = 30_000
+
+SMALLEST_MARGIN = 0.02
+LARGEST_MARGIN = 0.5
+CHEAP_CANARY_CALLS = 60
 
 
-@dataclass(frozen=True, repr=False)
-class NoiseStudy:
-    """`suite` is None for the recording that ships with evalkit, which is not the user's judge."""
+class StudiedTrace(Record, frozen=True, kw_only=True):
+    """`reasons` holds each judge's words for its lowest and its highest score."""
 
-    study: Study
-    path: Path
-    suite: Suite | None
+    id: str
+    prompt: str
+    trace: Trace
+    scores: dict[str, list[Share]]
+    reasons: dict[str, list[str]] = {}
+
+
+class LabelledScore(Record, frozen=True, kw_only=True):
+    trace: str
+    case_id: str
+    label: Literal["pass", "fail"]
+    score: float
+    note: str = ""
+
+
+class Agreement(Record, frozen=True, kw_only=True, omit_defaults=False):
+    """One judge against the labels. A positive is a trace labelled `pass`. Intervals are 95%, and None is undefined.
+
+    `unmatched` counts the labels whose trace was not scored, which are left out.
+    """
+
+    both_pass: int
+    both_fail: int
+    judge_only_pass: int
+    label_only_pass: int
+    kappa: float | None
+    kappa_interval: Interval | None
+    true_positive_rate: float | None
+    true_positive_interval: Interval | None
+    true_negative_rate: float | None
+    true_negative_interval: Interval | None
+    unmatched: int
+    disagreements: list[LabelledScore]
 
     @property
-    def labels(self) -> list[Label]:
-        """As the file is now."""
-        return suite_labels(self.suite) if self.suite else []
+    def labels(self) -> int:
+        return self.both_pass + self.both_fail + self.judge_only_pass + self.label_only_pass
 
-    @property
-    def agreement(self) -> dict[str, Agreement]:
-        if not (labels := self.labels):
-            return {}
-        from evalkit.noise.agreement import study_agreement
 
-        return study_agreement(self.study, labels)
+class JudgeNoise(Record, frozen=True, kw_only=True, omit_defaults=False):
+    """None is unknown. `sd` is within one trace, and `suite_sd` that of the mean over the cases, each judged once.
 
-    @property
-    def findings(self) -> list[Finding]:
-        if not (self.suite and (labels := self.labels)):
-            return self.study.findings
-        from evalkit.noise.agreement import label_findings
+    `agent_sd` is between the draws of one case, net of the judge's. `margin` is the proposal.
+    """
 
-        return [*self.study.findings, *label_findings(self.suite, labels, self.agreement)]
+    traces: int
+    cases: int
+    planned: int
+    scored: int
+    pass_at: float
+    current_margin: float
+    mean: float | None = None
+    sd: float | None = None
+    sd_interval: Interval | None = None
+    flip_rate: float | None = None
+    suite_sd: float | None = None
+    agent_sd: float | None = None
+    margin: float | None = None
 
-    @property
-    def status(self) -> Status:
-        """`error` if scores are missing, and `inconclusive` if a judge misses its `min_kappa`."""
-        return status_of(finding.level for finding in self.findings)
 
-    @property
-    def exit_code(self) -> int:
-        return EXIT_CODES[self.status]
+class SavedStudy(Record, frozen=True, kw_only=True, omit_defaults=False):
+    """`noise.json`."""
 
-    @property
-    def judges(self) -> "pd.DataFrame":
-        """A row for each judge."""
-        return views.judges_table(self.study)
+    started: str
+    suite: str
+    source: TraceSource
+    repeats: int
+    judge: JudgeIdentity
+    judges: dict[str, JudgeNoise]
+    agreement: dict[str, Agreement] = {}
+    findings: list[Finding] = []
+    cost: Cost = Cost()
+    traces: list[StudiedTrace] = []
 
-    @property
-    def scores(self) -> "pd.DataFrame":
-        """A row for each score."""
-        return views.scores_table(self.study)
 
-    def show_spread(self) -> None:
-        show_html(views.spread_html(self.study))
-        for figure in noise_figures(self.study):
-            show(figure)
+def study_path(suite_folder: Path, out: Path | str | None = None) -> Path:
+    return Path(out or suite_folder / ".evalkit" / "noise") / STUDY_FILE
 
-    def show_traces(self) -> None:
-        show_html(views.traces_html(self.study))
 
-    def show_agreement(self) -> None:
-        show_html(views.agreement_html(self.study, self.agreement))
+def read_study(path: Path) -> SavedStudy:
+    return read_document(path, SavedStudy)
 
-    def __repr__(self) -> str:
-        return views.closing_lines(self.study, self.agreement, self.findings, self.path)
 
-    def _repr_html_(self) -> str:
-        return views.summary_html(self.study, self.findings, is_example=self.suite is None)
+def write_study(path: Path, study: SavedStudy) -> None:
+    """With a sheet of its traces to label, unless someone has begun on the last one."""
+    write_document(path, study)
+    sheet = path.with_name(SHEET_FILE)
+    if study.traces and not _is_begun(sheet):
+        distinct = {each.id: each for each in study.traces}.values()
+        write_sheet(sheet, [_row(name, each) for each in distinct for name in each.scores])
+
+
+def _is_begun(sheet: Path) -> bool:
+    try:
+        return sheet.exists() and bool(read_labels(sheet))
+    except InputError:
+        return True
+
+
+def _row(judge: str, studied: StudiedTrace) -> dict[str, str]:
+    """Without the judge's score, which would sway the label."""
+    trace = studied.trace
+    calls = [[call.name, call.arguments, call.error or call.result] for call in trace.tool_calls or []]
+    texts = {
+        "prompt": studied.prompt,
+        "tool_calls": "\n".join(json.dumps(call, ensure_ascii=False, default=repr) for call in calls),
+        "output": trace.output or "",
+    }
+    row = {"trace": studied.id, "case_id": trace.case_id, "judge": judge, "label": "", "note": ""}
+    rest = f" [the rest is in {STUDY_FILE}]"
+    return row | {key: text[:MAX_CELL_CHARS] + rest * (len(text) > MAX_CELL_CHARS) for key, text in texts.items()}
+
+
+def summarize(
+    name: str, traces: Sequence[StudiedTrace], *, repeats: int, rule: Rule, weights: Mapping[str, float], judges: int
+) -> JudgeNoise:
+    by_case = scores_by_case(name, traces)
+    scores = [each for draws in by_case.values() for each in draws]
+    planned = sum(name in each.scores for each in traces)
+    noise = JudgeNoise(
+        traces=planned,
+        cases=len(by_case),
+        planned=planned * repeats,
+        scored=sum(map(len, scores)),
+        pass_at=rule.pass_at,
+        current_margin=rule.margin,
+    )
+    if (variance := pooled_variance(scores)) is None:
+        return noise
+    case_weights = [weights[case_id] for case_id in by_case]
+    case_variances = [variance if (own := pooled_variance(draws)) is None else own for draws in by_case.values()]
+    suite_sd = sd_of_mean(case_variances, case_weights)
+    return replace(
+        noise,
+        mean=fmean([fmean(map(fmean, draws)) for draws in by_case.values()], case_weights),
+        sd=math.sqrt(variance),
+        sd_interval=sd_interval(scores),
+        flip_rate=flip_rate([[reaches(score, rule.pass_at) for score in each] for each in scores]),
+        suite_sd=suite_sd,
+        margin=proposed_margin(scores, suite_sd=suite_sd, judges=judges),
+    )
+
+
+def scores_by_case(name: str, traces: Sequence[StudiedTrace]) -> dict[str, list[list[float]]]:
+    """For each case, the repeats of each of its draws."""
+    by_case = defaultdict(list)
+    for each in traces:
+        if repeats := each.scores.get(name):
+            by_case[each.trace.case_id].append(repeats)
+    return by_case
+
+
+def proposed_margin(scores: Repeats, *, suite_sd: float, judges: int) -> float:
+    """Wide enough for 95% of the gaps that the judge alone puts between two runs, and for a cheap canary."""
+    between_runs = Z_95 * math.sqrt(2) * suite_sd
+    for_canary = DriftTest.of(scores, margin=between_runs, groups=2 * judges).shift_caught_with(CHEAP_CANARY_CALLS) / 2
+    return min(LARGEST_MARGIN, math.ceil(100 * max(between_runs, for_canary, SMALLEST_MARGIN)) / 100)
+
+
+def agent_sd(draw_scores: Repeats, *, judge_sd: float, repeats: int) -> float | None:
+    """From each case's draws, each the mean of `repeats` scores, less what the judge adds to their spread."""
+    total = pooled_variance(draw_scores)
+    return None if total is None else math.sqrt(max(0.0, total - judge_sd**2 / repeats))
+
+
+def gain_from_doubling(*, agent_sd: float, judge_sd: float) -> tuple[float, float]:
+    """The share of a mean's noise that goes with twice the draws, and with twice the repeats."""
+    total = agent_sd**2 + judge_sd**2
+    return (1 - math.sqrt(0.5), 1 - math.sqrt(1 - judge_sd**2 / 2 / total)) if total else (0.0, 0.0)

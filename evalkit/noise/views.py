@@ -1,17 +1,24 @@
-"""A noise study in words and tables."""
+"""The figures of a noise study."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict
 
-from evalkit.noise.records import Agreement, Interval, JudgeNoise, StudiedTrace, Study
-from evalkit.noise.summary import gain_from_doubling
+from evalkit.noise.agreement import label_findings, study_agreement
+from evalkit.noise.labels import Label, suite_labels
+from evalkit.noise.study import Agreement, Interval, JudgeNoise, SavedStudy, StudiedTrace, gain_from_doubling
 from evalkit.records.policy import COST
 from evalkit.records.run import Finding
+from evalkit.records.settings import Suite
+from evalkit.records.verdict import EXIT_CODES, Status, status_of
 from evalkit.stats.noise import variance
-from evalkit.views.html import section
+from evalkit.views.figures import AMBER, BLUE, GREY, INK, Figure, figure, label, show
+from evalkit.views.html import section, show_html
 from evalkit.views.text import amount, counted, log_line, shorten
 
 if TYPE_CHECKING:
@@ -19,8 +26,74 @@ if TYPE_CHECKING:
 
 MOST_TRACES_LISTED = 10
 
+MOST_ROWS = 30
 
-def closing_lines(study: Study, agreement: Mapping[str, Agreement], findings: Sequence[Finding], path: Path) -> str:
+
+@dataclass(frozen=True, repr=False)
+class NoiseStudy:
+    """`suite` is None for the recording that ships with evalkit, which is not the user's judge."""
+
+    saved: SavedStudy
+    path: Path
+    suite: Suite | None
+
+    @property
+    def labels(self) -> list[Label]:
+        """As the file is now."""
+        return suite_labels(self.suite) if self.suite else []
+
+    @property
+    def agreement(self) -> dict[str, Agreement]:
+        if not (labels := self.labels):
+            return {}
+        return study_agreement(self.saved, labels)
+
+    @property
+    def findings(self) -> list[Finding]:
+        if not (self.suite and (labels := self.labels)):
+            return self.saved.findings
+        return [*self.saved.findings, *label_findings(self.suite, labels, self.agreement)]
+
+    @property
+    def status(self) -> Status:
+        """`error` if scores are missing, and `inconclusive` if a judge misses its `min_kappa`."""
+        return status_of(finding.level for finding in self.findings)
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.status]
+
+    @property
+    def judges(self) -> "pd.DataFrame":
+        """A row for each judge."""
+        return judges_table(self.saved)
+
+    @property
+    def scores(self) -> "pd.DataFrame":
+        """A row for each score."""
+        return scores_table(self.saved)
+
+    def show_spread(self) -> None:
+        show_html(spread_html(self.saved))
+        for each in noise_figures(self.saved):
+            show(each)
+
+    def show_traces(self) -> None:
+        show_html(traces_html(self.saved))
+
+    def show_agreement(self) -> None:
+        show_html(agreement_html(self.saved, self.agreement))
+
+    def __repr__(self) -> str:
+        return closing_lines(self.saved, self.agreement, self.findings, self.path)
+
+    def _repr_html_(self) -> str:
+        return summary_html(self.saved, self.findings, is_example=self.suite is None)
+
+
+def closing_lines(
+    study: SavedStudy, agreement: Mapping[str, Agreement], findings: Sequence[Finding], path: Path
+) -> str:
     lines = [f"{_origin(study)}{' The judge is simulated.' * study.judge.simulated}"]
     for name, noise in study.judges.items():
         lines += ["", f"{name}: {noise.scored:,} of {noise.planned:,} scored"]
@@ -36,7 +109,7 @@ def closing_lines(study: Study, agreement: Mapping[str, Agreement], findings: Se
     return "\n".join(map(log_line, lines))
 
 
-def summary_html(study: Study, findings: Sequence[Finding], *, is_example: bool) -> str:
+def summary_html(study: SavedStudy, findings: Sequence[Finding], *, is_example: bool) -> str:
     return section(
         "noise.html",
         study=study,
@@ -49,11 +122,11 @@ def summary_html(study: Study, findings: Sequence[Finding], *, is_example: bool)
     )
 
 
-def spread_html(study: Study) -> str:
+def spread_html(study: SavedStudy) -> str:
     return section("noise_spread.html", repeats=study.repeats)
 
 
-def traces_html(study: Study) -> str:
+def traces_html(study: SavedStudy) -> str:
     """The traces that each judge was least sure of, with its own words for either end."""
     unsteady = {
         name: [each for each in noisiest(study, name)[:MOST_TRACES_LISTED] if variance(each.scores[name])]
@@ -62,23 +135,23 @@ def traces_html(study: Study) -> str:
     return section("noise_traces.html", unsteady={name: traces for name, traces in unsteady.items() if traces})
 
 
-def agreement_html(study: Study, agreement: Mapping[str, Agreement]) -> str:
+def agreement_html(study: SavedStudy, agreement: Mapping[str, Agreement]) -> str:
     traces = {each.id: each for each in study.traces}
     return section("noise_agreement.html", agreement=agreement, traces=traces, facts=_agreement_facts)
 
 
-def noisiest(study: Study, name: str) -> list[StudiedTrace]:
+def noisiest(study: SavedStudy, name: str) -> list[StudiedTrace]:
     scored = [each for each in study.traces if each.scores.get(name)]
     return sorted(scored, key=lambda each: variance(each.scores[name]) or 0.0, reverse=True)
 
 
-def judges_table(study: Study) -> "pd.DataFrame":
+def judges_table(study: SavedStudy) -> "pd.DataFrame":
     import pandas as pd
 
     return pd.DataFrame([{"judge": name} | asdict(noise) for name, noise in study.judges.items()]).set_index("judge")
 
 
-def scores_table(study: Study) -> "pd.DataFrame":
+def scores_table(study: SavedStudy) -> "pd.DataFrame":
     import pandas as pd
 
     rows = [
@@ -90,12 +163,12 @@ def scores_table(study: Study) -> "pd.DataFrame":
     return pd.DataFrame(rows, columns=["case_id", "draw", "trace", "judge", "repeat", "value"])
 
 
-def _origin(study: Study) -> str:
+def _origin(study: SavedStudy) -> str:
     traces = counted(len(study.traces), f"{study.source} trace")
     return f"{study.judge.model} scored {traces} {study.repeats} times each."
 
 
-def _cost(study: Study) -> str:
+def _cost(study: SavedStudy) -> str:
     cost = study.cost
     parts = [counted(cost.judge_calls, "judge call")]
     if cost.judge_input_tokens is not None and cost.judge_output_tokens is not None:
@@ -151,3 +224,62 @@ def _advice(noise: JudgeNoise) -> Iterator[str]:
             yield f"The agent is the noisier, so more draws buy more: {gains}."
         else:
             yield f"The judge is the noisier, so repeats buy nearly as much as draws, with no agent calls: {gains}."
+
+
+def noise_figures(study: SavedStudy) -> list[Figure]:
+    measured = [name for name, noise in study.judges.items() if noise.sd is not None]
+    return [*(_spread(study, name) for name in measured), _sources(study, measured)] if measured else []
+
+
+def _spread(study: SavedStudy, name: str) -> Figure:
+    """A row for each trace, and on it a dot for each score it got."""
+    every = noisiest(study, name)
+    traces = sorted(every[:MOST_ROWS], key=lambda each: fmean(each.scores[name]))
+    rows = [each.scores[name] for each in traces]
+    dots = [(score, row, count) for row, scores in enumerate(rows) for score, count in Counter(scores).items()]
+    ranges = {
+        "type": "scatter",
+        "mode": "lines",
+        "x": [end for scores in rows for end in (min(scores), max(scores), None)],
+        "y": [place for row in range(len(rows)) for place in (row, row, None)],
+        "line": {"color": GREY, "width": 1},
+        "hoverinfo": "skip",
+    }
+    scores = {
+        "type": "scatter",
+        "mode": "markers",
+        "x": [score for score, _, _ in dots],
+        "y": [row for _, row, _ in dots],
+        "customdata": [count for _, _, count in dots],
+        "marker": {"color": BLUE, "size": [3 + 13 * (count / study.repeats) ** 0.5 for _, _, count in dots]},
+        "hovertemplate": f"%{{x}}, %{{customdata}} of {study.repeats} times<extra></extra>",
+    }
+    pass_at = study.judges[name].pass_at
+    line: dict[str, Any] = {"type": "line", "x0": pass_at, "x1": pass_at, "yref": "paper", "y0": 0, "y1": 1}
+    names = [f"{label(each.trace.case_id, 26)} #{each.trace.draw}" for each in traces]
+    return figure(
+        [ranges, scores],
+        title=name if len(every) <= MOST_ROWS else f"{name}: the noisiest {MOST_ROWS} of {len(every):,}",
+        height=120 + 20 * len(rows),
+        showlegend=False,
+        shapes=[line | {"line": {"color": INK, "width": 1, "dash": "dash"}, "layer": "below"}],
+        xaxis={"range": [-0.05, 1.05], "dtick": 0.25, "title": {"text": "score"}},
+        yaxis={"tickvals": list(range(len(rows))), "ticktext": names, "showgrid": False, "range": [-1, len(rows)]},
+    )
+
+
+def _sources(study: SavedStudy, names: list[str]) -> Figure:
+    judges = [study.judges[name] for name in names]
+    bars = {"type": "bar", "orientation": "h", "y": [label(name) for name in names], "texttemplate": "%{x:.3f}"}
+    bars |= {"textposition": "outside"}
+    judge = {"name": "judge, on one trace", "x": [noise.sd for noise in judges], "marker": {"color": BLUE}}
+    agent = {"name": "agent, between draws", "x": [noise.agent_sd for noise in judges], "marker": {"color": AMBER}}
+    widest = max(sd or 0.0 for noise in judges for sd in (noise.sd, noise.agent_sd))
+    return figure(
+        [bars | judge, bars | agent] if any(noise.agent_sd is not None for noise in judges) else [bars | judge],
+        title="Judge noise beside agent noise",
+        height=130 + 50 * len(names),
+        showlegend=True,
+        xaxis={"range": [0, 1.2 * widest or 0.1], "title": {"text": "standard deviation"}},
+        yaxis={"autorange": "reversed", "showgrid": False, "type": "category"},
+    )

@@ -21,8 +21,7 @@ from evalkit.running.notebook import (
 )
 from evalkit.running.printing import guarded_prints
 from evalkit.store.run_folder import RunFolder, default_out
-from evalkit.views.terminal import closing_lines
-from evalkit.views.text import counted
+from evalkit.views.text import closing_lines, counted
 
 
 @dataclass(frozen=True, kw_only=True)

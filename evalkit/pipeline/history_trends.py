@@ -8,10 +8,9 @@ from evalkit.running.notebook import check_parameters, find_suite, text_paramete
 from evalkit.store.documents import write_document
 from evalkit.store.files import packaged
 from evalkit.trends import views
-from evalkit.trends.figures import trend_figures
-from evalkit.trends.history import HISTORY_FILE, read_history
+from evalkit.trends.history import HISTORY_FILE, Timeline, read_history
 from evalkit.trends.signals import read_signals
-from evalkit.trends.timeline import Timeline
+from evalkit.trends.views import trend_figures
 from evalkit.views.figures import show
 
 if TYPE_CHECKING:

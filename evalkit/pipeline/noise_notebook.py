@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from evalkit.noise.files import STUDY_FILE, read_study, study_path
 from evalkit.noise.measure import measure_noise
-from evalkit.noise.study import NoiseStudy
+from evalkit.noise.study import STUDY_FILE, read_study, study_path
+from evalkit.noise.views import NoiseStudy
 from evalkit.records.errors import EvalkitError
 from evalkit.running.notebook import check_parameters, find_suite, flag_parameter, is_headless, text_parameter
 from evalkit.store.files import packaged

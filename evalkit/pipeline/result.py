@@ -21,7 +21,7 @@ from evalkit.store.run_folder import RunFolder, SavedRun
 from evalkit.store.suite import read_frozen
 from evalkit.views.junit import junit_xml
 from evalkit.views.markdown import summary_markdown
-from evalkit.views.terminal import closing_lines
+from evalkit.views.text import closing_lines
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,7 +51,7 @@ class GateResult(Result):
         return closing_lines(self)
 
     def _repr_html_(self) -> str:
-        from evalkit.views.overview import overview_html
+        from evalkit.views.report import overview_html
 
         return overview_html(self)
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from evalkit.leakage.held_out import PULL_REQUEST_TIER, held_out_ids
+from evalkit.leakage.signs import PULL_REQUEST_TIER, held_out_ids
 from evalkit.records.base import fingerprint
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError

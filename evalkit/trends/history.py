@@ -1,15 +1,27 @@
-"""`history.jsonl`."""
+"""A history as arrays of runs by cases."""
 
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from evalkit.records.base import Amount, Count, Positive, PositiveCount, Record, Share
 from evalkit.records.run import CanaryGroup, Cost
+from evalkit.records.score import CHECKS
 from evalkit.records.settings import Sweep
 from evalkit.records.verdict import Status
+from evalkit.stats.estimates import Floats
 from evalkit.store.documents import read_lines, write_lines
 from evalkit.store.files import locked
+from evalkit.trends.stats import levels
+
+HISTORY_FILE = "history.jsonl"
+
+WINDOW = 30
 
 
 class CaseEntry(Record, frozen=True, kw_only=True, gc=False):
@@ -67,9 +79,6 @@ class Signal(Record, frozen=True, kw_only=True, omit_defaults=False):
     case_ids: list[str] = []
 
 
-HISTORY_FILE = "history.jsonl"
-
-
 def read_history(path: Path) -> list[Entry]:
     """The oldest run first, in whatever order they were added."""
     return sorted(read_lines(path, Entry), key=attrgetter("started"))
@@ -83,3 +92,91 @@ def add_entry(path: Path, entry: Entry) -> bool:
             return False
         write_lines(path, [*entries, entry])
         return True
+
+
+class Grid(NamedTuple):
+    """An edited case, or one under another judge, gets a new column, since its values no longer compare."""
+
+    values: Floats
+    ids: list[str]
+    weights: Floats
+
+    @property
+    def levels(self) -> Floats:
+        return levels(self.values, self.weights)
+
+
+class Timeline:
+    """`entries` are the last runs of a history, and `runs` those of them that got as far as a case."""
+
+    def __init__(self, history: Sequence[Entry]) -> None:
+        self.entries = list(history[-WINDOW:])
+        self.runs = [entry for entry in self.entries if entry.cases]
+
+    def grid(self, value_of: Callable[[CaseEntry], float | None], judge: str = "") -> Grid:
+        columns: dict[tuple[str, str, str | None], int] = {}
+        weights, cells = {}, []
+        for row, run in enumerate(self.runs):
+            for case_id, case in run.cases.items():
+                if (value := value_of(case)) is not None:
+                    column = columns.setdefault((case_id, case.fingerprint, run.judges.get(judge)), len(columns))
+                    weights[column] = case.weight
+                    cells.append((row, column, value))
+        values = np.full((len(self.runs), len(columns)), np.nan)
+        for row, column, value in cells:
+            values[row, column] = value
+        return Grid(values, [case_id for case_id, _, _ in columns], np.array(list(weights.values())))
+
+    @cached_property
+    def scores(self) -> dict[str, Grid]:
+        """For the code checks and each judge."""
+        names = {name for run in self.runs for case in run.cases.values() for name in case.scores}
+        return {name: self._scores_of(name) for name in sorted(names)}
+
+    @property
+    def judges(self) -> list[str]:
+        return [name for name in self.scores if name != CHECKS]
+
+    @property
+    def floors(self) -> dict[str, float]:
+        """As they are now: raising a floor does not bring the scores down to it."""
+        latest = self.runs[-1].floors if self.runs else {}
+        return {name: floor for name, floor in latest.items() if name in self.scores}
+
+    @cached_property
+    def failures(self) -> Grid:
+        return self.grid(lambda case: 1 - case.passes / case.draws)
+
+    @cached_property
+    def toolless(self) -> Grid:
+        return self.grid(lambda case: case.toolless)
+
+    @cached_property
+    def costs(self) -> dict[str, Floats]:
+        """A value a run for each kind of cost that was recorded. Tokens stand in where the agent names no price."""
+        kinds = {"agent": self.grid(lambda case: case.cost_usd).levels}
+        if not np.nansum(kinds["agent"]):
+            kinds = {"tokens": self.grid(lambda case: case.tokens).levels}
+        spent = [(run.cost.judge_usd, run.cost.judge_calls) for run in self.runs]
+        kinds["judge"] = np.array([usd / calls if usd and calls else np.nan for usd, calls in spent])
+        return {kind: series for kind, series in kinds.items() if np.nansum(series)}
+
+    @cached_property
+    def stretches(self) -> list[range]:
+        """Each set of two or more runs in a row on one commit."""
+        groups = groupby(range(len(self.runs)), lambda row: self.runs[row].commit)
+        rows = [list(group) for commit, group in groups if commit]
+        return [range(group[0], group[-1] + 1) for group in rows if len(group) > 1]
+
+    @cached_property
+    def canaries(self) -> dict[str, Floats]:
+        """Each judge's mean on the passing frozen traces, for as long as they have been the same ones."""
+        passing = [group for run in self.runs for group in run.canary if group.group == "passing"]
+        latest = {group.judge: group.before for group in passing}
+        return {
+            name: np.array([group.after for group in passing if (group.judge, group.before) == (name, before)])
+            for name, before in latest.items()
+        }
+
+    def _scores_of(self, name: str) -> Grid:
+        return self.grid(lambda case: case.scores.get(name), judge=name)

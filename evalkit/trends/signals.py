@@ -12,9 +12,8 @@ import numpy as np
 from evalkit.records.policy import COST
 from evalkit.records.wording import amount, counted, listed
 from evalkit.stats.estimates import Flags, Floats
-from evalkit.trends.history import Signal
+from evalkit.trends.history import Signal, Timeline
 from evalkit.trends.stats import LEAST_RUNS, burst, known_mean, late_rise, ranks, steps
-from evalkit.trends.timeline import Timeline
 
 _UNLIKELY = 0.003
 _LEAST_SCORE_MOVE = 0.025

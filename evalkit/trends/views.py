@@ -1,11 +1,15 @@
-"""A history's signals as text, Markdown and HTML, and its runs as a table."""
+"""The figures of a history, at least one for each signal that it has the data for."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
-from evalkit.trends.history import Entry, Signal
-from evalkit.trends.timeline import Timeline
+import numpy as np
+
+from evalkit.stats.estimates import Floats
+from evalkit.trends.history import Entry, Signal, Timeline
+from evalkit.trends.stats import known_mean
+from evalkit.views.figures import AMBER, BAND, BLUE, GREY, GRID, RED, Figure, figure, label
 from evalkit.views.html import section
 from evalkit.views.markdown import literal
 from evalkit.views.text import counted, log_line
@@ -14,6 +18,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _STATES = ("fired", "quiet", "unchecked")
+
+MOST_ROWS = 10
+_COST_TITLES = {"agent": "Agent cost a draw", "tokens": "Agent tokens a draw", "judge": "Cost of a judge call"}
 
 
 def signals_text(timeline: Timeline, signals: Sequence[Signal]) -> str:
@@ -77,3 +84,107 @@ def _period(timeline: Timeline) -> str:
     statuses = ", ".join(f"{count} {status}" for status, count in Counter(each.status for each in entries).items())
     simulated = " They are simulated." * any(entry.simulated for entry in entries)
     return f"The last {counted(len(entries), 'run')}, {entries[0].day} to {entries[-1].day}: {statuses}.{simulated}"
+
+
+def trend_figures(timeline: Timeline, signals: Sequence[Signal]) -> Iterator[Figure]:
+    for name in dict.fromkeys([*timeline.judges, *timeline.floors]):
+        yield _scores(timeline, name)
+    if np.nansum(timeline.failures.values):
+        yield _failures(timeline, next(signal.case_ids for signal in signals if signal.name == "flakiness"))
+    if timeline.toolless.ids:
+        shares = known_mean(timeline.toolless.values, axis=1)
+        axis = {"tickformat": ".0%", "range": [-0.05, 1.05]}
+        yield _over_runs(timeline, [_line(timeline, shares)], "Judged well with no tool call", yaxis=axis)
+    for kind, values in timeline.costs.items():
+        axis = {"range": [0, np.nanmax(values) * 1.1], "tickprefix": "" if kind == "tokens" else "&#36;"}
+        yield _over_runs(timeline, [_line(timeline, values)], _COST_TITLES[kind], yaxis=axis)
+    if any(entry.sweep for entry in timeline.entries):
+        yield _runtimes(timeline)
+
+
+def _scores(timeline: Timeline, name: str) -> Figure:
+    grid = timeline.scores[name]
+    rows = [row[~np.isnan(row)] for row in grid.values]
+    low, high = np.array([np.quantile(row, [0.25, 0.75]) if len(row) else [np.nan] * 2 for row in rows]).T
+    scored = np.flatnonzero(~np.isnan(low)).tolist()
+    band = {
+        "type": "scatter",
+        "mode": "none",
+        "name": "middle half of the cases",
+        "x": scored + scored[::-1],
+        "y": [*low[scored].tolist(), *high[scored[::-1]].tolist()],
+        "fill": "toself",
+        "fillcolor": BAND,
+        "hoverinfo": "skip",
+    }
+    data = [band, _line(timeline, grid.levels) | {"name": "mean"}]
+    if (floor := timeline.floors.get(name)) is not None:
+        style = {"color": RED, "width": 1, "dash": "dash"}
+        ends = [-0.5, len(rows) - 0.5]
+        data.append({"type": "scatter", "mode": "lines", "name": "floor", "x": ends, "y": [floor] * 2, "line": style})
+    shown = np.array([*low, *high, *grid.levels, np.nan if floor is None else floor])
+    axis = {"tickformat": ".2f", "range": [float(np.nanmin(shown)) - 0.04, min(float(np.nanmax(shown)) + 0.04, 1.01)]}
+    return _over_runs(timeline, data, name, showlegend=True, yaxis=axis)
+
+
+def _failures(timeline: Timeline, flaky: list[str]) -> Figure:
+    values, ids, _ = timeline.failures
+    totals = np.nansum(values, axis=0)
+    columns = sorted(np.flatnonzero(totals), key=lambda at: (ids[at] not in flaky, -totals[at]))[:MOST_ROWS]
+    cells = {
+        "type": "heatmap",
+        "z": [_plain(values[:, column]) for column in columns],
+        "text": [[label(run.day) for run in timeline.runs]] * len(columns),
+        "zmin": 0,
+        "zmax": 1,
+        "colorscale": [[0, GRID], [0.01, "rgba(220, 71, 71, 0.25)"], [1, RED]],
+        "showscale": False,
+        "xgap": 2,
+        "ygap": 2,
+        "hovertemplate": "%{text}: %{z:.0%} of draws failed<extra></extra>",
+    }
+    names = [label(ids[column], 24) for column in columns]
+    axis = {"tickvals": list(range(len(names))), "ticktext": names, "autorange": "reversed", "showgrid": False}
+    return _over_runs(timeline, [cells], "Failed draws, for the cases with most", yaxis=axis)
+
+
+def _runtimes(timeline: Timeline) -> Figure:
+    sweeps = [entry.sweep for entry in timeline.entries]
+    runtimes = [sweep and sweep.runtimes for sweep in sweeps]
+    allowed = [sweep and sweep.open_pull_requests for sweep in sweeps]
+    colours = [AMBER if sweep and sweep.runtimes > sweep.open_pull_requests else GREY for sweep in sweeps]
+    data = [
+        {"type": "bar", "name": "runtimes", "y": runtimes, "marker": {"color": colours}},
+        {"type": "scatter", "name": "open pull requests", "y": allowed, "line": {"color": BLUE, "shape": "hvh"}},
+    ]
+    days = _day_axis([entry.day for entry in timeline.entries])
+    return figure(data, title="Runtimes and open pull requests", xaxis=days, showlegend=True)
+
+
+def _line(timeline: Timeline, values: Floats) -> dict[str, Any]:
+    unmerged = {run for stretch in timeline.stretches for run in stretch[1:]}
+    symbols = ["circle-open" if run in unmerged else "circle" for run in range(len(values))]
+    return {
+        "type": "scatter",
+        "mode": "lines+markers",
+        "y": _plain(values),
+        "text": [label(f"{run.day} {run.commit or '':.7}") for run in timeline.runs],
+        "line": {"color": BLUE, "width": 1},
+        "marker": {"symbol": symbols, "size": 7, "color": BLUE},
+        "hovertemplate": "%{text}: %{y}<extra></extra>",
+    }
+
+
+def _over_runs(timeline: Timeline, data: list[dict[str, Any]], title: str, **layout: Any) -> Figure:
+    return figure(data, title=title, xaxis=_day_axis([run.day for run in timeline.runs]), **layout)
+
+
+def _day_axis(days: list[str]) -> dict[str, Any]:
+    """Runs are evenly spaced, since a day may have several or none."""
+    ticks = list(range(0, len(days), max(1, len(days) // 5)))
+    names = [label(days[tick][5:]) for tick in ticks]
+    return {"tickvals": ticks, "ticktext": names, "range": [-0.7, len(days) - 0.3], "showgrid": False}
+
+
+def _plain(values: Floats) -> list[float | None]:
+    return [None if np.isnan(value) else float(f"{value:.4g}") for value in values]

@@ -1,25 +1,47 @@
-"""What the chosen rules would do in the long run: false blocks, catches and cost."""
+"""False blocks against catches, for several policies."""
 
+import math
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from html import escape
 from typing import Any
 
+import anywidget
 import ipywidgets as w
+import traitlets
+from plotly.offline import get_plotlyjs
 
-from evalkit.policy import Drop
+from evalkit.policy import Drop, ErrorRates
 from evalkit.records.case import named_judges
-from evalkit.tuning.chart import Chart
+from evalkit.records.policy import Policy
 from evalkit.tuning.session import Tuning
-from evalkit.tuning.trade_off import trade_off_figure
-from evalkit.views.html import render
+from evalkit.views.figures import AMBER, BLUE, CONFIG, INK, Figure, figure
+from evalkit.views.html import render, static
 from evalkit.views.widgets import Inputs, Notice, column, html, option, row, set_shown
 
 PAUSE_S = 0.3
 
 _STALE = "ek-stale"
+
+_TICKS = (0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 1)
+
+
+class Chart(anywidget.AnyWidget):
+    """Set `figure` to redraw it. One chart on the page must bring plotly.js, which the others then share.
+
+    plotly's own FigureWidget would send its 5 MB for each chart, and validate every change.
+    """
+
+    _esm = static("chart.js")
+    figure: "traitlets.Dict[str, object]" = traitlets.Dict().tag(sync=True)
+    figure_config = traitlets.Dict(CONFIG).tag(sync=True)
+    plotly = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, figure: Figure, *, brings_plotly: bool = False) -> None:
+        super().__init__(figure=figure, plotly=get_plotlyjs() if brings_plotly else "")
+        self.add_class("ek-chart")
 
 
 class Forecast:
@@ -92,3 +114,54 @@ def _quick_to_yield() -> Iterator[None]:
         yield
     finally:
         sys.setswitchinterval(usual)
+
+
+def trade_off_figure(points: Sequence[tuple[Policy, ErrorRates]], chosen: ErrorRates | None) -> Figure:
+    """Always the same three traces: the evidence ratchet at each rate, the strict one, and the chosen rules.
+
+    False blocks are on a square-root scale, because the choice is made between 0 and 5%, and strict may lie at 50%.
+    """
+    evidence = {f"rate {policy.false_block_rate:.1%}": rates for policy, rates in points if policy.ratchet != "strict"}
+    strict = {str(policy.ratchet): rates for policy, rates in points if policy.ratchet == "strict"}
+    ring = {"color": INK, "size": 16, "symbol": "circle-open", "line": {"width": 2}}
+    traces = [
+        _points("evidence ratchet", evidence, "lines+markers", {"color": BLUE, "size": 7}),
+        _points("strict ratchet", strict, "markers", {"color": AMBER, "size": 10, "symbol": "diamond"}),
+        _points("these rules", {"these rules": chosen} if chosen else {}, "markers", ring),
+    ]
+    widest = max([math.sqrt(0.05), *(place for trace in traces for place in trace["x"])])
+    lowest = min([0.9, *(share for trace in traces for share in trace["y"])])
+    return figure(
+        traces,
+        title="The trade-off: top left is best",
+        height=300,
+        showlegend=True,
+        xaxis={
+            "title": {"text": "unchanged runs blocked", "standoff": 6},
+            "range": [-0.03 * widest, 1.06 * widest],
+            "tickvals": [math.sqrt(share) for share in _TICKS],
+            "tickangle": 0,
+            "ticktext": [f"{share:.0%}" for share in _TICKS],
+        },
+        yaxis={
+            "title": {"text": "drops caught", "standoff": 6},
+            "range": [lowest - 0.1, 1.04],
+            "tickformat": ".0%",
+        },
+    )
+
+
+def _points(name: str, points: dict[str, ErrorRates], mode: str, marker: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "type": "scatter",
+        "mode": mode,
+        "name": name,
+        "x": [math.sqrt(rates.false_blocks) for rates in points.values()],
+        "y": [rates.catches for rates in points.values()],
+        "text": [
+            f"{label}<br>blocks {rates.false_blocks:.1%}, catches {rates.catches:.1%}<br>{rates.agent_calls:,.0f} draws"
+            for label, rates in points.items()
+        ],
+        "marker": marker,
+        "hoverinfo": "text",
+    }

@@ -1,16 +1,45 @@
-"""The sections of the report, one for each cell of the gate notebook."""
+"""The draws worth reading in a case: one for each way it failed, or else its weakest pass."""
 
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from evalkit.records.verdict import Result, RuleResult
-from evalkit.views.case_list import case_list_html
-from evalkit.views.distributions import distribution_figure
-from evalkit.views.figures import figure_output
-from evalkit.views.html import section
-from evalkit.views.overview import overview_html
+from evalkit.records.case import Case
+from evalkit.records.policy import Policy, reaches
+from evalkit.records.run import Finding
+from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS, Miss, Score
+from evalkit.records.trace import Trace
+from evalkit.records.verdict import CaseResult, DrawOutcome, Result, RuleResult, Verdict
+from evalkit.views import traces as tool_calls
+from evalkit.views.figures import distribution_figure, figure_output
+from evalkit.views.html import render, section, static
+from evalkit.views.text import HEADLINES, caveats, ordered_findings
 
 MOST_FIGURES = 16
+
+_NEXT_STEP = {
+    "pass": "",
+    "blocked": "Read the failures under Cases.",
+    "error": "Fix the cause and run the gate again.",
+    "inconclusive": "Check the judge, then record a new baseline with `evalkit baseline`.",
+}
+
+MOST_ROWS = 2_000
+MOST_DETAILED = 300
+MOST_GRID_CELLS = 20_000
+MOST_CELLS_IN_A_ROW = 100
+DETAIL_BYTES = 4_000_000
+
+# The characters of each text and the items of each list that a case may show, from generous to mean.
+_LIMITS = ((100_000, 200), (5_000, 50), (400, 10))
+# A case may take this many times its even share of the bytes that are left, because most need far less.
+_GREED = 10
+_ORDER = ("regressed", "error", "dipped", "fixed", "new", "same")
+
+MOST_EXAMPLES = 3
+
+_WORST_FIRST = ("fail", "crash", "error", "pass")
 
 
 @dataclass(frozen=True)
@@ -70,3 +99,174 @@ def _is_worth_drawing(rule: RuleResult) -> bool:
 
 def _html(html: str) -> Section:
     return Section([{"text/html": html}])
+
+
+def overview_html(result: Result) -> str:
+    verdict = result.verdict
+    findings = ordered_findings(verdict)
+    reasons = [finding for finding in findings if finding.level not in ("warning", "note")]
+    return section(
+        "overview.html",
+        verdict=verdict,
+        run=result.run,
+        headline=HEADLINES[verdict.status],
+        caveats=caveats(result.run.info),
+        reasons=reasons,
+        next_steps=_next_steps(verdict, reasons),
+        remarks=findings[len(reasons) :],
+    )
+
+
+def _next_steps(verdict: Verdict, reasons: list[Finding]) -> list[str]:
+    remedies = [finding.remedy for finding in reasons if finding.remedy] or [_NEXT_STEP[verdict.status]]
+    return [remedy for remedy in dict.fromkeys(remedies) if remedy]
+
+
+@dataclass
+class Example:
+    """`draws` all went the same way. The scores and the trace are those of the first."""
+
+    outcome: DrawOutcome
+    draws: list[int]
+    scores: list[Score]
+    trace: Trace | None = None
+
+    @property
+    def misses(self) -> list[Miss]:
+        return [miss for score in self.scores for miss in score.misses]
+
+    @property
+    def unscored(self) -> list[Score]:
+        return list({score.evaluator: score for score in self.scores if score.status == "error"}.values())
+
+    @property
+    def judged(self) -> dict[str, list[Score]]:
+        """Each judge's repeats, the lowest first."""
+        judged = defaultdict(list)
+        for score in sorted(_judge_scores(self.scores), key=lambda score: score.value or 0):
+            judged[score.evaluator].append(score)
+        return judged
+
+
+@dataclass
+class CaseExamples:
+    examples: list[Example] = field(default_factory=list)
+    other_failures: int = 0
+    baseline: Trace | None = None
+
+
+def case_list_html(result: Result) -> str:
+    blamed = {name for finding in result.verdict.findings if finding.level == "blocked" for name in finding.case_ids}
+    ordered = sorted(result.verdict.cases, key=lambda case: _rank(case, blamed))
+    rows = ordered[:MOST_ROWS]
+    cases = {case.id: case for case in result.run.cases}
+    return section(
+        "case_list.html",
+        rows=[(row, _groups(row)) for row in rows],
+        cases=cases,
+        total=len(ordered),
+        total_draws=sum(len(case.outcomes) for case in ordered),
+        filters=Counter(group for row in rows for group in _groups(row)),
+        details=_details(result, rows[:MOST_DETAILED], cases),
+        cells=min(MOST_CELLS_IN_A_ROW, MOST_GRID_CELLS // max(1, len(rows))),
+        is_blocked=result.verdict.status == "blocked",
+        script=static("case_list.js"),
+    )
+
+
+def _rank(case: CaseResult, blamed: set[str]) -> tuple[bool, int, bool]:
+    return not (case.case_id in blamed and _fails(case)), _ORDER.index(case.change), not _fails(case)
+
+
+def _fails(case: CaseResult) -> bool:
+    return case.passes < case.draws
+
+
+def _groups(case: CaseResult) -> list[str]:
+    """The filters that show it."""
+    applies = {
+        "changed": case.change != "same",
+        "failing": _fails(case),
+        "flaky": 0 < case.passes < case.draws,
+        "passing": 0 < case.passes == case.draws,
+    }
+    return [group for group, does in applies.items() if does]
+
+
+def _details(result: Result, rows: Sequence[CaseResult], cases: dict[str, Case]) -> dict[str, str]:
+    details = {}
+    room = DETAIL_BYTES
+    for place, (case_id, found) in enumerate(examples_for(result, rows).items()):
+        share = room * min(0.5, _GREED / (len(rows) - place))
+        for characters, items in _LIMITS:
+            html = _detail(result, cases[case_id], found, characters, items)
+            if (size := len(html.encode())) <= share:
+                break
+        if size <= room:
+            details[case_id] = html
+            room -= size
+    return details
+
+
+def _detail(result: Result, case: Case, found: CaseExamples, characters: int, items: int) -> str:
+    return render(
+        "case_detail.html",
+        case=case,
+        found=found,
+        policy=result.policy,
+        tool_calls=tool_calls,
+        characters=characters,
+        items=items,
+    )
+
+
+def examples_for(result: Result, cases: Sequence[CaseResult]) -> dict[str, CaseExamples]:
+    """Goes through the scores and the traces once, and keeps only the traces it shows."""
+    scores: dict[str, dict[int, list[Score]]] = {case.case_id: defaultdict(list) for case in cases}
+    for score in result.run.scores:
+        if score.case_id in scores:
+            scores[score.case_id][score.draw].append(score)
+    errors = {(draw.case_id, draw.draw): draw.error for draw in result.run.draws if draw.error}
+    found = {case.case_id: _choose(case, scores[case.case_id], errors, result.policy) for case in cases}
+    wanted = {(case_id, each.draws[0]): each for case_id, chosen in found.items() for each in chosen.examples}
+    for trace in result.traces:
+        if example := wanted.get((trace.case_id, trace.draw)):
+            example.trace = trace
+    # An edited case has no baseline entry, and its frozen trace answered another question.
+    unedited = {case.case_id for case in cases if case.baseline_draws is not None}
+    for frozen in result.frozen:
+        if frozen.passed and frozen.case_id in unedited:
+            found[frozen.case_id].baseline = frozen
+    return found
+
+
+def _choose(
+    case: CaseResult, scores: dict[int, list[Score]], errors: dict[tuple[str, int], str], policy: Policy
+) -> CaseExamples:
+    ways: dict[object, Example] = {}
+    for draw, outcome in sorted(case.outcomes.items()):
+        faults = frozenset(_faults(scores[draw], policy))
+        if outcome != "pass" or faults:
+            way = (outcome, faults, errors.get((case.case_id, draw)))
+            ways.setdefault(way, Example(outcome, [], scores[draw])).draws.append(draw)
+    if ways:
+        ranked = sorted(ways.values(), key=lambda example: (_WORST_FIRST.index(example.outcome), -len(example.draws)))
+        return CaseExamples(ranked[:MOST_EXAMPLES], sum(len(example.draws) for example in ranked[MOST_EXAMPLES:]))
+    if not case.outcomes:
+        return CaseExamples()
+    weakest = min(case.outcomes, key=lambda draw: sum(score.value or 0 for score in _judge_scores(scores[draw])))
+    return CaseExamples([Example("pass", [weakest], scores[weakest])])
+
+
+def _faults(scores: list[Score], policy: Policy) -> Iterable[tuple[str, ...]]:
+    """What went wrong in a draw, without the details in which two draws that failed alike would differ."""
+    for score in scores:
+        yield from ((miss.check, miss.expected, miss.param or "") for miss in score.misses)
+        if score.status == "error" or (
+            score.value is not None and not reaches(score.value, policy.rule(score.evaluator).pass_at)
+        ):
+            yield score.evaluator, score.status
+
+
+def _judge_scores(scores: list[Score]) -> Iterable[Score]:
+    return (score for score in scores if score.status == "scored" and score.evaluator not in (CHECKS, FORBIDDEN_TOOLS))

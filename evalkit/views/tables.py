@@ -9,12 +9,12 @@ from evalkit.views.text import visible
 _SCORE_COLUMNS = ["case_id", "draw", "evaluator", "repeat", "status", "value", "reason"]
 
 
-class Table(pd.DataFrame):
+class LiteralFrame(pd.DataFrame):
     """A DataFrame whose text a notebook shows whole and literally. pandas would clip it at 50 characters."""
 
     @property
-    def _constructor(self) -> type["Table"]:
-        return Table
+    def _constructor(self) -> type["LiteralFrame"]:
+        return LiteralFrame
 
     def _repr_html_(self) -> str:
         return styled(visible(self.to_html(max_rows=pd.get_option("display.max_rows"), show_dimensions=True)))
@@ -34,4 +34,4 @@ def scores_table(run: Run) -> pd.DataFrame:
         )
         for score in run.scores
     ]
-    return Table(rows, columns=_SCORE_COLUMNS).astype({"draw": int, "repeat": int, "value": float})
+    return LiteralFrame(rows, columns=_SCORE_COLUMNS).astype({"draw": int, "repeat": int, "value": float})

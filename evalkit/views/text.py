@@ -1,9 +1,11 @@
-"""The words and numbers that every view shares."""
+"""What the terminal says once a baseline is recorded."""
 
 import re
+from collections.abc import Iterator
+from pathlib import Path
 
-from evalkit.records.run import Finding, RunInfo
-from evalkit.records.verdict import Status, Verdict
+from evalkit.records.run import Finding, Run, RunInfo
+from evalkit.records.verdict import Result, Status, Verdict
 from evalkit.records.wording import amount as amount
 from evalkit.records.wording import counted as counted
 from evalkit.records.wording import listed as listed
@@ -21,6 +23,10 @@ _UTC_TIME = re.compile(r"^([\d-]+)T(\d\d:\d\d)[\d:.]*(?:Z|\+00:00)$")
 _LINE_BREAKS = re.compile(r"[\t\n\r\u2028\u2029]+")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _CI_COMMANDS = re.compile(r"(?<!\w):(?=:)|##(?=\w*\[)")
+
+_MOST_FINDINGS = 8
+_LONGEST_FINDING = 400
+_LONGEST_ERROR = 2000
 
 
 def visible(text: str) -> str:
@@ -66,3 +72,71 @@ def caveats(info: RunInfo) -> list[str]:
         (info.tier, f'Only the cases of tier "{info.tier}" ran.'),
     ]
     return [sentence for applies, sentence in said if applies]
+
+
+def closing_lines(result: Result) -> str:
+    """The reasons, then the figures, the status and where to read more, so that the last lines say the most."""
+    verdict = result.verdict
+    findings = list(_finding_lines(verdict))
+    lines = [
+        *findings,
+        *([""] if findings else []),
+        *caveats(result.run.info),
+        *(f"{label + ':':<11}{value}" for label, value in _facts(result) if value),
+    ]
+    return "\n".join(log_line(line) for line in lines)
+
+
+def _finding_lines(verdict: Verdict) -> Iterator[str]:
+    # Notes say how far a pass can be trusted. Beside anything else they would bury the reason.
+    findings = [each for each in ordered_findings(verdict) if each.level != "note" or verdict.status == "pass"]
+    # Bad input is reported all at once, however much of it there is.
+    shown = [finding for place, finding in enumerate(findings) if place < _MOST_FINDINGS or finding.level == "error"]
+    for finding in shown:
+        first, *rest = finding.message.split("\n")
+        yield f"{finding.level}: {shorten(first, _LONGEST_ERROR if finding.level == 'error' else _LONGEST_FINDING)}"
+        yield from (f"  {shorten(line, _LONGEST_ERROR)}" for line in rest)
+    if len(shown) < len(findings):
+        yield f"{counted(len(findings) - len(shown), 'more finding')} in verdict.json"
+    remedies = list(dict.fromkeys(finding.remedy for finding in findings if finding.remedy))
+    yield from (f"Next: {remedy}" for remedy in remedies[:_MOST_FINDINGS])
+
+
+def _facts(result: Result) -> Iterator[tuple[str, str]]:
+    verdict = result.verdict
+    yield "Score", score_line(verdict)
+    yield "Fixed", listed(verdict.fixed)
+    yield "Regressed", listed(verdict.regressed)
+    yield "Flaky", listed(verdict.flaky)
+    if verdict.cost.agent_calls or verdict.cost.judge_calls:
+        yield "Calls", f"{verdict.cost.agent_calls:,} to the agent, {verdict.cost.judge_calls:,} to the judge"
+    yield "Status", f"{verdict.status} (exit {verdict.exit_code}). {HEADLINES[verdict.status]}"
+    if result.out is not None:
+        report = result.out / "report.html"
+        yield ("Report", str(report)) if report.exists() else ("Summary", str(result.out / "summary.md"))
+
+
+def baseline_lines(run: Run, passes: dict[str, tuple[int, int]], folder: Path) -> str:
+    flaky = [f"{case} ({passed} of {draws})" for case, (passed, draws) in passes.items() if 0 < passed < draws]
+    failing = [case for case, (passed, _) in passes.items() if not passed]
+    facts = {
+        "Measured": f"{counted(len(passes), 'case')}, {counted(len(run.draws), 'draw')}",
+        "Flaky": listed(flaky),
+        "Failing": failing and f"{listed(failing)} (the ratchet cannot see these get worse)",
+        "Because": failing and _first_failure(run, failing[0]),
+        "Calls": f"{run.cost.agent_calls:,} to the agent, {run.cost.judge_calls:,} to the judge",
+        "Wrote": f"{folder / 'baseline.json'} and {folder / 'frozen.jsonl'}; commit both",
+    }
+    findings = [f"{finding.level}: {finding.text}" for finding in run.findings]
+    return "\n".join(
+        [*findings, *caveats(run.info), *(f"{key + ':':<11}{fact}" for key, fact in facts.items() if fact)]
+    )
+
+
+def _first_failure(run: Run, case_id: str) -> str:
+    crashes = [f"crashed: {draw.error}" for draw in run.draws if draw.case_id == case_id and draw.error is not None]
+    scores = [score for score in run.scores if score.case_id == case_id and score.value is not None]
+    if crashes:
+        return shorten(f"{case_id} {crashes[0]}", 300)
+    lowest = min(scores, key=lambda score: score.value or 0)
+    return shorten(f"{case_id} got {lowest.value:g} from {lowest.evaluator}. {lowest.reason}", 300)

@@ -4,16 +4,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from evalkit.authoring.coverage import kind_coverage, tool_coverage
-from evalkit.authoring.views import case_fields
-from evalkit.authoring.workbench import Authoring
+from evalkit.authoring.suggestions import kind_coverage, tool_coverage
+from evalkit.authoring.workbench import Authoring, case_fields
 from evalkit.running.notebook import check_parameters, find_suite, is_headless, text_parameter, texts_parameter
 from evalkit.views.html import render, section, show_html, styled
 
 if TYPE_CHECKING:
     import ipywidgets as w
 
-    from evalkit.authoring.case_editor import CaseEditor
+    from evalkit.authoring.editor import CaseEditor
 
 # Run All makes a new page, which must not cost the edits that the last one has not saved.
 _pages: dict[Path, "AuthorPage"] = {}
@@ -40,7 +39,7 @@ class AuthorPage:
 
     def finds(self) -> "w.Widget | None":
         if self.authoring.finds and not is_headless():
-            from evalkit.authoring.find_picker import FindPicker
+            from evalkit.authoring.editor import FindPicker
 
             return FindPicker(self.authoring, self._editor).widget
         show_html(section("widget_no_finds.html", count=len(self.authoring.finds) + self.authoring.finds_left_out))
@@ -59,7 +58,7 @@ class AuthorPage:
 
     @cached_property
     def _editor(self) -> "CaseEditor":
-        from evalkit.authoring.case_editor import CaseEditor
+        from evalkit.authoring.editor import CaseEditor
 
         return CaseEditor(self.authoring)
 

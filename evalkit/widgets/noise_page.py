@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from evalkit.noise.study import NoiseStudy
+from evalkit.noise.views import NoiseStudy
 from evalkit.running.notebook import is_headless
 from evalkit.store.settings import SETTINGS_FILE
 
@@ -15,11 +15,10 @@ def margins(study: NoiseStudy) -> "w.Widget | None":
     if is_headless() or study.suite is None:
         return None
     from evalkit.tuning.settings_edits import PolicyEdit, with_rule
-    from evalkit.views.save_bar import SaveBar
-    from evalkit.views.widgets import panel
+    from evalkit.views.widgets import SaveBar, panel
 
     edit = PolicyEdit(study.suite.folder / SETTINGS_FILE)
-    for name, noise in study.study.judges.items():
+    for name, noise in study.saved.judges.items():
         if noise.margin is not None:
             edit.policy = with_rule(edit.policy, name, margin=noise.margin)
     bar = SaveBar(edit, lambda: bar.refresh(), label="Apply the proposed margins")
@@ -29,10 +28,9 @@ def margins(study: NoiseStudy) -> "w.Widget | None":
 
 def labels(study: NoiseStudy) -> "w.Widget | None":
     """Headless, the agreement with the labels that there are."""
-    if is_headless() or not any(noise.scored for noise in study.study.judges.values()):
+    if is_headless() or not any(noise.scored for noise in study.saved.judges.values()):
         study.show_agreement()
         return None
-    from evalkit.noise.labeller import Labeller
-    from evalkit.noise.labelling import Labelling
+    from evalkit.noise.labeller import Labeller, Labelling
 
     return Labeller(Labelling(study)).widget

@@ -3,7 +3,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from evalkit.authoring.case_edits import edit_cases
+from evalkit.authoring.case_file import edit_cases
 from evalkit.records.case import Assertion, Asserts
 from evalkit.records.errors import EvalkitError
 from evalkit.store.cases import parse_case, read_cases

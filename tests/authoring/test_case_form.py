@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evalkit.authoring.case_edits import case_table, same_json
-from evalkit.authoring.case_form import REST, form_of, table_of
+from evalkit.authoring.case_file import case_table, same_json
+from evalkit.authoring.drafts import REST, form_of, table_of
 from evalkit.records.case import Asserts, Case
 from evalkit.records.errors import InputError
 from evalkit.store.cases import parse_case

@@ -1,4 +1,4 @@
-from evalkit.authoring.coverage import kind_coverage, tool_coverage
+from evalkit.authoring.suggestions import kind_coverage, tool_coverage
 from evalkit.store.cases import parse_case
 
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from evalkit.authoring.suggested_checks import checks_it_fails, checks_it_passes
+from evalkit.authoring.suggestions import checks_it_fails, checks_it_passes
 from evalkit.records.trace import ToolCall, Trace
 from evalkit.scoring.checks import Checker
 from evalkit.store.cases import parse_case

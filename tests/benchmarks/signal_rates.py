@@ -5,8 +5,8 @@ python -m tests.benchmarks.signal_rates [HISTORIES]
 
 import sys
 
+from evalkit.trends.history import Timeline
 from evalkit.trends.signals import read_signals
-from evalkit.trends.timeline import Timeline
 from tests.fakes.histories import DAYS, FAULTS, SHAPES, simulate
 
 

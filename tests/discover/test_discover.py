@@ -4,9 +4,9 @@ import pytest
 
 from evalkit.authoring.workbench import Authoring
 from evalkit.discover.discovery import Discovery
+from evalkit.discover.finds import NOT_COVERED
+from evalkit.discover.groups import gists, leaders
 from evalkit.discover.inputs import read_prompts
-from evalkit.discover.ranking import NOT_COVERED
-from evalkit.discover.similarity import gists, leaders
 from evalkit.records.errors import EvalkitError, InputError
 from tests.fakes.production import trace, traffic
 

@@ -5,8 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from evalkit.leakage.held_out import held_out_ids
-from evalkit.leakage.signs import leakage_findings
+from evalkit.leakage.signs import held_out_ids, leakage_findings
 from evalkit.pipeline.gate import gate
 from evalkit.records.baseline import Baseline, BaselineEntry
 from evalkit.records.case import Asserts, Case

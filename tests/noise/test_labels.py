@@ -1,7 +1,6 @@
 import pytest
 
-from evalkit.noise.labels import add_label, read_labels
-from evalkit.noise.records import Label
+from evalkit.noise.labels import Label, add_label, read_labels
 from evalkit.records.errors import InputError
 
 GOOD = Label(trace="t1", judge="Tone", label="pass")

@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 
 from evalkit.noise.agreement import Confusion
-from evalkit.noise.summary import agent_sd, gain_from_doubling, proposed_margin
+from evalkit.noise.study import agent_sd, gain_from_doubling, proposed_margin
 from evalkit.stats.noise import flip_rate, pooled_variance, sd_interval, sd_of_mean
 from tests.fakes.noisy_judges import continuous, stepped
 

@@ -8,9 +8,8 @@ import sys
 import pytest
 
 from evalkit.agents import calls
-from evalkit.noise.labels import add_label, labels_path
+from evalkit.noise.labels import Label, add_label, labels_path
 from evalkit.noise.measure import measure_noise
-from evalkit.noise.records import Label
 from evalkit.pipeline import noise_notebook
 from evalkit.pipeline.baseline import update_baseline
 from evalkit.pipeline.gate import gate
@@ -57,7 +56,7 @@ def recorded_study(suite, **options):
 
 
 def label(study, **labels):
-    for each in study.study.traces:
+    for each in study.saved.traces:
         if each.trace.case_id in labels:
             add_label(
                 labels_path(study.suite), Label(trace=each.id, judge="Helpfulness", label=labels[each.trace.case_id])
@@ -79,11 +78,11 @@ def test_the_command_makes_forty_calls_for_four_traces_and_writes_their_noise(su
 
 
 def test_without_traces_it_scores_fresh_draws_and_after_a_baseline_the_frozen_ones(suite):
-    fresh = measure_noise(suite, repeats=3).study
+    fresh = measure_noise(suite, repeats=3).saved
     assert (fresh.source, len(fresh.traces), fresh.cost.agent_calls, fresh.cost.judge_calls) == ("fresh", 8, 8, 24)
     update_baseline(suite)
     study = measure_noise(suite, repeats=3)
-    frozen = study.study
+    frozen = study.saved
     assert (frozen.source, len(frozen.traces), frozen.cost.agent_calls, frozen.cost.judge_calls) == ("frozen", 4, 0, 12)
     assert frozen.judges["Helpfulness"].sd == 0 < frozen.judges["Helpfulness"].margin
     assert "no proof" in repr(study)
@@ -101,7 +100,7 @@ def test_missing_scores_are_an_error_and_never_zeros(suite, server, monkeypatch)
     monkeypatch.setattr(calls, "FIRST_WAIT_S", 0.0001)
     server.answer = lambda request: http(500) if "Maybe" in request.text else 1
     study = recorded_study(suite)
-    noise = study.study.judges["Helpfulness"]
+    noise = study.saved.judges["Helpfulness"]
     assert (study.exit_code, noise.scored, noise.planned, noise.mean) == (2, 30, 40, 1)
 
 
@@ -186,12 +185,12 @@ def test_run_all_opens_the_recording_and_then_the_saved_study_without_a_call(sui
     monkeypatch.setattr(noise_notebook, "is_headless", lambda: False)
     monkeypatch.chdir(suite)
     recording = open_study()
-    assert recording.study.judge.model == "SmolLM2-1.7B-Instruct"
-    assert all(noise.sd > 0 and noise.scored == noise.planned for noise in recording.study.judges.values())
+    assert recording.saved.judge.model == "SmolLM2-1.7B-Instruct"
+    assert all(noise.sd > 0 and noise.scored == noise.planned for noise in recording.saved.judges.values())
     assert "This is not your judge" in recording._repr_html_()
     assert server.requests == []
     measured = open_study(traces="traces.jsonl", measure=True)
-    assert open_study(suite).study == measured.study
+    assert open_study(suite).saved == measured.saved
     assert len(server.requests) == 40
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import evalkit
-from evalkit.noise.files import read_study
+from evalkit.noise.study import read_study
 from evalkit.trends.history import read_history
 
 

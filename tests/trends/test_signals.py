@@ -3,9 +3,8 @@ from msgspec.structs import replace
 
 from evalkit.records.run import CanaryGroup, Cost
 from evalkit.records.settings import Sweep
-from evalkit.trends.history import CaseEntry, Entry
+from evalkit.trends.history import CaseEntry, Entry, Timeline
 from evalkit.trends.signals import read_signals
-from evalkit.trends.timeline import Timeline
 from tests.fakes.histories import FAULTS, SHAPES, Shape, simulate
 
 STEADY = CaseEntry(fingerprint="f", passes=3, draws=3, scores={"Helpfulness": 0.9}, cost_usd=0.01, toolless=0)

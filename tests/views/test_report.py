@@ -3,16 +3,15 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from evalkit.authoring.views import case_html
+from evalkit.authoring.workbench import case_html
 from evalkit.records.case import Assertion, Asserts, Case, ExpectedCall
 from evalkit.records.policy import Policy, Rule
 from evalkit.records.run import CanaryGroup, Finding, RunInfo, SuiteChange
 from evalkit.records.score import JudgeIdentity, Score
 from evalkit.records.trace import FrozenTrace, ToolCall, Trace
 from evalkit.views import report
-from evalkit.views.case_list import case_list_html
-from evalkit.views.distributions import distribution_figure
-from evalkit.views.overview import overview_html
+from evalkit.views.figures import distribution_figure
+from evalkit.views.report import case_list_html, overview_html
 from evalkit.views.tables import scores_table
 from tests.fakes.reports import open_report, report_of, result_of
 from tests.fakes.runs import baseline_of

@@ -4,8 +4,7 @@ from evalkit.policy import decide
 from evalkit.records.policy import Policy
 from evalkit.records.run import Finding, Run, RunInfo
 from evalkit.records.verdict import Result
-from evalkit.views.terminal import closing_lines
-from evalkit.views.text import log_line
+from evalkit.views.text import closing_lines, log_line
 from tests.fakes.runs import baseline_of, recorded
 
 

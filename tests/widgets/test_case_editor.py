@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from evalkit.authoring.case_editor import CaseEditor
-from evalkit.authoring.find_picker import FindPicker
+from evalkit.authoring.editor import CaseEditor, FindPicker
 from evalkit.authoring.workbench import Authoring
 from evalkit.discover.finds import Find
 from evalkit.records.trace import ToolCall, Trace

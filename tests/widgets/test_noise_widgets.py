@@ -2,8 +2,7 @@ import dataclasses
 
 import pytest
 
-from evalkit.noise.labeller import Labeller
-from evalkit.noise.labelling import Labelling
+from evalkit.noise.labeller import Labeller, Labelling
 from evalkit.noise.labels import read_labels
 from evalkit.noise.measure import measure_noise
 from evalkit.store.suite import read_suite
@@ -22,7 +21,7 @@ def test_one_click_applies_every_proposed_margin_and_nothing_else(study, support
     _, bar = noise_page.margins(study).children
     bar.children[0].children[0].click()
     after = read_suite(support).settings.policy
-    for name, noise in study.study.judges.items():
+    for name, noise in study.saved.judges.items():
         assert after.rule(name).margin == noise.margin
         assert (after.rule(name).floor, after.is_hard(name)) == (before.rule(name).floor, before.is_hard(name))
     assert "# searched for cases" in (support / "evalkit.toml").read_text()

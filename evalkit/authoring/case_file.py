@@ -11,7 +11,7 @@ from msgspec.structs import fields
 from evalkit.records.case import Case
 from evalkit.store.cases import case_line, parse_case
 
-Table = dict[str, Any]
+CaseKeys = dict[str, Any]
 
 _DEFAULTS = {field.encode_name: field.default for field in fields(Case)}
 _DECODER = json.JSONDecoder()
@@ -19,7 +19,7 @@ _COLON = re.compile(r"\s*:\s*")
 _REST_OF_LINE = re.compile(r"\A[ \t,]*\r?\n?")
 
 
-def case_table(case: Case) -> Table:
+def case_table(case: Case) -> CaseKeys:
     """The case as the plain values of its line, without those that only repeat a default."""
     return {key: value for key, value in json.loads(case_line(case)).items() if value != _DEFAULTS.get(key)}
 
@@ -80,7 +80,7 @@ def _edited_case(text: str, changed: Mapping[str, Case | None]) -> str | None:
     return _edited_table(text, case_table(parse_case(written)), case_table(case), spellings={"prompt": "input"})
 
 
-def _edited_table(text: str, old: Table, new: Table, spellings: Mapping[str, str]) -> str:
+def _edited_table(text: str, old: CaseKeys, new: CaseKeys, spellings: Mapping[str, str]) -> str:
     """Keys keep their order and spelling, and a value that means the same as before keeps its text."""
     layout = _Layout.of(text, '"', lambda text, start: _value_end(text, _after_colon(text, start)))
     members: list[str | None] = []
