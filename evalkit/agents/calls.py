@@ -1,19 +1,12 @@
-"""Concurrency, timeouts, retries and the spend cap, for agents and judges alike."""
+"""The caller makes the calls to an agent or a judge, within limits on concurrency, time, retries and spend."""
 
 import asyncio
-import atexit
-import contextvars
 import math
-import os
 import random
-import signal
-import threading
 import time
-from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from queue import SimpleQueue
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from evalkit.records.errors import SpendCapReached, Unavailable
 
@@ -29,97 +22,11 @@ PATIENCE_S = 15.0
 PATIENCE_WITH_A_QUOTA_S = 75.0
 LOST_CALLS_WHEN_DOWN = 50
 LOST_CALLS_AFTER_PATIENCE = 3
+HUNG_CALLS_WHEN_DOWN = 3
+LAST_CHANCE = 0.2  # of one timeout
 
-_OUT_OF_CREDIT = (
-    "insufficient_quota",
-    "billing_hard_limit_reached",
-    "credit_balance_exhausted",
-    "credit balance is too low",
-    "spend_limit_exceeded",
-    "usage_limit_exceeded",
-)
-
-# By process id, because a forked child inherits neither its parent's threads nor the right to use its loops.
-_idle_loops: defaultdict[int, list[asyncio.AbstractEventLoop]] = defaultdict(list)
-_idle_threads: defaultdict[int, list[SimpleQueue[Callable[[], None]]]] = defaultdict(list)
 # Its own generator, so that jitter never disturbs a seed that the user has set.
 _jitter = random.Random()
-
-
-def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run it to its end, from a script or from inside a running loop.
-
-    Ctrl-C, SIGTERM or SIGHUP cancels it, lets its `finally` blocks finish, and raises `KeyboardInterrupt`.
-    """
-    # Loops are kept, because an agent's module-level client or lock is bound to the loop it first ran on.
-    idle = _idle_loops[os.getpid()]
-    try:
-        loop = idle.pop()
-    except IndexError:
-        loop = asyncio.new_event_loop()
-    task = loop.create_task(coroutine)
-    with _cancelled_by_signals(task):
-        if _inside_a_loop():
-            thread = threading.Thread(target=contextvars.copy_context().run, args=(_drive, task), daemon=True)
-            thread.start()
-            thread.join()
-        else:
-            _drive(task)
-        idle.append(loop)
-    return task.result()
-
-
-async def in_thread(function: Callable[..., T], *args: Any) -> T:
-    """Call it on a daemon thread. One that hangs keeps its thread, and nothing waits for it."""
-    loop = asyncio.get_running_loop()
-    context = contextvars.copy_context()
-    outcome: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
-    idle = _idle_threads[os.getpid()]
-    try:
-        jobs = idle.pop()
-    except IndexError:
-        jobs = SimpleQueue()
-        threading.Thread(target=_work, args=(jobs,), name="evalkit", daemon=True).start()
-
-    def deliver(value: T | None, error: BaseException | None) -> None:
-        if not outcome.done():
-            outcome.set_result((value, error))
-
-    def job() -> None:
-        value, error = None, None
-        try:
-            value = context.run(function, *args)
-        except BaseException as raised:
-            error = raised
-        idle.append(jobs)
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(deliver, value, error)
-
-    jobs.put(job)
-    value: T
-    value, error = await outcome
-    if error is not None:
-        raise error
-    return value
-
-
-async def finish_all(awaitables: Iterable[Awaitable[T]]) -> list[T]:
-    """Their results in order. If one raises, the others still finish first: they are already paid for."""
-    results = []
-    for result in await asyncio.gather(*awaitables, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results
-
-
-def http_fault(status: int, message: str, headers: Mapping[str, str] | None = None) -> Unavailable | None:
-    """What an HTTP status says about the service, or None if the fault lies with the request."""
-    if status in (401, 402, 403) or (status in (400, 429) and any(code in message for code in _OUT_OF_CREDIT)):
-        return Unavailable(message, retry=False)
-    if status in (408, 409, 424, 429) or status >= 500:
-        return Unavailable(message, throttled=status == 429, retry_after_s=_retry_after_s(headers or {}))
-    return None
 
 
 class Rejected(Unavailable):
@@ -127,7 +34,7 @@ class Rejected(Unavailable):
 
 
 class Budget:
-    """The spend cap. Calls already in flight when it is reached still finish."""
+    """A budget is a run's spend cap. Calls already in flight when it is reached still finish."""
 
     def __init__(self, max_usd: float | None = None, max_calls: int | None = None) -> None:
         self.max_usd, self.max_calls = max_usd, max_calls
@@ -146,7 +53,7 @@ class Budget:
 
 
 class Caller:
-    """Makes the calls to one service.
+    """A caller makes the calls to one service, and tries each again after a fault that can pass.
 
     A call keeps its place while it waits to try again, so an outage meets `concurrency` calls and not the whole queue.
     """
@@ -155,7 +62,7 @@ class Caller:
         self._places = asyncio.Semaphore(concurrency)
         self._window = _Window(concurrency)
         self._budget = budget
-        self._timeout_s = timeout_s
+        self._timeouts = None if timeout_s is None else _Timeouts(timeout_s)
         self._failing_since: float | None = None
         self._has_answered = False
         self._lost_in_a_row = 0
@@ -181,7 +88,7 @@ class Caller:
             if self._stopped:
                 raise Unavailable(self._stopped, retry=False)
             self._budget.start_call()
-            result = await (attempt() if self._timeout_s is None else _within(self._timeout_s, attempt))
+            result = await (self._timeouts.run(attempt) if self._timeouts else attempt())
         except Unavailable as fault:
             self._failing_since = self._failing_since or time.monotonic()
             if fault.throttled:
@@ -219,7 +126,7 @@ class Caller:
 
 
 class _Window:
-    """How many requests may be in flight: one fewer for each 429, one more for each two windows of successes."""
+    """A window is how many calls may be in flight: one fewer for each 429, one more for two windows of successes."""
 
     def __init__(self, widest: int) -> None:
         self._widest = widest
@@ -246,14 +153,47 @@ class _Window:
         self._width = min(self._widest, self._width + 0.5 / self._width)
 
 
-async def _within(timeout_s: float, attempt: Callable[[], Awaitable[T]]) -> T:
-    try:
-        async with asyncio.timeout(timeout_s) as limit:
-            return await attempt()
-    except TimeoutError:
-        if limit.expired():
-            raise Unavailable(f"no answer within {timeout_s:g} s") from None
-        raise
+class _Timeouts:
+    """The time limit of each call, which is cut short when the service has gone silent.
+
+    A service is silent when a call timed out and nothing came back meanwhile, provided that it has never answered or
+    that several calls hang. It then has one last chance, so that a dead one costs little more than one timeout.
+    """
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._deadlines: dict[asyncio.Timeout, float] = {}
+        self._answered_at = -math.inf
+        self._last_chance_ends = math.inf
+
+    async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        now = asyncio.get_running_loop().time
+        started = now()
+        limit = asyncio.timeout_at(min(started + self._timeout_s, self._last_chance_ends))
+        self._deadlines[limit] = started + self._timeout_s
+        try:
+            async with limit:
+                return await attempt()
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            is_down = limit.when() == self._last_chance_ends
+            is_telling = self._answered_at == -math.inf or len(self._deadlines) >= HUNG_CALLS_WHEN_DOWN
+            if self._answered_at < started and is_telling:
+                self._end_all_by(min(self._last_chance_ends, now() + LAST_CHANCE * self._timeout_s))
+            raise Unavailable(f"no answer within {self._timeout_s:g} s", retry=not is_down) from None
+        finally:
+            del self._deadlines[limit]
+            if not limit.expired():
+                self._answered_at = now()
+                self._end_all_by(math.inf)
+
+    def _end_all_by(self, moment: float) -> None:
+        if moment != self._last_chance_ends:
+            self._last_chance_ends = moment
+            for limit, deadline in self._deadlines.items():
+                if not limit.expired():
+                    limit.reschedule(min(deadline, moment))
 
 
 def _asks_too_long_a_wait(fault: Unavailable) -> bool:
@@ -267,86 +207,3 @@ def _stops_everything(fault: Unavailable) -> bool:
 def _wait_s(faults: list[Unavailable]) -> float:
     backoff = min(LONGEST_WAIT_S, FIRST_WAIT_S * 2.0 ** (len(faults) - 1)) * _jitter.uniform(0.5, 1)
     return max(backoff, faults[-1].retry_after_s or 0)
-
-
-def _retry_after_s(headers: Mapping[str, str]) -> float | None:
-    from email.utils import parsedate_to_datetime
-
-    values = {name.lower(): value for name, value in headers.items()}
-    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
-        with suppress(KeyError, ValueError):
-            if math.isfinite(seconds := float(values[name]) / per_second):
-                return seconds
-    with suppress(KeyError, ValueError):
-        return parsedate_to_datetime(values["retry-after"]).timestamp() - time.time()
-    return None
-
-
-def _inside_a_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
-
-
-class _SecondInterrupt(KeyboardInterrupt):
-    pass
-
-
-def _drive(task: asyncio.Task[Any]) -> None:
-    """Run the task, then cancel and await whatever it left behind."""
-    loop = task.get_loop()
-    while not task.done():
-        try:
-            loop.run_until_complete(asyncio.wait([task]))
-        except _SecondInterrupt:
-            raise
-        except (SystemExit, KeyboardInterrupt):
-            pass  # raised in a task, these leave through the loop and also reach whoever awaits that task
-    if left := asyncio.all_tasks(loop):
-        for other in left:
-            other.cancel()
-        loop.run_until_complete(asyncio.wait(left))
-
-
-@contextmanager
-def _cancelled_by_signals(task: asyncio.Task[Any]) -> Iterator[None]:
-    """A second Ctrl-C stops at once. A later SIGTERM does not: CI sends one while teardown is still running."""
-    interrupted = False
-
-    def interrupt(number: int, _frame: object) -> None:
-        nonlocal interrupted
-        if not interrupted:
-            interrupted = True
-            task.get_loop().call_soon_threadsafe(task.cancel)
-        elif number == signal.SIGINT:
-            raise _SecondInterrupt
-
-    previous = {number: signal.signal(number, interrupt) for number in _stop_signals()}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-    if interrupted:
-        raise KeyboardInterrupt
-
-
-def _stop_signals() -> list[signal.Signals]:
-    """Only the main thread can handle any, and under nohup a closed terminal must not stop the run."""
-    if threading.current_thread() is not threading.main_thread():
-        return []
-    hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
-
-
-def _work(jobs: SimpleQueue[Callable[[], None]]) -> None:
-    while True:
-        jobs.get()()
-
-
-@atexit.register
-def _close_idle_loops() -> None:
-    for loop in _idle_loops[os.getpid()]:
-        loop.close()

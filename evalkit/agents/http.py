@@ -9,8 +9,8 @@ from urllib.parse import quote, urlsplit
 import aiohttp
 from msgspec.structs import replace
 
-from evalkit.agents.calls import http_fault
 from evalkit.agents.http_replies import TOO_LARGE, trace_from_body
+from evalkit.agents.outages import http_fault
 from evalkit.agents.process import MAX_OUTPUT_BYTES, with_tail
 from evalkit.agents.replies import DocumentReader, timed_out
 from evalkit.agents.session import Invoker, Session, fill, request_body

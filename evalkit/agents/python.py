@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from evalkit.agents.calls import in_thread
+from evalkit.agents.event_loop import in_thread
 from evalkit.agents.outages import infrastructure_fault
 from evalkit.agents.replies import DocumentReader, timed_out, trace_from_value
 from evalkit.agents.user_code import describe_exception

@@ -12,7 +12,8 @@ from statistics import fmean
 import msgspec
 from msgspec.structs import replace
 
-from evalkit.agents.calls import Budget, finish_all, run_sync
+from evalkit.agents.calls import Budget
+from evalkit.agents.event_loop import finish_all, run_sync
 from evalkit.agents.user_code import forget_user_code
 from evalkit.noise.labels import suite_labels, trace_id
 from evalkit.noise.study import (

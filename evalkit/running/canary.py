@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from evalkit.agents.calls import finish_all
+from evalkit.agents.event_loop import finish_all
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
 from evalkit.records.policy import Policy, reaches

@@ -12,7 +12,8 @@ from typing import Any, NoReturn, TypeVar
 from msgspec.structs import replace
 from tqdm import tqdm
 
-from evalkit.agents.calls import Budget, Caller, in_thread, run_sync
+from evalkit.agents.calls import Budget, Caller
+from evalkit.agents.event_loop import in_thread, run_sync
 from evalkit.integrations.connect import open_agent
 from evalkit.policy import plan_next, untrusted_judges
 from evalkit.records.case import Case

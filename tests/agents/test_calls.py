@@ -13,7 +13,9 @@ from functools import partial
 import pytest
 
 from evalkit.agents import calls
-from evalkit.agents.calls import Budget, Caller, Rejected, finish_all, http_fault, in_thread, run_sync
+from evalkit.agents.calls import Budget, Caller, Rejected
+from evalkit.agents.event_loop import finish_all, in_thread, run_sync
+from evalkit.agents.outages import http_fault
 from evalkit.records.errors import SpendCapReached, Unavailable
 
 
@@ -276,7 +278,7 @@ def test_sys_exit_in_a_thread_reaches_the_caller():
 def test_hung_threads_neither_starve_later_calls_nor_keep_the_process_alive():
     script = """
 import asyncio, time
-from evalkit.calls import in_thread, run_sync
+from evalkit.agents.event_loop import in_thread, run_sync
 async def main():
     await asyncio.wait([asyncio.create_task(in_thread(time.sleep, 600)) for _ in range(100)], timeout=0.05)
     return await in_thread(str, "answered")
@@ -291,7 +293,7 @@ print(run_sync(main()))
 def test_a_signal_lets_teardown_finish_even_when_sigterm_follows(first, entry):
     script = f"""
 import asyncio, os, signal
-from evalkit.calls import run_sync
+from evalkit.agents.event_loop import run_sync
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 async def main():
     try:

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from evalkit.agents import process
-from evalkit.agents.calls import run_sync
+from evalkit.agents.event_loop import run_sync
 from evalkit.agents.replies import trace_from_text
 from evalkit.integrations.connect import open_agent
 from evalkit.integrations.traces import trace_from_documents

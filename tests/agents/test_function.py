@@ -135,6 +135,7 @@ def test_reply_of_another_kind_fails_the_draw_and_says_what_to_return(reply, wor
         (SystemExit(0), "SystemExit: 0"),
         (TimeoutError("my own limit"), "TimeoutError: my own limit"),
         (asyncio.CancelledError(), "CancelledError"),
+        (ConnectionResetError("my own database"), "ConnectionResetError"),
         (BrokenPipeError("my own pipe"), "BrokenPipeError"),
         (sdk_error(status_code=400), "ProviderError: from the provider"),
         (sdk_error(status="failed"), "ProviderError"),
@@ -147,7 +148,6 @@ def test_exception_fails_the_draw_with_its_own_message(error, start, tmp_path):
 @pytest.mark.parametrize(
     ("error", "retry"),
     [
-        (ConnectionResetError(), True),
         (Unavailable("index is down", retry=False), False),
         (sdk_error(status_code=401), False),
         (sdk_error(status=403), False),
@@ -176,7 +176,7 @@ def test_real_clients_errors_are_recognised_with_the_wait_they_ask_for(tmp_path)
     with serving(lambda request: (200, "cut", {"Content-Length": 99})) as url, pytest.raises(Unavailable):
         draw_once(ask, tmp_path)
     with serving(lambda request: (502, "", {})) as url, pytest.raises(Unavailable, match="502"):
-        draw_once(urllib.request.urlopen, tmp_path, url)
+        draw_once(urllib.request.urlopen, tmp_path, f"{url}/v1/chat/completions")
 
 
 @pytest.mark.parametrize("body", ["def answer(p): time.sleep(600)", "async def answer(p): await asyncio.sleep(600)"])

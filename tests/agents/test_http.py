@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from evalkit.agents.calls import run_sync
+from evalkit.agents.event_loop import run_sync
 from evalkit.agents.http_replies import trace_from_body
 from evalkit.integrations.connect import open_agent
 from evalkit.integrations.traces import trace_from_documents

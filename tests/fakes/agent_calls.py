@@ -6,7 +6,7 @@ import time
 import msgspec
 import psutil
 
-from evalkit.agents.calls import run_sync
+from evalkit.agents.event_loop import run_sync
 from evalkit.integrations.connect import open_agent
 from evalkit.records.case import Case
 from evalkit.records.settings import AgentSettings

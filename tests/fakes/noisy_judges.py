@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, field
 
-from evalkit.agents.calls import run_sync
+from evalkit.agents.event_loop import run_sync
 from evalkit.records.case import Case
 from evalkit.records.policy import Policy, Rule
 from evalkit.records.score import Score

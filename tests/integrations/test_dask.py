@@ -11,7 +11,7 @@ import pytest
 from distributed import LocalCluster
 
 import evalkit
-from evalkit.agents.calls import run_sync
+from evalkit.agents.event_loop import run_sync
 from evalkit.agents.validation import check_agent
 from evalkit.integrations.connect import open_agent
 from evalkit.records.case import Case

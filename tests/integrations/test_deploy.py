@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from evalkit.agents.calls import run_sync
+from evalkit.agents.event_loop import run_sync
 from evalkit.agents.session import OWNER
 from evalkit.integrations.connect import open_agent
 from evalkit.integrations.deploy.deployment import Deployment

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from evalkit.agents.calls import run_sync
+from evalkit.agents.event_loop import run_sync
 from evalkit.records.errors import Unavailable
 from evalkit.records.policy import Policy, Rule
 from evalkit.running.canary import canary_calls, check_canary, freeze

@@ -12,7 +12,8 @@ import pytest
 from msgspec.structs import replace
 
 from evalkit.agents import calls
-from evalkit.agents.calls import Budget, run_sync
+from evalkit.agents.calls import Budget
+from evalkit.agents.event_loop import run_sync
 from evalkit.agents.user_code import forget_user_code
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError, SpendCapReached, Unavailable

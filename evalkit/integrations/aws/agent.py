@@ -11,8 +11,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalkit.agents.calls import http_fault, in_thread
+from evalkit.agents.event_loop import in_thread
 from evalkit.agents.http_replies import TOO_LARGE, trace_from_body
+from evalkit.agents.outages import http_fault
 from evalkit.agents.process import MAX_OUTPUT_BYTES
 from evalkit.agents.replies import timed_out
 from evalkit.agents.session import Clock, Invoker, Session, expand_variables, fill, request_body, unset_variables

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from evalkit.agents.calls import http_fault, in_thread
+from evalkit.agents.event_loop import in_thread
+from evalkit.agents.outages import http_fault
 from evalkit.records.errors import Unavailable
 from evalkit.store.files import extra_problems
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from evalkit.agents.calls import in_thread
+from evalkit.agents.event_loop import in_thread
 from evalkit.agents.session import Clock, expand_variables
 from evalkit.integrations.aws.client import AwsError, aws_errors, call_aws
 from evalkit.integrations.deploy.lifecycle import NeverReady

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from evalkit.agents.calls import in_thread
+from evalkit.agents.event_loop import in_thread
 from evalkit.integrations.otel.exports import spans_from
 from evalkit.integrations.otel.inbox import Inbox
 from evalkit.records.errors import EvalkitError, InputError

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from evalkit.agents.calls import in_thread, run_sync
+from evalkit.agents.event_loop import in_thread, run_sync
 from evalkit.agents.user_code import describe_exception, load_function
 from evalkit.records.case import Asserts
 from evalkit.records.errors import InputError

@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from types import CodeType
 from typing import Any, SupportsFloat
 
-from evalkit.agents.calls import in_thread
+from evalkit.agents.event_loop import in_thread
 from evalkit.agents.outages import infrastructure_fault
 from evalkit.agents.user_code import describe_exception
 from evalkit.records.case import Case

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 
-from evalkit.agents.calls import in_thread
+from evalkit.agents.event_loop import in_thread
 from evalkit.records.settings import JudgeSettings
 from evalkit.scoring.judges.service import Completion
 

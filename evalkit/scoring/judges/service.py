@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
-from evalkit.agents.calls import Rejected, http_fault
+from evalkit.agents.calls import Rejected
+from evalkit.agents.outages import http_fault
 from evalkit.records.base import Record
 from evalkit.records.errors import Unavailable
 from evalkit.records.wording import shorten

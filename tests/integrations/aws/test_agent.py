@@ -6,7 +6,8 @@ import threading
 
 import pytest
 
-from evalkit.agents.calls import Rejected, run_sync
+from evalkit.agents.calls import Rejected
+from evalkit.agents.event_loop import run_sync
 from evalkit.agents.validation import check_agent
 from evalkit.integrations.connect import open_agent
 from evalkit.integrations.deploy.lifecycle import NeverReady

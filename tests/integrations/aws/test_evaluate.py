@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from evalkit.agents.calls import Budget, run_sync
+from evalkit.agents.calls import Budget
+from evalkit.agents.event_loop import run_sync
 from evalkit.integrations.otel.assembly import trace_from_spans
 from evalkit.integrations.otel.exports import spans_from
 from evalkit.records.case import Case

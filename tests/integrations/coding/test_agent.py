@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from evalkit.agents.calls import run_sync
+from evalkit.agents.event_loop import run_sync
 from evalkit.agents.fingerprint import agent_fingerprint
 from evalkit.agents.validation import check_agent
 from evalkit.integrations.connect import open_agent

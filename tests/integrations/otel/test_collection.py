@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
-from evalkit.agents.calls import Rejected, run_sync
+from evalkit.agents.calls import Rejected
+from evalkit.agents.event_loop import run_sync
 from evalkit.agents.session import Clock
 from evalkit.integrations.otel import receiver
 from evalkit.integrations.otel.collection import open_telemetry

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from evalkit.agents.calls import run_sync
+from evalkit.agents.event_loop import run_sync
 from evalkit.integrations.traces import read_traces
 
 
