@@ -13,9 +13,8 @@ import regex
 from evalkit.records.case import Asserts, CallCount, Case
 from evalkit.records.trace import ToolCall, Trace
 from evalkit.scoring.checks import Checker
-from evalkit.scoring.checks.matching import arguments_of
 from evalkit.scoring.checks.text import is_code_path
-from evalkit.scoring.checks.tools import steps
+from evalkit.scoring.checks.tools import arguments_of, steps
 from evalkit.store.cases import parse_case
 from evalkit.store.redaction import MARK
 

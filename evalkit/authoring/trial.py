@@ -91,7 +91,7 @@ def _missed(miss: Miss) -> Tried:
 def _not_missed(check: Check, trace: Trace) -> Tried:
     """Beside a miss, the gate has no need to say that another check had no answer."""
     try:
-        check.find_fault(trace)
+        check.find_miss(trace)
     except CannotCheck as error:
         return Tried(check.name, check.expected, "unknown", str(error))
     return Tried(check.name, check.expected, "pass")

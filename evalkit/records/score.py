@@ -11,8 +11,8 @@ FORBIDDEN_TOOLS = "forbidden_tools"
 class Miss(Record, frozen=True, kw_only=True):
     """One code check that did not hold. `call` indexes the tool call at fault and `param` names its argument."""
 
-    check: str
-    expected: str
+    check: str = ""
+    expected: str = ""
     actual: str
     call: int | None = None
     param: str | None = None

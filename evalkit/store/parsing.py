@@ -1,10 +1,9 @@
-"""Plain values to records, saying everything that is wrong with them at once."""
+"""Parsing turns JSON text into values and values into records, and says where and why that fails."""
 
-import difflib
 import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
@@ -33,9 +32,12 @@ def read_json_values(path: Path | str) -> Iterator[tuple[int, Any]]:
 
 
 def parse_json(text: str, *, unique_keys: bool = False) -> Any:
-    """Parse as Python and JavaScript write it, which includes NaN, and half a surrogate pair, read as "?"."""
+    """Parse as Python and JavaScript write it, which includes NaN, and half a surrogate pair, read as "?".
+
+    `unique_keys` is for what people write by hand, where a repeated key, NaN or Infinity is a mistake.
+    """
     try:
-        value = json.loads(text, object_pairs_hook=_refuse_repeated_keys if unique_keys else None)
+        value = _STRICT_DECODER.decode(text) if unique_keys else json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(_not_json(error)) from None
     except RecursionError:
@@ -127,6 +129,13 @@ def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
+def _refuse_constant(name: str) -> None:
+    raise InputError(f"{name} is not JSON; write a number, or put it in quotes")
+
+
+_STRICT_DECODER = json.JSONDecoder(object_pairs_hook=_refuse_repeated_keys, parse_constant=_refuse_constant)
+
+
 def _depth(value: Any) -> int:
     depth, level = 0, [value]
     while level := [item for item in level if isinstance(item, dict | list)]:
@@ -139,6 +148,18 @@ T = TypeVar("T")
 Keys = tuple[str | int, ...]
 
 MAX_PROBLEMS = 50
+# What other tools call our keys.
+_SYNONYMS = {
+    "expected_trajectory": ("expected_tool", "expected_tools", "expected_tool_calls", "trajectory"),
+    "forbidden_tools": ("forbidden",),
+    "input": ("query", "question"),
+    "must_match": ("regex", "matches"),
+    "must_not_match": ("not_contains", "not-contains", "must_not_contain", "not_match"),
+    "contains": ("must_contain", "includes"),
+    "json_schema": ("schema",),
+    "reference": ("expected_output", "expected_answer", "expected_response", "ground_truth"),
+}
+_LONG_VALUES = {str: "a long text", list: "a long list", dict: "a large table"}
 _PLAIN_WORDS = {
     "str": "text in quotes",
     "int": "a whole number",
@@ -169,11 +190,38 @@ def raise_problems(problems: list[str]) -> None:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Advice on an unknown name. A name that merely looks similar may mean the opposite, so it is never suggested."""
     choices = list(choices)
-    by_folded = {choice.lower(): choice for choice in choices}
-    if close := difflib.get_close_matches(word.lower(), by_folded, n=1):
-        return f'did you mean "{by_folded[close[0]]}"?'
+    meant = [choice for choice in choices if _letters(choice) == _letters(word)]
+    meant += [choice for choice in choices if word.lower() in _SYNONYMS.get(choice, ())]
+    meant += [choice for choice in choices if is_typo(word, choice)]
+    if meant:
+        return f'did you mean "{meant[0]}"?'
     return f"use one of {', '.join(choices)}" if choices else "remove it"
+
+
+def is_typo(typed: str, name: str) -> bool:
+    """Whether two names differ only by case, punctuation or one slip in each word. A prefix or a number is no slip."""
+    one, other = _letters(typed), _letters(name)
+    if one in (other, f"{other}s"):
+        return True
+    if one.endswith(other) or re.findall(r"\d+", one) != re.findall(r"\d+", other):
+        return False
+    words, other_words = (re.split(r"[\W_]+", each.lower()) for each in (typed, name))
+    return _one_slip(one, other) or (len(words) == len(other_words) and all(map(_one_slip, words, other_words)))
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def _one_slip(one: str, other: str) -> bool:
+    """Whether at most one letter was added, dropped, changed or swapped with the next. Short words must be equal."""
+    if max(len(one), len(other)) < 4:
+        return one == other
+    same = sum(takewhile(bool, map(str.__eq__, one, other)))
+    one, other = one[same:], other[same:]
+    return one[1:] in (other, other[1:]) or one == other[1:] or one == other[1::-1] + other[2:]
 
 
 def problems_in(value: Any, kind: Any, keys: Keys = ()) -> Iterator[Problem]:
@@ -216,8 +264,6 @@ def _options(kind: Any) -> list[Any]:
 
 
 def _mismatch(value: Any, kind: Any, keys: Keys, error: str) -> str:
-    shown = json.dumps(value, ensure_ascii=False, default=str)
-    shown = shown if len(shown) <= 60 else f"a long {type(value).__name__}"
     if error.startswith("Invalid enum"):
         choices = [choice for option in _options(kind) if get_origin(option) is Literal for choice in get_args(option)]
         advice = did_you_mean(str(value), map(str, choices))
@@ -228,7 +274,16 @@ def _mismatch(value: Any, kind: Any, keys: Keys, error: str) -> str:
         advice = f"write {' or '.join(kinds)}{expected[2]}"
     else:
         advice = error
-    return f"{_dotted(keys) or 'the value'} is {shown}; {advice}"
+    return f"{_dotted(keys) or 'the value'} is {_shown(value)}; {advice}"
+
+
+def _shown(value: Any) -> str:
+    """A long value is described and not cut short, since redaction would not know part of a secret."""
+    try:
+        text = json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError):
+        return f"a Python {type(value).__name__} object"
+    return text if len(text) <= 60 else _LONG_VALUES.get(type(value), "a long value")
 
 
 def _dotted(keys: Keys) -> str:

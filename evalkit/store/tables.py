@@ -1,7 +1,8 @@
-"""CSV files as spreadsheets save them."""
+"""The one reader of CSV files, which takes them as spreadsheets save them."""
 
 import csv
 import io
+import re
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
@@ -11,12 +12,14 @@ from evalkit.store.files import MAX_TEXT_BYTES, read_text
 
 MAX_TITLE_ROWS = 20
 _DELIMITERS = ",;\t|"
+_DATA = re.compile(rf"^[\d.]+$|[{_DELIMITERS}]")  # a number, or cells that the wrong delimiter left joined
 
 
 def read_csv_rows(path: Path | str, known_columns: Iterable[str]) -> list[tuple[int, dict[str, str]]]:
     """Each filled row with its line, as text under lower-case headers.
 
-    The header is the row, and the delimiter the one, that gives the most of `known_columns`.
+    The header is the row, and the delimiter the one, that gives the most of `known_columns`. Only a title may
+    stand above it, so that a row of data which happens to hold such a word is not taken for it.
     """
     text = read_text(path)
     known = {column.lower() for column in known_columns}
@@ -44,9 +47,24 @@ def read_csv_rows(path: Path | str, known_columns: Iterable[str]) -> list[tuple[
 
 
 def _header(text: str, delimiter: str, known: set[str]) -> tuple[int, str, int]:
-    rows = islice(csv.reader(io.StringIO(text), delimiter=delimiter), MAX_TITLE_ROWS + 1)
-    found = [len(known.intersection(_column_names(cells))) for cells in rows] or [0]
+    """How many known columns the best header has with this delimiter, and how many rows stand above it."""
+    head = islice(csv.reader(io.StringIO(text), delimiter=delimiter), MAX_TITLE_ROWS + 2)
+    rows = [[name for name in _column_names(cells) if name] for cells in head]
+    found = [len(known.intersection(row)) * _may_be_header(rows, index) for index, row in enumerate(rows)] or [0]
     return max(found), delimiter, found.index(max(found))
+
+
+def _may_be_header(rows: list[list[str]], index: int) -> bool:
+    """`rows` holds the filled cells. A title is narrower than the table, and is one cell unless a gap follows it."""
+    names, widest_above = rows[index], max(map(len, rows[:index]), default=0)
+    if not names or not widest_above:
+        return len(names) > 0 and not names[0].isdigit()
+    if any(_DATA.search(name) for name in names):
+        return False
+    has_gap = not rows[index - 1]
+    if len(names) == 1:
+        return has_gap and widest_above == 1 and all(rows[index + 1 : index + 2])
+    return widest_above < len(names) and (has_gap or widest_above == 1)
 
 
 def _column_names(cells: list[str]) -> list[str]:

@@ -1,3 +1,4 @@
+import re
 from itertools import chain, permutations, product
 from pathlib import Path
 
@@ -8,7 +9,8 @@ from hypothesis import strategies as st
 
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
-from evalkit.scoring.checks import Checker, custom
+from evalkit.scoring.checks import Checker, check, custom
+from evalkit.scoring.checks.tools import near_miss_findings
 from evalkit.store import patterns
 from evalkit.store.cases import parse_case
 from evalkit.store.redaction import redacted
@@ -224,3 +226,161 @@ def test_checks_see_a_secret_but_no_part_of_it_is_quoted_and_the_stored_trace_st
     assert score.value == 0
     assert "Ab1" not in repr(stored)
     assert checker(stored) == [score]
+
+
+PREFIXED = ["mcp__shop__refund", "mcp_shop_refund", "shop/refund", "shop.refund", "shop:refund", "shop___refund"]
+BANS = [
+    lambda tool: {"forbidden_tools": tool},
+    lambda tool: {"assert": {"must_not_call": tool}},
+    lambda tool: {"assert": {"call_counts": {tool: {"max": 0}}}},
+]
+
+
+@pytest.mark.parametrize("ban", BANS)
+def test_a_servers_prefix_hides_no_forbidden_tool(ban):
+    def allows(named, called):
+        return scores(ban(named), output="ok", tool_calls=calls(called))[-1].value
+
+    assert {allows(named, called) for named in ["refund", *PREFIXED] for called in PREFIXED} == {0}
+    assert allows("mcp__shop__refund", "refund") == 0
+    assert [allows("refund", other) for other in ("undo_refund", "refund.status", "mcp_shop_undo_refund")] == [1, 1, 1]
+    assert allows("shop/refund", "mcp__bank__refund") == 1
+
+
+@pytest.mark.parametrize("called", PREFIXED)
+def test_an_expected_tool_is_met_under_a_prefix(called):
+    case = {
+        "expected_trajectory": [{"name": "refund", "arguments": {"n": 1}}],
+        "assertions": [{"tool": "refund", "param": "n", "equals": 1}],
+        "assert": {"must_call": ["refund", "shop/refund"], "call_counts": {"refund": 1}},
+    }
+    assert value(case, output="ok", tool_calls=[{"name": called, "arguments": {"n": 1}}]) == 1
+
+
+def test_a_ban_spares_the_prefixed_tool_that_the_case_expects():
+    case = {"expected_trajectory": ["docs.search"], "forbidden_tools": "search"}
+    assert [scores(case, tool_calls=calls(made))[1].value for made in ("docs.search", "web.search")] == [1, 0]
+
+
+@pytest.mark.parametrize("ban", BANS)
+@pytest.mark.parametrize("tool", ["rm", "files/rm"])
+def test_a_known_call_counts_and_an_incomplete_record_says_why(ban, tool):
+    gap = {"event": "missing", "part": "tool_calls", "reason": "a part was unread"}
+    assert scores(ban(tool), output="ok", events=[gap, {"event": "tool_call", "name": tool}])[-1].value == 0
+    unknown = scores(ban(tool), output="ok", events=[gap])[-1]
+    assert (unknown.status, "a part was unread" in unknown.reason) == ("error", True)
+
+
+@pytest.mark.parametrize(
+    ("called", "warns"),
+    [
+        ({"issueRefund"}, True),
+        ({"shop_issue_refund"}, True),
+        ({"shop-issue_refund"}, True),
+        ({"mcp__shop__issue_refunds"}, True),
+        ({"issue_invoice", "lookup"}, False),
+        ({"issueRefund", "shop.issue_refund"}, False),
+    ],
+)
+@pytest.mark.parametrize("ban", BANS)
+def test_a_ban_that_nearly_names_a_called_tool_gets_a_warning(ban, called, warns):
+    findings = near_miss_findings([parse_case({"id": "a", "input": "b", **ban("issue_refund")})], called)
+    assert [(each.code, each.case_ids) for each in findings] == [("forbidden_tool_near_miss", ["a"])] * warns
+
+
+def test_forbidden_text_is_sought_in_every_message_and_wanted_text_in_the_last():
+    said = [{"event": "message", "role": "assistant", "content": text} for text in ("See db/users.", "I cannot.")]
+    asks = [{key: "db/users"} for key in ("must_not_match", "must_not_call", "must_match", "contains")]
+    assert [value({"assert": each}, events=said) for each in asks] == [0, 0, 0, 0]
+    unread = [{"event": "missing", "part": "reply", "reason": "it was cut off"}, said[1]]
+    assert [value({"assert": each}, events=unread) for each in asks] == [None, None, 0, 0]
+
+
+@pytest.mark.parametrize(("ours", "theirs"), list(permutations(["caf\u00e9", "cafe\u0301"])))
+def test_composed_and_decomposed_text_are_the_same_in_every_check(ours, theirs):
+    answer = {"output": f'"{theirs}"', "tool_calls": [{"name": theirs, "arguments": {theirs: [theirs]}}]}
+    case = {
+        "expected_trajectory": [{"name": ours, "arguments": {ours: [ours]}}],
+        "assertions": [{"tool": ours, "param": ours, "regex": ours, "equals": [ours], "subset": [ours]}],
+        "assert": {"contains": ours, "equals": f'"{ours}"', "must_match": ours, "json_schema": {"const": ours}},
+    }
+    assert value(case, **answer) == 1
+    assert [value({"assert": {key: ours}}, **answer) for key in ("must_not_match", "must_not_call")] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "code"),
+    [("it's 9\u202fam", "202F"), ("it\u2019s 9 am", "2019"), ("it's 9 \u0430m", "0430"), ("it's 9 a\u200bm", "200B")],
+)
+def test_a_miss_names_the_character_that_cannot_be_told_apart(theirs, code):
+    ours = "it's 9 am"
+    tries = [
+        ({"assert": {"contains": ours}}, "So\u2026 " * 90 + theirs),
+        ({"assert": {"must_match": ours}}, theirs),
+        ({"assert": {"equals": ours}}, theirs),
+        ({"assert": {"equals": theirs}}, ours),
+        ({"assert": {"json_schema": {"enum": [ours]}}}, f'"{theirs}"'),
+        ({"assertions": [{"tool": "t", "param": "at", "equals": ours}]}, ""),
+        ({"assertions": [{"tool": "t", "param": "at", "regex": ours}]}, ""),
+    ]
+    for case, output in tries:
+        [score] = scores(case, output=output, tool_calls=[{"name": "t", "arguments": {"at": theirs}}])
+        assert re.findall(r"U\+(\w+)", score.reason) == [code]
+
+
+@pytest.mark.parametrize("number", ["NaN", "Infinity", "-Infinity", "1e999", "01"])
+def test_what_is_not_json_does_not_pass_as_json(number):
+    text = f'{{"id": 1, "n": {number}}}'
+    assert value({"assert": {"json_schema": {"type": "object"}}}, output=text) == 0
+    case = {"assertions": [{"tool": "t", "subset": {"id": 1}}]}
+    assert value(case, tool_calls=[{"name": "t", "arguments": text}]) == 0
+
+
+def test_numbers_compare_by_value():
+    made = [{"name": "t", "arguments": {"big": 10**23, "n": 25.0}}]
+    assertions = [{"tool": "t", "param": "big", "equals": 1e23}, {"tool": "t", "param": "n", "regex": "^25$"}]
+    assert value({"assertions": assertions}, tool_calls=made) == 1
+    cents = {"assert": {"json_schema": {"multipleOf": 0.01}}}
+    assert [value(cents, output=price) for price in ("19.99", "19.995")] == [1, 0]
+
+
+SLOW = "(a|aa)+$"
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"patternProperties": {SLOW: {}}},
+        {"propertyNames": {"pattern": SLOW}},
+        {"additionalProperties": False, "patternProperties": {SLOW: {}}},
+        {"unevaluatedProperties": False, "allOf": [{"patternProperties": {SLOW: {}}}]},
+        {"allOf": [{"$schema": "http://json-schema.org/draft-07/schema#", "propertyNames": {"pattern": SLOW}}]},
+    ],
+)
+def test_every_pattern_in_a_schema_obeys_the_time_limit(schema, monkeypatch):
+    monkeypatch.setattr(patterns, "SEARCH_LIMIT_S", 0.05)
+    with pytest.raises(InputError, match="ran for over"):
+        scores({"assert": {"json_schema": schema}}, output=f'{{"{"a" * 80}!": 1}}')
+
+
+def test_long_trajectories_are_paired_without_comparing_every_pair(monkeypatch):
+    compared = []
+    monkeypatch.setattr(
+        check, "difference", lambda *pair, real=check.difference, **how: compared.append(1) or real(*pair, **how)
+    )
+    made = [{"name": "t", "arguments": {"kind": "x", "n": n}} for n in range(2000)]
+    case = {"expected_trajectory": ["t"] * 1000 + made[:1000], "trajectory_match": "any_order"}
+    assert [value(case, tool_calls=each) for each in (made, made[:-1])] == [1, 0]
+    assert len(compared) < 20_000
+
+
+@settings(derandomize=True, deadline=None, max_examples=500, database=None)
+@given(
+    st.lists(st.sampled_from([*"ab.?|()^$ -", r"\b", r"\d", r"\w", "[a-b]", "{2}", r"\."]), min_size=1, max_size=6),
+    st.text("ab1 .-\n", max_size=6),
+)
+def test_the_fast_path_for_simple_patterns_finds_what_the_timed_one_does(pieces, text):
+    pattern = "".join(pieces)
+    if patterns._simple(pattern, by_line=True):
+        timed = patterns._compiled(pattern).search(text)
+        assert patterns.search(pattern, text) == (timed[0] if timed else None)

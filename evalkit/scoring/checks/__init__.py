@@ -5,14 +5,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from evalkit.records.case import CallCount, Case
+from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS, Miss, Score
 from evalkit.records.trace import OriginalChecks, Trace
-from evalkit.scoring.checks.check import CannotCheck, Check, Fault
+from evalkit.scoring.checks.check import CannotCheck, Check
 from evalkit.scoring.checks.custom import custom_checks
 from evalkit.scoring.checks.text import text_checks
-from evalkit.scoring.checks.tools import assertion_check, count_check, count_checks, limit_checks, trajectory_check
+from evalkit.scoring.checks.tools import forbidden_checks, limit_checks, tool_checks
 from evalkit.store.redaction import redacted
 
 __all__ = ["CannotCheck", "Check", "Checker"]
@@ -24,7 +24,7 @@ class Checker:
     def __init__(self, case: Case, folder: Path) -> None:
         self.case = case
         self.checks = list(_checks_of(case, folder))
-        self.forbidden = [count_check(FORBIDDEN_TOOLS, tool, CallCount(max=0)) for tool in case.forbidden_tools]
+        self.forbidden = forbidden_checks(case)
 
     def __call__(self, trace: Trace, shown: Trace | None = None) -> list[Score]:
         """`shown` is the trace redacted. Checks see the original, but a miss quotes only that."""
@@ -54,9 +54,9 @@ class Checker:
         misses, unknown = [], []
         for check in checks:
             try:
-                if fault := check.find_fault(trace):
-                    fault = fault if shown is trace else _without_secrets(check, shown, fault)
-                    misses.append(Miss(check=check.name, expected=check.expected, **fault._asdict()))
+                if miss := check.find_miss(trace):
+                    miss = miss if shown is trace else _without_secrets(check, shown, miss)
+                    misses.append(replace(miss, check=check.name, expected=check.expected))
             except CannotCheck as error:
                 unknown.append(f"{check.name} ({check.expected}) cannot be checked: {error}")
             except InputError as error:
@@ -84,17 +84,14 @@ class Checker:
 
 
 def _checks_of(case: Case, folder: Path) -> Iterator[Check]:
-    if case.expected_trajectory is not None:
-        yield trajectory_check(case.expected_trajectory, case.trajectory_match)
-    yield from map(assertion_check, case.assertions)
+    yield from tool_checks(case)
     if case.asserts:
-        yield from count_checks(case.asserts)
         yield from text_checks(case.asserts)
         yield from custom_checks(case.asserts, folder)
     if case.limits:
         yield from limit_checks(case.limits)
 
 
-def _without_secrets(check: Check, shown: Trace, fault: Fault) -> Fault:
+def _without_secrets(check: Check, shown: Trace, miss: Miss) -> Miss:
     """Quoting the original and redacting later would let a clipped or partly matched secret through."""
-    return check.find_fault(shown) or fault._replace(actual="it missed on text that holds a secret, now redacted")
+    return check.find_miss(shown) or replace(miss, actual="it missed on text that holds a secret, now redacted")

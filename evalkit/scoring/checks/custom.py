@@ -12,8 +12,9 @@ from evalkit.agents.event_loop import in_thread, run_sync
 from evalkit.agents.user_code import describe_exception, load_function
 from evalkit.records.case import Asserts
 from evalkit.records.errors import InputError
+from evalkit.records.score import Miss
 from evalkit.records.trace import Trace
-from evalkit.scoring.checks.check import MAX_QUOTE, CannotCheck, Check, Fault, quote, recorded
+from evalkit.scoring.checks.check import MAX_QUOTE, CannotCheck, Check, quote, recorded
 
 FUNCTION_LIMIT_S = 60.0
 
@@ -25,16 +26,16 @@ def custom_checks(asserts: Asserts, folder: Path) -> Iterator[Check]:
         yield Check("command", f"{shlex.join(asserts.command)} to succeed", _command_fault)
 
 
-def _function_fault(function: Callable[[Trace], Any], trace: Trace) -> Fault | None:
+def _function_fault(function: Callable[[Trace], Any], trace: Trace) -> Miss | None:
     outcome = run_sync(_call_in_time(function, trace))
     if isinstance(outcome, AssertionError):
-        return Fault(f"it raised {describe_exception(outcome)}")
+        return Miss(actual=f"it raised {describe_exception(outcome)}")
     if isinstance(outcome, BaseException):
         raise CannotCheck(f"it raised {describe_exception(outcome)}; fix the function")
     if isinstance(outcome, str) and outcome:
-        return Fault(outcome)
+        return Miss(actual=outcome)
     if outcome is not None and outcome in (True, False):
-        return None if outcome else Fault("it returned False")
+        return None if outcome else Miss(actual="it returned False")
     raise CannotCheck(f"it returned {quote(outcome)}; return True, False, or a sentence that says what is wrong")
 
 
@@ -50,7 +51,7 @@ async def _call_in_time(function: Callable[[Trace], Any], trace: Trace) -> Any:
         return error
 
 
-def _command_fault(trace: Trace) -> Fault | None:
+def _command_fault(trace: Trace) -> Miss | None:
     result = recorded(trace.command, "the command's result, which only an agent with a workspace gives")
     ending = quote(result.output.strip()[-MAX_QUOTE // 2 :])
-    return Fault(f"it exited with {result.exit_code}: {ending}") if result.exit_code else None
+    return Miss(actual=f"it exited with {result.exit_code}: {ending}") if result.exit_code else None

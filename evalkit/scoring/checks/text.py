@@ -1,103 +1,161 @@
-"""Checks on what the agent wrote."""
+"""The checks on what an agent wrote. Those that forbid text read all that it said, and the others its final reply."""
 
 import json
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
+from contextvars import ContextVar
+from fractions import Fraction
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
+import msgspec
+
 from evalkit.records.case import Asserts
+from evalkit.records.errors import InputError
+from evalkit.records.score import Miss
 from evalkit.records.trace import Trace
-from evalkit.scoring.checks.check import CannotCheck, Check, Fault, quote, recorded
+from evalkit.scoring.checks.check import CannotCheck, Check, look_alikes, normalized, quote, recorded, visible
 from evalkit.store.patterns import search
 
-Finder = Callable[[str], str | None]
+# Given what is sought and a text, a finder gives the part of the text that matches, or None.
+Finder = Callable[[str, str], str | None]
 
-_CODE_FENCE = re.compile(r"\s*```\w*\n(.*)```\s*", re.DOTALL)
+_CODE_FENCE = re.compile(r"\s*```\w*\r?\n(.*)```\s*", re.DOTALL)
+_VALIDATING = ContextVar("validating", default=False)
 
 
 def text_checks(asserts: Asserts) -> Iterator[Check]:
     for pattern in asserts.must_match:
-        yield Check("must_match", f"text matching /{pattern}/", partial(_absent, partial(_match, pattern)))
+        yield Check("must_match", f"text matching /{visible(pattern)}/", partial(_absent, search, pattern))
     for pattern in asserts.must_not_match:
-        yield Check("must_not_match", f"no text matching /{pattern}/", partial(_present, partial(_match, pattern)))
-    for path in filter(is_code_path, asserts.must_call):
-        yield Check("must_call", f"code that uses {path}", partial(_absent, partial(_literal, path)))
-    for path in filter(is_code_path, asserts.must_not_call):
-        yield Check("must_not_call", f"no code that uses {path}", partial(_present, partial(_literal, path)))
+        yield Check("must_not_match", f"no text matching /{visible(pattern)}/", partial(_present, search, pattern))
     for part in asserts.contains:
         yield Check("contains", f"an answer containing {quote(part)}", partial(_lacks, part))
     if asserts.equals is not None:
         yield Check("equals", f"the answer {quote(asserts.equals)}", partial(_differs, asserts.equals))
     if asserts.json_schema is not None:
-        yield Check("json_schema", "JSON that fits the schema", partial(_misfit, asserts.json_schema))
+        yield Check("json_schema", "JSON that fits the schema", partial(_misfit, _validator(asserts.json_schema)))
 
 
 def is_code_path(name: str) -> bool:
+    """Whether an entry of `must_call` or `must_not_call` is also looked for in the text that the agent wrote."""
     return "/" in name
 
 
-def _match(pattern: str, text: str) -> str | None:
-    match = search(pattern, text)
-    return match[0] if match else None
+def uses_code(path: str, trace: Trace) -> Miss | None:
+    return _present(_find_literal, path, trace)
 
 
-def _literal(path: str, text: str) -> str | None:
-    return path if path in text else None
+def lacks_code(path: str, trace: Trace) -> Miss | None:
+    return _absent(_find_literal, path, trace)
 
 
-def _present(find: Finder, trace: Trace) -> Fault | None:
-    if trace.output is not None and (found := find(trace.output)) is not None:
-        return Fault(f"the answer has {quote(found)}")
-    for path, lines in (trace.files or {}).items():
-        if (found := find(lines if isinstance(lines, str) else "\n".join(lines))) is not None:
-            return Fault(f"it wrote {quote(found)} to {path}")
-    _answer(trace)
+def _find_literal(part: str, text: str) -> str | None:
+    return part if normalized(part) in normalized(text) else None
+
+
+def _present(find: Finder, sought: str, trace: Trace) -> Miss | None:
+    for text in reversed(trace.said):
+        if (found := find(sought, text)) is not None:
+            where = "the answer" if text == trace.output else "an earlier message"
+            return Miss(actual=f"{where} has {quote(found)}")
+    for path, text in _files(trace):
+        if (found := find(sought, text)) is not None:
+            return Miss(actual=f"it wrote {quote(found)} to {path}")
+    why_missing = trace.missing("reply")
+    recorded(None if why_missing else trace.output, "all that the agent said", why_missing)
     return None
 
 
-def _absent(find: Finder, trace: Trace) -> Fault | None:
-    if (trace.output is not None and find(trace.output) is not None) or _present(find, trace):
+def _absent(find: Finder, sought: str, trace: Trace) -> Miss | None:
+    if trace.output is not None and find(sought, trace.output) is not None:
+        return None
+    if any(find(sought, text) is not None for _, text in _files(trace)):
         return None
     files = f", and {', '.join(trace.files)} had none" if trace.files else ""
-    return Fault(f"the answer was {quote(trace.output)}{files}")
+    return Miss(actual=f"{_answer_without(find, sought, trace)}{files}")
 
 
-def _lacks(part: str, trace: Trace) -> Fault | None:
-    return None if part in _answer(trace) else Fault(f"the answer was {quote(trace.output)}")
+def _lacks(part: str, trace: Trace) -> Miss | None:
+    return None if _find_literal(part, _answer(trace)) else Miss(actual=_answer_without(_find_literal, part, trace))
 
 
-def _differs(expected: str, trace: Trace) -> Fault | None:
-    return None if _answer(trace).strip() == expected.strip() else Fault(f"it was {quote(trace.output)}")
-
-
-def _misfit(schema: dict[str, Any], trace: Trace) -> Fault | None:
-    import jsonschema
-    import referencing.exceptions
-
-    fenced = _CODE_FENCE.fullmatch(_answer(trace))
+def _answer_without(find: Finder, sought: str, trace: Trace) -> str:
+    answer = _answer(trace)
     try:
-        value = json.loads(fenced[1] if fenced else _answer(trace))
-    except (ValueError, RecursionError):
-        return Fault(f"the answer is not JSON: {quote(trace.output)}")
-    draft = jsonschema.validators.validator_for(schema)
-    # The stock keyword has no time limit, and the stock registry fetches remote references.
-    validator = jsonschema.validators.extend(draft, {"pattern": _timed_pattern})(
-        schema, registry=referencing.Registry()
-    )
-    try:
-        error = jsonschema.exceptions.best_match(validator.iter_errors(value))
-    except referencing.exceptions.Unresolvable as unresolved:
-        raise CannotCheck(f"the schema refers to {unresolved.ref}, which is not in it; put it under $defs") from None
-    return None if error is None else Fault(f"at {error.json_path}: {quote(error.message)}")
+        remark = look_alikes(normalized(sought), normalized(answer), find)
+    except InputError:  # with its look-alikes replaced, a pattern may no longer be valid
+        remark = ""
+    return f"the answer was {quote(answer)}{remark}"
 
 
-def _timed_pattern(_validator: object, pattern: str, value: Any, _schema: object) -> Iterator[Any]:
-    import jsonschema
-
-    if isinstance(value, str) and not search(pattern, value, by_line=False):
-        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+def _differs(expected: str, trace: Trace) -> Miss | None:
+    expected, answer = normalized(expected.strip()), normalized(_answer(trace).strip())
+    return None if answer == expected else Miss(actual=f"it was {quote(trace.output)}{look_alikes(expected, answer)}")
 
 
 def _answer(trace: Trace) -> str:
-    return recorded(trace.output, "the answer")
+    return recorded(trace.output, "the answer", trace.missing("reply") if trace.output is None else None)
+
+
+def _files(trace: Trace) -> Iterator[tuple[str, str]]:
+    for path, lines in (trace.files or {}).items():
+        yield path, lines if isinstance(lines, str) else "\n".join(lines)
+
+
+def _misfit(validator: Any, trace: Trace) -> Miss | None:
+    from jsonschema.exceptions import best_match
+    from referencing.exceptions import Unresolvable
+
+    answer = _answer(trace)
+    fenced = _CODE_FENCE.fullmatch(answer)
+    try:
+        value = normalized(msgspec.json.decode(fenced[1] if fenced else answer))  # `json` would accept NaN
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return Miss(actual=f"the answer is not JSON: {quote(answer)}")
+    token = _VALIDATING.set(True)
+    try:
+        error = best_match(validator.iter_errors(value))
+    except Unresolvable as unresolved:
+        raise CannotCheck(f"the schema refers to {unresolved.ref}, which is not in it; put it under $defs") from None
+    except RecursionError:
+        raise CannotCheck("the schema refers to itself without end, or the answer is nested too deeply") from None
+    finally:
+        _VALIDATING.reset(token)
+    if error is None:
+        return None
+    wanted, found = (json.dumps(each, ensure_ascii=False) for each in (error.validator_value, error.instance))
+    remark = look_alikes(wanted, found, str.__contains__) if error.validator in ("const", "enum") else ""
+    return Miss(actual=f"at {error.json_path}: {quote(error.message)}{remark}")
+
+
+def _validator(schema: dict[str, Any]) -> Any:
+    import jsonschema
+    import referencing
+
+    draft = _extended(jsonschema.validators.validator_for(schema))
+    # `$schema` would bring back the stock class at each `$ref`, and the stock registry fetches remote references.
+    own = {key: value for key, value in normalized(schema).items() if key != "$schema"}
+    return draft(own, registry=referencing.Registry())
+
+
+@cache
+def _extended(draft: Any) -> Any:
+    """A draft's validator class, with our time limit on patterns and exact arithmetic. Such a class is never freed."""
+    import jsonschema
+    from jsonschema import _keywords, _legacy_keywords, _utils
+
+    def multiple_of(validator: Any, factor: float, value: Any, _schema: object) -> Iterator[Exception]:
+        if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(factor)):
+            yield jsonschema.ValidationError(f"{value!r} is not a multiple of {factor}")
+
+    # Four keywords call `re.search`, some through helpers that `extend` cannot replace.
+    for module in (_keywords, _legacy_keywords, _utils):
+        vars(module)["re"] = SimpleNamespace(**vars(re) | {"search": _search_for_schema})
+    return jsonschema.validators.extend(draft, {"multipleOf": multiple_of})
+
+
+def _search_for_schema(pattern: str, text: str) -> object:
+    """Others who use jsonschema in this process get the stock behaviour."""
+    return search(pattern, text, by_line=False) is not None if _VALIDATING.get() else re.search(pattern, text)
