@@ -15,6 +15,7 @@ from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
 from evalkit.running.printing import guarded_prints
+from evalkit.store.redaction import redacting
 from evalkit.views.html import render
 from evalkit.views.traces import actual_calls
 from evalkit.views.widgets import (
@@ -159,7 +160,9 @@ class CaseTrial:
                 tried += self._judged[2] if self._judged[:2] == (case, trace) else []
         finally:
             calls = actual_calls(trace, [each.miss for each in tried if each.miss]) if trace else []
-            self.results.value = render("widget_trial.html", case=case, trace=trace, calls=calls, tried=tried)
+            self.results.value = render(
+                "authoring/templates/trial.html", case=case, trace=trace, calls=calls, tried=tried
+            )
 
     def _draw(self) -> Work:
         draft = self._draft()
@@ -168,7 +171,7 @@ class CaseTrial:
         def work() -> None:
             if not case.prompt.strip():
                 raise InputError("Write a prompt first.")
-            with guarded_prints():
+            with redacting(self._authoring.folder), guarded_prints():
                 trace = draw_once(self._authoring.folder, case)
             sample = self._authoring.add_drawn(case.prompt, trace)
             if self._draft() is draft:
@@ -182,7 +185,7 @@ class CaseTrial:
 
         def work() -> None:
             if case and sample:
-                with guarded_prints():
+                with redacting(self._authoring.folder), guarded_prints():
                     self._judged = (case, sample.trace, try_judges(self._authoring.folder, case, sample.trace))
                 self.refresh()
 
@@ -201,7 +204,9 @@ class CaseTrial:
                 found = self._authoring.suggestions(draft, sample.trace, is_good=is_good)
         if found == self._offered:
             return
-        rows = [self._offer("Add", [each], render("widget_suggestion.html", suggestion=each)) for each in found]
+        rows = [
+            self._offer("Add", [each], render("authoring/templates/suggestion.html", suggestion=each)) for each in found
+        ]
         if is_good and len(found) > 1:
             rows.append(self._offer("Add all", found, ""))
         replace_children(self.suggestions, rows)
@@ -276,7 +281,9 @@ class CaseEditor:
 
     def _refresh(self) -> None:
         problems = self.book.problems()
-        self.state.value = render("widget_draft.html", draft=self.draft, problems=problems.get(self.draft, []))
+        self.state.value = render(
+            "authoring/templates/draft.html", draft=self.draft, problems=problems.get(self.draft, [])
+        )
         self.delete.description = "Restore" if self.draft.is_deleted else "Delete"
         self._list_cases(problems)
         self.trial.refresh()
@@ -326,7 +333,7 @@ class FindPicker:
     def _turn(self) -> None:
         find = self._authoring.finds[self.inputs["find"].value]
         self.notice.say(None)
-        self.preview.value = render("widget_find.html", find=find, calls=actual_calls(find.trace, []))
+        self.preview.value = render("authoring/templates/find.html", find=find)
 
     def _add(self, *, is_good: bool) -> str:
         draft = self._authoring.case_from(self._authoring.finds[self.inputs["find"].value], is_good=is_good)

@@ -23,7 +23,6 @@ from evalkit.store.redaction import current_redactor, redacting
 from evalkit.store.run_folder import RunFolder, default_out
 from evalkit.store.settings import SETTINGS_FILE, read_settings
 from evalkit.store.suite import FROZEN_FILE, read_frozen
-from evalkit.views.html import section
 
 GOLDEN_TAG = "golden"
 MOST_TRACES_A_SOURCE = 10
@@ -133,10 +132,6 @@ def _is_news(suggestion: Suggestion, case: Case) -> bool:
     draft = EditedCase(case)
     draft.add_checks([suggestion.keys])
     return draft.case is not None and case_table(draft.case) != case_table(case)
-
-
-def case_html(case: Case) -> str:
-    return section("case.html", case=case, fields=case_fields(case))
 
 
 def case_fields(case: Case) -> dict[str, str]:

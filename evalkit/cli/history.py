@@ -7,6 +7,7 @@ import click
 from evalkit.cli import say
 from evalkit.pipeline.history_trends import NOTEBOOK, Trends
 from evalkit.store.files import scratch_folder
+from evalkit.store.run_folder import REPORT, require_replaceable
 from evalkit.trends.entries import add_run
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
@@ -35,10 +36,14 @@ def show_command(history: Path, out: Path | None, no_report: bool) -> None:
     """Look for the signs of a gate that misleads in the last 30 runs of FILE, or of a suite's history.jsonl."""
     trends = Trends(history)
     out = out or scratch_folder(trends.path.parent) / NOTEBOOK
+    if not no_report:
+        require_replaceable(out, "history", [REPORT, f"{NOTEBOOK}.ipynb"])
     trends.write(out)
     say(repr(trends))
     if not no_report:
         from evalkit.headless import execute_notebook
 
-        execute_notebook(NOTEBOOK, suite=trends.path.parent, out=out, parameters={"history": trends.path})
-        say(f"Report: {out / 'report.html'}")
+        execute_notebook(
+            NOTEBOOK, command="history", suite=trends.path.parent, out=out, parameters={"history": trends.path}
+        )
+        say(f"Report: {out / REPORT}")

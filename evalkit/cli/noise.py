@@ -1,3 +1,5 @@
+"""`evalkit noise`."""
+
 from contextlib import chdir
 from pathlib import Path
 
@@ -5,8 +7,11 @@ import click
 
 from evalkit.cli import say
 from evalkit.noise.measure import DEFAULT_REPEATS, NOTEBOOK, measure_noise
+from evalkit.noise.study import STUDY_FILE, study_path
 from evalkit.running.printing import guarded_prints
 from evalkit.store.redaction import redacting
+from evalkit.store.run_folder import REPORT, require_replaceable
+from evalkit.store.suite import suite_folder
 
 
 @click.command("noise")
@@ -23,13 +28,17 @@ from evalkit.store.redaction import redacting
 @click.option("--no-report", is_flag=True, help="Write noise.json without the notebook and report.html.")
 def command(suite: Path, traces: tuple[Path, ...], repeats: int, out: Path | None, no_report: bool) -> None:
     """Measure how much the judges of SUITE vary on the same traces, and propose margins."""
+    if not no_report:
+        require_replaceable(study_path(suite_folder(suite), out).parent, "noise", [REPORT, f"{NOTEBOOK}.ipynb"])
     with chdir("."), redacting(suite), guarded_prints():
         study = measure_noise(suite, traces=traces, repeats=repeats, out=out)
     try:
-        if not no_report:
+        if not no_report and study.path.name == STUDY_FILE:
             from evalkit.headless import execute_notebook
 
-            execute_notebook(NOTEBOOK, suite=suite, out=study.path.parent, parameters={"measure": False})
+            execute_notebook(
+                NOTEBOOK, command="noise", suite=suite, out=study.path.parent, parameters={"measure": False}
+            )
     finally:
         say(repr(study))
     raise SystemExit(study.exit_code)

@@ -18,6 +18,7 @@ from evalkit.records.policy import judge_name_problems
 from evalkit.records.run import Run
 from evalkit.records.score import CHECKS
 from evalkit.records.trace import Trace
+from evalkit.records.wording import counted
 from evalkit.running.job import Job
 from evalkit.running.notebook import notebook_path
 from evalkit.running.recording import Recording
@@ -28,7 +29,7 @@ from evalkit.store.files import scratch_folder
 from evalkit.store.redaction import redacted
 from evalkit.store.run_folder import RunFolder, default_out
 from evalkit.store.suite import read_suite
-from evalkit.views.text import caveats, counted
+from evalkit.views.text import caveats
 
 AUTHORING_NOTEBOOK = "author_cases"
 MOST_FINDS = 200

@@ -12,9 +12,8 @@ from evalkit.records.policy import reaches
 from evalkit.records.score import Score
 from evalkit.records.settings import Suite
 from evalkit.records.trace import ToolCall, Trace
-from evalkit.records.wording import because
+from evalkit.records.wording import because, listed, shorten
 from evalkit.store.redaction import current_redactor
-from evalkit.views.text import listed, shorten
 
 SEVERITY = {
     "error": 10,

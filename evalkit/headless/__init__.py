@@ -21,7 +21,9 @@ def run_gate_notebook(suite: Path | str, **options: Any) -> "GateResult":
         return run_gate(kernel, Path(suite), options)
 
 
-def execute_notebook(name: str, *, suite: Path | str, out: Path | str, parameters: Mapping[str, object]) -> None:
+def execute_notebook(
+    name: str, *, command: str, suite: Path | str, out: Path | str, parameters: Mapping[str, object]
+) -> None:
     """Run the suite's NAME.ipynb, or else the packaged one, and write it and its report.html into `out`.
 
     `suite` and `out` are passed as parameters too. If a cell fails, both files are written and EvalkitError is raised.
@@ -31,4 +33,4 @@ def execute_notebook(name: str, *, suite: Path | str, out: Path | str, parameter
     with Kernel() as kernel:
         from evalkit.headless.execution import run_notebook
 
-        run_notebook(kernel, name, Path(suite), Path(out), parameters)
+        run_notebook(kernel, name, command=command, suite=Path(suite), out=Path(out), parameters=parameters)

@@ -11,12 +11,13 @@ from papermill.engines import papermill_engines
 from papermill.iorw import load_notebook_node
 from papermill.parameterize import parameterize_notebook
 
-from evalkit.headless.export import REPORT, export_in_background, outputs_cell, write_notebook, write_report
+from evalkit.headless.export import export_in_background, outputs_cell, write_notebook, write_report
 from evalkit.headless.kernel import Kernel
 from evalkit.records.errors import EvalkitError, InputError
 from evalkit.running.notebook import notebook_path, require_known_parameters
 from evalkit.store.files import read_text
 from evalkit.store.redaction import redact, redacting
+from evalkit.store.run_folder import REPORT, claimed
 from evalkit.views.html import section
 
 _OUR_ERRORS = ("EvalkitError", "InputError", "Unavailable", "SpendCapReached")
@@ -33,13 +34,16 @@ class Failure:
     message: str
 
 
-def run_notebook(kernel: Kernel, name: str, suite: Path, out: Path, parameters: Mapping[str, object]) -> None:
+def run_notebook(
+    kernel: Kernel, name: str, *, command: str, suite: Path, out: Path, parameters: Mapping[str, object]
+) -> None:
+    """Run a notebook for this command, and write it and its report into `out`."""
     path = notebook_path(name, suite)
     if (out / path.name).resolve() == path.resolve():
         raise InputError(f"{out}: the executed notebook would replace {path.name} itself; choose another --out")
-    (out / REPORT).unlink(missing_ok=True)
-    notebook = prepare(path, {"suite": suite, "out": out, **parameters})
-    with redacting(suite):
+    with claimed(out, command, [REPORT, path.name]), redacting(suite):
+        (out / REPORT).unlink(missing_ok=True)
+        notebook = prepare(path, {"suite": suite, "out": out, **parameters})
         failure = execute(kernel, notebook, path.name)
         write_notebook(notebook, out / path.name)
         cells = notebook.cells

@@ -13,13 +13,13 @@ from nbformat import NotebookNode
 
 from evalkit.store.files import write_atomic
 from evalkit.store.redaction import redacted
+from evalkit.store.run_folder import REPORT
 from evalkit.views.figures import CONFIG, FIGURE_MIME
 from evalkit.views.html import static
 
 if TYPE_CHECKING:
     from nbconvert import TemplateExporter
 
-REPORT = "report.html"
 LAB_ONLY_TAG = "lab-only"
 
 _loading = threading.Lock()

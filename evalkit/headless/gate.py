@@ -10,7 +10,7 @@ import nbformat
 from nbformat import NotebookNode
 
 from evalkit.headless.execution import Failure, execute, prepare
-from evalkit.headless.export import REPORT, outputs_cell, write_notebook, write_report
+from evalkit.headless.export import outputs_cell, write_notebook, write_report
 from evalkit.headless.kernel import Kernel
 from evalkit.pipeline.gate import could_not_run, error_result
 from evalkit.pipeline.gate_notebook import GateFailed
@@ -21,7 +21,7 @@ from evalkit.running.errors import findings_for
 from evalkit.running.notebook import notebook_path
 from evalkit.store.files import locked, packaged
 from evalkit.store.redaction import redact, redacting
-from evalkit.store.run_folder import RunFolder, default_out
+from evalkit.store.run_folder import REPORT, RunFolder, default_out
 from evalkit.store.suite import suite_folder
 from evalkit.views.report import overview, shows_verdict, whole_report
 

@@ -1,4 +1,4 @@
-"""Cases that were copied into the agent's prompt or rules files."""
+"""This module finds cases whose text was copied into the agent's prompt or rules files."""
 
 import os
 import re
@@ -76,7 +76,7 @@ _SPACING = _Spacing()
 
 
 def words(text: str) -> list[str]:
-    """In a script that is written without spaces, each character is a word."""
+    """The text's words, without case or punctuation. In a script without spaces, each character is a word."""
     return unicodedata.normalize("NFKC", text).casefold().translate(_SPACING).split()
 
 
@@ -86,7 +86,7 @@ def is_unspaced(word: str) -> bool:
 
 
 class Document:
-    """A block is `LEAST_WORDS` words in a row."""
+    """A document is one of the agent's files, indexed by its blocks: every `LEAST_WORDS` words in a row."""
 
     def __init__(self, words: Sequence[str]) -> None:
         self._text = f" {' '.join(words)} "
@@ -130,16 +130,24 @@ def copied_case_findings(suite: Suite) -> Iterator[Finding]:
     named, unmatched = _named_files(suite)
     for pattern in unmatched:
         message = f'gate.agent_files has "{pattern}", which matches no file, so it was not searched for leaked cases.'
-        yield Finding(level="warning", message=message, remedy="Give the path from the suite's folder.")
+        yield Finding(
+            code="agent_files_unmatched",
+            level="warning",
+            message=message,
+            remedy="Give the path from the suite's folder.",
+        )
     documents = {}
     for path in sorted(named | _usual_files(suite)):
         try:
             documents[_shown(path, suite)] = Document(_words(read_text(path)))
         except InputError as error:
             if path in named:
-                yield Finding(level="warning", message=f"Not searched for leaked cases: {error}.")
+                yield Finding(
+                    code="agent_file_unreadable", level="warning", message=f"Not searched for leaked cases: {error}."
+                )
     for name, case_ids in _quoted_cases(suite, documents).items():
         yield Finding(
+            code="case_copied",
             level="warning",
             message=f"{name} holds text from {counted(len(case_ids), 'case')}: {listed(case_ids)}.",
             remedy="An agent that is shown a case can pass it by rote. Take the text out, or reword the case.",

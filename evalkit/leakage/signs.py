@@ -1,4 +1,8 @@
-"""Gains too good to be chance, and the rotation of held-out cases."""
+"""Leakage shows in the scores as a jump to 1.00, or as a gap between the held-out cases and the others.
+
+These signs only warn, because a leak makes a pass mean less and does not make a change worse. Held-out cases are those
+that pull requests do not run this month, so that nobody can tune against them.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -23,7 +27,7 @@ from evalkit.stats.estimates import Floats
 
 _PERFECT = 0.99
 _STRAY_MISSES = 0.02  # the share of draws that may still fall short
-_LEAST_CASES = 3  # mending one or two cases is ordinary work
+_LEAST_CASES = 3  # fixing one or two cases is ordinary work
 _UNLIKELY_JUMP = 0.005
 
 PULL_REQUEST_TIER = "pr"
@@ -33,8 +37,8 @@ _UNLIKELY_GAP = 0.01
 _SHUFFLES = 2000
 
 
-class Misses(NamedTuple):
-    """How many of one case's draws fell short of a perfect score, on main and here."""
+class Shortfalls(NamedTuple):
+    """These are the counts of one case's draws that fell short of a perfect score, in the baseline and in this run."""
 
     before: int
     draws_before: int
@@ -55,7 +59,7 @@ def leakage_findings(suite: Suite, run: Run, policy: Policy) -> list[Finding]:
 def _jump_findings(run: Run, baseline: Baseline) -> Iterator[Finding]:
     jumped: dict[str, list[str]] = {}
     for name, values in _perfect_evaluators(run, baseline).items():
-        cases = dict(_misses(run, baseline, name, values))
+        cases = dict(_shortfalls(run, baseline, name, values))
         risen = [case_id for case_id, misses in cases.items() if misses.before and not misses.now]
         if len(risen) >= _LEAST_CASES and _is_jump(list(cases.values())):
             jumped[name] = risen
@@ -66,10 +70,10 @@ def _jump_findings(run: Run, baseline: Baseline) -> Iterator[Finding]:
             f"explains. On main, {counted(len(case_ids), 'case')} fell short of that: {listed(case_ids)}."
         )
         remedy = "Unless this change earned that, the suite may have leaked into the agent's prompt or memory."
-        yield Finding(level="warning", message=message, remedy=remedy)
+        yield Finding(code="score_jump", level="warning", message=message, remedy=remedy)
 
 
-def _is_jump(cases: list[Misses]) -> bool:
+def _is_jump(cases: list[Shortfalls]) -> bool:
     """Nine in ten of the misses that main's rates predict are gone, and not by luck."""
     predicted = sum(case.before / case.draws_before * case.draws_now for case in cases)
     return sum(case.now for case in cases) <= predicted / 10 and chance_of_so_few(cases) <= _UNLIKELY_JUMP
@@ -95,13 +99,15 @@ def _perfect_evaluators(run: Run, baseline: Baseline) -> dict[str, dict[str, lis
     return perfect
 
 
-def _misses(run: Run, baseline: Baseline, name: str, values: dict[str, list[float]]) -> Iterator[tuple[str, Misses]]:
+def _shortfalls(
+    run: Run, baseline: Baseline, name: str, values: dict[str, list[float]]
+) -> Iterator[tuple[str, Shortfalls]]:
     for case in run.cases:
         entry, now = baseline.cases.get(case.id), values.get(case.id)
         if now and entry and entry.fingerprint == run.fingerprint(case):
             stored = entry.checks if name == CHECKS else entry.judges.get(name, [])
             if before := [value for value in stored if value is not None]:
-                yield case.id, Misses(_short(before), len(before), _short(now), len(now))
+                yield case.id, Shortfalls(_short(before), len(before), _short(now), len(now))
 
 
 def _short(values: list[float]) -> int:
@@ -109,11 +115,11 @@ def _short(values: list[float]) -> int:
 
 
 def held_out_ids(suite: Suite, started: str = "") -> set[str]:
-    """For the month in which a run `started`, or else this one."""
+    """The ids of the cases that are held out in the month in which a run `started`, or else in this one."""
     if not suite.settings.gate.held_out:
         return set()
     day = datetime.fromisoformat(started) if started else datetime.now(UTC)
-    return rotation(_ring(suite), suite.settings.gate.held_out, day.year * 12 + day.month)
+    return rotation(_eligible_ids(suite), suite.settings.gate.held_out, day.year * 12 + day.month)
 
 
 def held_out_findings(suite: Suite, run: Run, policy: Policy) -> Iterator[Finding]:
@@ -121,20 +127,23 @@ def held_out_findings(suite: Suite, run: Run, policy: Policy) -> Iterator[Findin
         return
     held = held_out_ids(suite, run.info.started)
     if not held:
-        message = f"gate.held_out = {share:g} holds out none of the {counted(len(_ring(suite)), 'case')} it may take."
-        remedy = "Raise it or add cases: only those of the tier pr with a baseline entry and no hard rule take turns."
-        yield Finding(level="warning", message=message, remedy=remedy)
+        message = (
+            f"No case is held out: gate.held_out = {share:g} of {counted(len(_eligible_ids(suite)), 'eligible case')} "
+            "rounds down to none."
+        )
+        remedy = "Raise it or add cases. A case is eligible if it has the tier pr, a baseline entry and no hard rule."
+        yield Finding(code="none_held_out", level="warning", message=message, remedy=remedy)
     elif not held.isdisjoint(case.id for case in run.cases):
-        yield from _gap(suite, run, policy, held)
+        yield from _gap_findings(suite, run, policy, held)
     elif run.info.tier == PULL_REQUEST_TIER:
         message = (
             f"Held out this month and not run: {len(held):,} of {counted(len(run.cases) + len(held), 'case')} "
             f"(gate.held_out = {share:g}). A regression in those alone shows only in a run of every tier."
         )
-        yield Finding(level="note", message=message)
+        yield Finding(code="held_out_not_run", level="note", message=message)
 
 
-def _ring(suite: Suite) -> list[str]:
+def _eligible_ids(suite: Suite) -> list[str]:
     """The cases that take turns. One under a hard rule always runs, and so does one that is new or edited."""
     entries = suite.baseline.cases if suite.baseline else {}
     hard = Rules(suite.cases, suite.settings.policy).under_hard_rule
@@ -149,12 +158,15 @@ def _ring(suite: Suite) -> list[str]:
     return sorted(ids, key=fingerprint)
 
 
-def _gap(suite: Suite, run: Run, policy: Policy, held: set[str]) -> Iterator[Finding]:
-    """Gains are the sharper test. Pass rates still show the gap once a new baseline has taken the gains in."""
-    ring = set(_ring(suite))
+def _gap_findings(suite: Suite, run: Run, policy: Policy, held: set[str]) -> Iterator[Finding]:
+    """Compare the held-out cases with the others, both by their gain on the baseline and by their pass rate.
+
+    The gain is the more sensitive test, but it is gone once a new baseline is recorded.
+    """
+    eligible = set(_eligible_ids(suite))
     rates, gains = {}, {}
     for case in decide(run, suite.baseline, policy).cases:
-        if case.case_id in ring and case.draws and case.baseline_draws:
+        if case.case_id in eligible and case.draws and case.baseline_draws:
             rates[case.case_id] = case.passes / case.draws
             gains[case.case_id] = rates[case.case_id] - (case.baseline_passes or 0) / case.baseline_draws
     others, held_rates = _split(rates, held)
@@ -166,9 +178,11 @@ def _gap(suite: Suite, run: Run, policy: Policy, held: set[str]) -> Iterator[Fin
     )
     if _is_gap(*_split(gains, held)) or _is_gap(others, held_rates):
         remedy = "Changes may be fitted to the cases they are shown. Look for those in the agent's prompt and memory."
-        yield Finding(level="warning", message=f"{message}: a wider gap than chance explains.", remedy=remedy)
+        yield Finding(
+            code="held_out_gap", level="warning", message=f"{message}: a wider gap than chance explains.", remedy=remedy
+        )
     else:
-        yield Finding(level="note", message=f"{message}, which is no sign of a leak.")
+        yield Finding(code="held_out_no_gap", level="note", message=f"{message}, which is no sign of a leak.")
 
 
 def _split(values: dict[str, float], held: set[str]) -> tuple[list[float], list[float]]:
@@ -180,8 +194,8 @@ def _is_gap(others: list[float], held_out: list[float]) -> bool:
     return fmean(others) - fmean(held_out) >= _LEAST_GAP and chance_of_gap(others, held_out) <= _UNLIKELY_GAP
 
 
-def chance_of_so_few(cases: Sequence[Misses]) -> float:
-    """That an unchanged agent leaves so few of each case's misses to this run. Exact for none, else a bound."""
+def chance_of_so_few(cases: Sequence[Shortfalls]) -> float:
+    """The chance that an unchanged agent falls short so seldom in this run: exact for never, or else a bound."""
     seen, expected = sum(case.now for case in cases), sum(case.expected for case in cases)
     if seen:
         return math.exp(seen - expected + seen * math.log(expected / seen)) if seen < expected else 1.0
@@ -192,14 +206,14 @@ def chance_of_so_few(cases: Sequence[Misses]) -> float:
 
 
 def chance_of_gap(others: Sequence[float], held_out: Sequence[float]) -> float:
-    """That as many cases, picked at random, do as badly as the held-out ones."""
+    """The chance that as many cases, picked at random, do as badly as the held-out ones."""
     values, counts = np.unique([*others, *held_out], return_counts=True)
     picked = np.random.default_rng(0).multivariate_hypergeometric(counts, len(held_out), _SHUFFLES)
     totals: Floats = picked @ values
     return float((np.sum(totals <= math.fsum(held_out) + 1e-9) + 1) / (_SHUFFLES + 1))
 
 
-def rotation(ring: Sequence[str], share: float, period: int) -> set[str]:
-    """A slice of the ring that moves on by `share` each period. A longer or shorter ring shifts only its ends."""
-    start = int(period * share % 1 * len(ring) + 1e-6)
-    return {ring[(start + step) % len(ring)] for step in range(int(share * len(ring) + 1e-9))}
+def rotation(ids: Sequence[str], share: float, period: int) -> set[str]:
+    """The `share` of the ids whose turn it is. The slice moves on each period, and an added id shifts only its ends."""
+    start = int(period * share % 1 * len(ids) + 1e-6)
+    return {ids[(start + step) % len(ids)] for step in range(int(share * len(ids) + 1e-9))}

@@ -83,7 +83,11 @@ def study_agreement(study: SavedStudy, labels: Sequence[Label]) -> dict[str, Agr
 def label_findings(suite: Suite, labels: Sequence[Label], agreement: dict[str, Agreement]) -> list[Finding]:
     policy, names = suite.settings.policy, judge_names(suite.cases)
     strays = [
-        Finding(level="warning", message=f'No case names "{name}", which some labels do; {did_you_mean(name, names)}')
+        Finding(
+            code="labels_for_unknown_judge",
+            level="warning",
+            message=f'No case names "{name}", which some labels do; {did_you_mean(name, names)}',
+        )
         for name in sorted({label.judge for label in labels} - set(names))
     ]
     return strays + [each for name in agreement for each in _findings(name, agreement[name], policy.rule(name))]
@@ -171,12 +175,18 @@ def _findings(name: str, agreement: Agreement, rule: Rule) -> Iterable[Finding]:
     if agreement.unmatched:
         total = agreement.unmatched + agreement.labels
         message = f"{agreement.unmatched} of the {total} labels for {name} match no scored trace, and were left out."
-        yield Finding(level="warning", message=message, remedy="A label goes by the `trace` id in to-label.csv.")
+        yield Finding(
+            code="labels_unmatched",
+            level="warning",
+            message=message,
+            remedy="A label goes by the `trace` id in to-label.csv.",
+        )
     if rule.min_kappa is None:
         return
     only_warns = rule.on_miss == "warn"
     if agreement.kappa is None:
         yield Finding(
+            code="too_few_labels",
             level="warning" if only_warns else "error",
             message=f"{name} has a min_kappa, which needs traces labelled pass and traces labelled fail; "
             f"it has {agreement.both_pass} and {agreement.both_fail}.",
@@ -184,9 +194,10 @@ def _findings(name: str, agreement: Agreement, rule: Rule) -> Iterable[Finding]:
         )
     elif not reaches(agreement.kappa, rule.min_kappa):
         yield Finding(
+            code="kappa_missed",
             level="warning" if only_warns else "inconclusive",
             message=f"{name} disagrees with {len(agreement.disagreements)} of {agreement.labels} labels: "
             f"its kappa is {agreement.kappa:.3f}, below the min_kappa of {rule.min_kappa:g}.",
-            remedy="Read the disagreements with `evalkit noise`, mend the rubric or a label, then `evalkit baseline`.",
+            remedy="Read the disagreements with `evalkit noise`, fix the rubric or a label, then `evalkit baseline`.",
             case_ids=list(dict.fromkeys(each.case_id for each in agreement.disagreements)),
         )

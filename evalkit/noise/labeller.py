@@ -13,7 +13,6 @@ from evalkit.noise.views import NoiseStudy, agreement_html
 from evalkit.records.case import RUBRIC_JUDGE
 from evalkit.scoring.judges.prompt import read_rubric, rubric_files
 from evalkit.views.html import render
-from evalkit.views.traces import actual_calls
 from evalkit.views.widgets import Inputs, Notice, html, option, panel, row
 
 _WRAPPED_LINE = re.compile(r"\n(?=[a-z])")
@@ -94,7 +93,7 @@ class Labeller:
         self.skip = self.notice.button("Skip", partial(self._move, 1))
         # The buttons lie above the trace, so that they stay under the pointer however long the next one is.
         self.widget = panel(
-            html(render("widget_labelling.html", is_kept=labelling.study.suite is not None)),
+            html(render("noise/templates/labelling.html", is_kept=labelling.study.suite is not None)),
             row(judges, self.passes, self.fails, self.note, self.back, self.skip, look="ek-bar"),
             self._progress,
             self.notice.widget,
@@ -122,8 +121,5 @@ class Labeller:
         given, studied = state.given.get(state.trace.id), state.trace
         self.note.value = given.note if given else ""
         self._progress.value = f"Trace {state.place + 1:,} of {len(state.traces):,}; {len(state.given):,} labelled"
-        calls = actual_calls(studied.trace, [])
-        self.card.value = render(
-            "widget_label.html", studied=studied, calls=calls, given=given, criteria=state.criteria()
-        )
+        self.card.value = render("noise/templates/label.html", studied=studied, given=given, criteria=state.criteria())
         self.agreement.value = agreement_html(state.study.saved, state.agreement)

@@ -94,12 +94,20 @@ def add_label(path: Path, label: Label) -> None:
             row.update(new)
         rows += [] if same else [new]
         if _is_csv(path):
-            write_sheet(path, rows)
+            write_csv(path, rows)
         else:
             write_lines(path, map(without_stamp, rows))
 
 
-def write_sheet(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+def has_entries(path: Path) -> bool:
+    """Whether someone has typed a label or a note into this CSV file. One that cannot be read may hold some."""
+    try:
+        return any(row.get("label") or row.get("note") for _, row in _rows(path))
+    except InputError:
+        return True
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     """CSV that a spreadsheet opens as UTF-8, and in which no text is taken for a formula."""
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(column for row in rows for column in row)))

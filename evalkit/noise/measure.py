@@ -22,6 +22,7 @@ from evalkit.noise.study import (
     StudiedTrace,
     TraceSource,
     agent_sd,
+    claimed_study,
     scores_by_case,
     study_path,
     summarize,
@@ -39,7 +40,7 @@ from evalkit.running.recording import Recording
 from evalkit.running.run_log import cost_of
 from evalkit.running.runner import progress
 from evalkit.scoring.judges import check_judge, identify, open_judge
-from evalkit.store.files import locked, scratch_folder
+from evalkit.store.files import scratch_folder
 from evalkit.store.redaction import current_redactor, redacted
 from evalkit.store.suite import judge_names, read_suite, suite_folder
 
@@ -138,7 +139,7 @@ def measure_noise(
     suite_labels(loaded)  # a bad file is better found before the calls are paid for
     if out is None:
         scratch_folder(loaded.folder)
-    with locked(path, wait_s=0):
+    with claimed_study(path):
         started = datetime.now(UTC).isoformat(timespec="seconds")
         subjects = subjects_for(loaded, traces)
         scores: Scores = defaultdict(list)
@@ -161,9 +162,8 @@ def measure_noise(
             traces=studied,
         )
         result = NoiseStudy(redacted(study), path=path, suite=loaded)
-        _remove_old_report(path.parent)
-        write_study(path, replace(result.saved, agreement=result.agreement))
-    return result
+        path = write_study(path, replace(result.saved, agreement=result.agreement))
+    return NoiseStudy(result.saved, path=path, suite=loaded)
 
 
 def _judge_of(suite: Suite) -> JudgeSettings:
@@ -255,9 +255,3 @@ def _findings(names: list[str], scores: list[Score], studied: list[StudiedTrace]
             )
         if not any(name in each.scores for each in studied):
             yield Finding(level="warning", message=f"No trace belongs to a case that names {name}.")
-
-
-def _remove_old_report(out: Path) -> None:
-    """It would show another study's figures. An executed notebook beside it tells that the report is a study's."""
-    if (out / f"{NOTEBOOK}.ipynb").exists() and not (out / "gate.ipynb").exists():
-        (out / "report.html").unlink(missing_ok=True)

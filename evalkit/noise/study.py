@@ -4,13 +4,14 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
 from msgspec.structs import replace
 
-from evalkit.noise.labels import read_labels, write_sheet
+from evalkit.noise.labels import has_entries, write_csv
 from evalkit.records.base import Record, Share
 from evalkit.records.errors import InputError
 from evalkit.records.policy import Rule, reaches
@@ -21,12 +22,14 @@ from evalkit.stats.drift import DriftTest
 from evalkit.stats.estimates import Z_95
 from evalkit.stats.noise import Repeats, flip_rate, pooled_variance, sd_interval, sd_of_mean
 from evalkit.store.documents import read_document, write_document
+from evalkit.store.run_folder import REPORT, claimed, is_ours, owner_of_report
 
 Interval = tuple[float, float]
 TraceSource = Literal["frozen", "recorded", "fresh"]
 
 STUDY_FILE = "noise.json"
-SHEET_FILE = "to-label.csv"
+PARTIAL_FILE = "noise-partial.json"
+TO_LABEL_FILE = "to-label.csv"
 MAX_CELL_CHARS = 30_000
 
 SMALLEST_MARGIN = 0.02
@@ -111,6 +114,10 @@ class SavedStudy(Record, frozen=True, kw_only=True, omit_defaults=False):
     cost: Cost = Cost()
     traces: list[StudiedTrace] = []
 
+    @property
+    def is_complete(self) -> bool:
+        return all(noise.scored == noise.planned for noise in self.judges.values())
+
 
 def study_path(suite_folder: Path, out: Path | str | None = None) -> Path:
     return Path(out or suite_folder / ".evalkit" / "noise") / STUDY_FILE
@@ -120,30 +127,52 @@ def read_study(path: Path) -> SavedStudy:
     return read_document(path, SavedStudy)
 
 
-def write_study(path: Path, study: SavedStudy) -> None:
-    """With a sheet of its traces to label, unless someone has begun on the last one."""
+def claimed_study(path: Path) -> AbstractContextManager[None]:
+    """Become the only writer of a study, before any call is paid for."""
+    return claimed(path.parent, "noise", [STUDY_FILE, PARTIAL_FILE])
+
+
+def write_study(path: Path, study: SavedStudy) -> Path:
+    """Save the study and a CSV file of its traces to label, and return where the study went.
+
+    One that was cut short goes beside a complete one, and never replaces it.
+    """
+    if not study.is_complete and _holds_complete_study(path):
+        write_document(path.with_name(PARTIAL_FILE), study)
+        return path.with_name(PARTIAL_FILE)
     write_document(path, study)
-    sheet = path.with_name(SHEET_FILE)
-    if study.traces and not _is_begun(sheet):
+    path.with_name(PARTIAL_FILE).unlink(missing_ok=True)
+    if report := report_of(path):  # it shows the last study's figures
+        report.unlink()
+    to_label = path.with_name(TO_LABEL_FILE)
+    if study.traces and (not to_label.exists() or (is_ours(to_label) and not has_entries(to_label))):
         distinct = {each.id: each for each in study.traces}.values()
-        write_sheet(sheet, [_row(name, each) for each in distinct for name in each.scores])
+        write_csv(to_label, [_row(name, each) for each in distinct for name in each.scores])
+    return path
 
 
-def _is_begun(sheet: Path) -> bool:
+def report_of(path: Path) -> Path | None:
+    """The report of the study at this path, if it has one."""
+    report = path.with_name(REPORT)
+    is_its_own = path.name == STUDY_FILE and is_ours(report) and owner_of_report(path.parent) == "noise"
+    return report if is_its_own else None
+
+
+def _holds_complete_study(path: Path) -> bool:
     try:
-        return sheet.exists() and bool(read_labels(sheet))
+        return path.exists() and read_study(path).is_complete
     except InputError:
-        return True
+        return False
 
 
 def _row(judge: str, studied: StudiedTrace) -> dict[str, str]:
     """Without the judge's score, which would sway the label."""
     trace = studied.trace
-    calls = [[call.name, call.arguments, call.error or call.result] for call in trace.tool_calls or []]
+    calls = [[call.name, call.arguments, call.error or call.result] for call in trace.known_calls]
     texts = {
         "prompt": studied.prompt,
         "tool_calls": "\n".join(json.dumps(call, ensure_ascii=False, default=repr) for call in calls),
-        "output": trace.output or "",
+        "output": "\n\n".join(trace.said),
     }
     row = {"trace": studied.id, "case_id": trace.case_id, "judge": judge, "label": "", "note": ""}
     rest = f" [the rest is in {STUDY_FILE}]"

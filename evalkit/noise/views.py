@@ -11,15 +11,25 @@ from msgspec.structs import asdict
 
 from evalkit.noise.agreement import label_findings, study_agreement
 from evalkit.noise.labels import Label, suite_labels
-from evalkit.noise.study import Agreement, Interval, JudgeNoise, SavedStudy, StudiedTrace, gain_from_doubling
+from evalkit.noise.study import (
+    STUDY_FILE,
+    Agreement,
+    Interval,
+    JudgeNoise,
+    SavedStudy,
+    StudiedTrace,
+    gain_from_doubling,
+    report_of,
+)
 from evalkit.records.policy import COST
 from evalkit.records.run import Finding
 from evalkit.records.settings import Suite
 from evalkit.records.verdict import EXIT_CODES, Status, status_of
+from evalkit.records.wording import amount, counted, shorten
 from evalkit.stats.noise import variance
 from evalkit.views.figures import AMBER, BLUE, GREY, INK, Figure, figure, label, show
 from evalkit.views.html import section, show_html
-from evalkit.views.text import amount, counted, log_line, shorten
+from evalkit.views.text import log_line
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -104,14 +114,16 @@ def closing_lines(
     for finding in findings:
         lines += [f"{finding.level}: {shorten(finding.message, 1000)}"]
         lines += [f"  Next: {finding.remedy}"] if finding.remedy else []
-    report = path.with_name("report.html")
-    lines += [f"Cost:   {_cost(study)}", f"Report: {report}" if report.exists() else f"Study:  {path}"]
+    if path.name != STUDY_FILE:
+        lines.append(f"This study is incomplete, so the complete one in {STUDY_FILE} was kept.")
+    report = report_of(path)
+    lines += [f"Cost:   {_cost(study)}", f"Report: {report}" if report else f"Study:  {path}"]
     return "\n".join(map(log_line, lines))
 
 
 def summary_html(study: SavedStudy, findings: Sequence[Finding], *, is_example: bool) -> str:
     return section(
-        "noise.html",
+        "noise/templates/summary.html",
         study=study,
         origin=_origin(study),
         cost=_cost(study),
@@ -123,7 +135,7 @@ def summary_html(study: SavedStudy, findings: Sequence[Finding], *, is_example: 
 
 
 def spread_html(study: SavedStudy) -> str:
-    return section("noise_spread.html", repeats=study.repeats)
+    return section("noise/templates/spread.html", repeats=study.repeats)
 
 
 def traces_html(study: SavedStudy) -> str:
@@ -132,12 +144,14 @@ def traces_html(study: SavedStudy) -> str:
         name: [each for each in noisiest(study, name)[:MOST_TRACES_LISTED] if variance(each.scores[name])]
         for name in study.judges
     }
-    return section("noise_traces.html", unsteady={name: traces for name, traces in unsteady.items() if traces})
+    return section(
+        "noise/templates/traces.html", unsteady={name: traces for name, traces in unsteady.items() if traces}
+    )
 
 
 def agreement_html(study: SavedStudy, agreement: Mapping[str, Agreement]) -> str:
-    traces = {each.id: each for each in study.traces}
-    return section("noise_agreement.html", agreement=agreement, traces=traces, facts=_agreement_facts)
+    studied = {each.id: each for each in study.traces}
+    return section("noise/templates/agreement.html", agreement=agreement, studied=studied, facts=_agreement_facts)
 
 
 def noisiest(study: SavedStudy, name: str) -> list[StudiedTrace]:

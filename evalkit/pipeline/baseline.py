@@ -19,13 +19,13 @@ from evalkit.records.run import Run
 from evalkit.records.score import JudgeIdentity
 from evalkit.records.settings import Suite
 from evalkit.records.trace import FrozenTrace
+from evalkit.records.wording import listed
 from evalkit.running.canary import freeze
 from evalkit.running.job import Job
 from evalkit.running.run_log import Ledger
 from evalkit.running.runner import Gatherer, gather
 from evalkit.store.run_folder import RunFolder, default_out
 from evalkit.store.suite import write_baseline
-from evalkit.views.text import listed
 
 BASELINE_DRAWS = 10
 MAX_FAILING_FROZEN = 12

@@ -11,11 +11,12 @@ from evalkit.pipeline.baseline import unmeasured_cases
 from evalkit.pipeline.gate import suite_job
 from evalkit.policy import planned_calls, preflight
 from evalkit.records.policy import COST
+from evalkit.records.wording import amount, counted
 from evalkit.running.canary import canary_calls
 from evalkit.running.job import Job
 from evalkit.running.run_log import Ledger
 from evalkit.store.parsing import raise_problems
-from evalkit.views.text import amount, caveats, counted
+from evalkit.views.text import caveats
 
 
 def describe_gate(suite: Path | str, **choices: Any) -> str:

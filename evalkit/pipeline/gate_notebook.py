@@ -11,6 +11,7 @@ from pathlib import Path
 from evalkit.pipeline.gate import could_not_run, gate
 from evalkit.pipeline.result import GateResult, open_result
 from evalkit.records.errors import EvalkitError, InputError
+from evalkit.records.wording import counted
 from evalkit.running.notebook import (
     check_parameters,
     find_suite,
@@ -21,7 +22,7 @@ from evalkit.running.notebook import (
 )
 from evalkit.running.printing import guarded_prints
 from evalkit.store.run_folder import RunFolder, default_out
-from evalkit.views.text import closing_lines, counted
+from evalkit.views.text import closing_lines
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ from evalkit.records.errors import InputError
 from evalkit.running.notebook import check_parameters, find_suite, text_parameter
 from evalkit.store.documents import write_document
 from evalkit.store.files import packaged
+from evalkit.store.run_folder import claimed
 from evalkit.trends import views
 from evalkit.trends.history import HISTORY_FILE, Timeline, read_history
 from evalkit.trends.signals import read_signals
@@ -38,7 +39,8 @@ class Trends:
         return views.runs_table(self.history)
 
     def write(self, out: Path) -> None:
-        write_document(out / SIGNALS_FILE, {"signals": self.signals})
+        with claimed(out, "history", [SIGNALS_FILE]):
+            write_document(out / SIGNALS_FILE, {"signals": self.signals})
 
     def show_charts(self) -> None:
         for figure in trend_figures(self.timeline, self.signals):

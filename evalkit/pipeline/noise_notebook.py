@@ -7,8 +7,16 @@ from evalkit.noise.measure import measure_noise
 from evalkit.noise.study import STUDY_FILE, read_study, study_path
 from evalkit.noise.views import NoiseStudy
 from evalkit.records.errors import EvalkitError
-from evalkit.running.notebook import check_parameters, find_suite, flag_parameter, is_headless, text_parameter
+from evalkit.running.notebook import (
+    check_parameters,
+    find_suite,
+    flag_parameter,
+    is_headless,
+    text_parameter,
+    texts_parameter,
+)
 from evalkit.store.files import packaged
+from evalkit.store.redaction import redacting
 from evalkit.store.suite import read_suite
 
 RECORDING = "data/noise"
@@ -25,11 +33,12 @@ def open_study(
     """Calls cost money: unless `measure` decides, only a headless run that names its input makes them."""
     check_parameters()
     folder = find_suite(suite)
-    paths = [text_parameter("traces", each) for each in (traces if isinstance(traces, list | tuple) else [traces])]
+    paths = texts_parameter("traces", traces)
     out = None if out is None else text_parameter("out", out)
     is_told_what = suite is not None or out is not None or bool(paths)
     if (is_headless() and is_told_what) if measure is None else flag_parameter("measure", measure):
-        study = measure_noise(folder, traces=paths, repeats=repeats, out=out)
+        with redacting(folder):
+            study = measure_noise(folder, traces=paths, repeats=repeats, out=out)
         if is_headless() and study.exit_code:
             raise EvalkitError(repr(study))
         return study

@@ -1,10 +1,11 @@
 """A case: one prompt and what a right answer to it looks like."""
 
+import html
+import json
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any, ClassVar, Literal
 
-from msgspec import UNSET, field
+from msgspec import UNSET, field, to_builtins
 from msgspec.structs import replace
 
 from evalkit.records.base import Amount, Count, Name, Positive, Record, fingerprint
@@ -102,8 +103,8 @@ class Case(Record, frozen=True, kw_only=True):
         return fingerprint(replace(self, min_spans=None, critical=False, tags=[], weight=1.0, tier="pr"))
 
     def _repr_html_(self) -> str:
-        # By name, so that records depend on views only when a notebook shows one.
-        return str(import_module("evalkit.authoring.views").case_html(self))
+        """How a notebook shows it: as indented JSON, without the keys that have their default."""
+        return f"<pre>{html.escape(json.dumps(to_builtins(self), indent=2, ensure_ascii=False))}</pre>"
 
 
 def named_judges(cases: Sequence[Case]) -> set[str]:

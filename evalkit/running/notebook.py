@@ -9,6 +9,7 @@ from typing import Any
 from evalkit.records.errors import InputError
 from evalkit.store.files import packaged
 from evalkit.store.parsing import did_you_mean, raise_problems
+from evalkit.store.secrets import is_secret_name
 from evalkit.store.settings import SETTINGS_FILE
 from evalkit.store.suite import suite_folder
 
@@ -75,13 +76,16 @@ def require_known_parameters(names: Iterable[str], parameters_cell: str, *, plac
     declared = _ASSIGNED_NAME.findall(parameters_cell)
     if not declared:
         raise InputError(f'{place}: no cell tagged "parameters" sets any; restore that cell from evalkit\'s own copy')
-    raise_problems(
-        [
-            f'{place}: unknown parameter "{name}"; {did_you_mean(name, declared)}'
-            for name in names
-            if name not in declared
-        ]
-    )
+    raise_problems([f"{place}: {_unknown(name, declared)}" for name in names if name not in declared])
+
+
+def _unknown(name: str, declared: list[str]) -> str:
+    if is_secret_name(name):
+        return (
+            f'unknown parameter "{name}"; pass a secret in an environment variable. papermill writes every parameter '
+            "into the output notebook, so delete that file, and replace the secret if the file was shared"
+        )
+    return f'unknown parameter "{name}"; {did_you_mean(name, declared)}'
 
 
 def _shell() -> Any:

@@ -17,6 +17,7 @@ import msgspec
 from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
 from evalkit.records.base import Record
+from evalkit.records.errors import EvalkitError, InputError
 from evalkit.records.settings import Suite
 from evalkit.store.secrets import SecretSources, encodings
 
@@ -113,9 +114,14 @@ def redacting(suite: Suite | Path | str) -> Iterator[Redactor]:
     token = _run_redactor.set(redactor)
     try:
         yield redactor
+    except EvalkitError as error:  # whoever shows it no longer knows these secrets
+        error.args = tuple(map_text(error.args, redact))
+        if isinstance(error, InputError):
+            error.problems = error.args
+        raise
     finally:
         _run_redactor.reset(token)
-        if outer:  # an error that leaves the inner block is reported by the outer one
+        if outer:  # it reports any other exception, and writes the report
             outer._add(redactor._matcher.secrets)
 
 

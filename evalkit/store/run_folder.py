@@ -73,7 +73,7 @@ def require_replaceable(folder: Path, command: str, files: Iterable[str]) -> Non
     taken = [name for name in files if (folder / name).exists()]
     if foreign := [name for name in taken if not is_ours(folder / name)]:
         raise InputError(f"{folder}: evalkit did not write its {listed(foreign)}; give --out another folder")
-    if REPORT in taken and (owner := _owner_of_report(folder)) not in (None, command):
+    if REPORT in taken and (owner := owner_of_report(folder)) not in (None, command):
         raise InputError(f"{folder}: its {REPORT} is that of evalkit {owner}; give --out another folder")
 
 
@@ -89,7 +89,7 @@ def claimed(folder: Path, command: str, files: Sequence[str]) -> Iterator[None]:
         yield
 
 
-def _owner_of_report(folder: Path) -> str | None:
+def owner_of_report(folder: Path) -> str | None:
     return next((command for command, name in _REPORT_NOTEBOOKS.items() if is_ours(folder / name)), None)
 
 
@@ -149,7 +149,7 @@ class RunFolder:
     def forget_verdict(self) -> None:
         """Remove the verdict of an earlier run in each of its forms, so that CI cannot take it for this one's."""
         forms = [self.verdict, self.summary, self.junit]
-        forms += [self.report, self.notebook] if _owner_of_report(self.path) in (None, "gate") else []
+        forms += [self.report, self.notebook] if owner_of_report(self.path) in (None, "gate") else []
         for path in filter(is_ours, forms):
             path.unlink()
 

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from evalkit.records.wording import counted
 from evalkit.stats.estimates import Floats
 from evalkit.trends.history import Entry, Signal, Timeline
 from evalkit.trends.stats import known_mean
 from evalkit.views.figures import AMBER, BAND, BLUE, GREY, GRID, RED, Figure, figure, label
 from evalkit.views.html import section
 from evalkit.views.markdown import literal
-from evalkit.views.text import counted, log_line
+from evalkit.views.text import log_line
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,7 +42,7 @@ def signals_markdown(timeline: Timeline, signals: Sequence[Signal]) -> str:
 
 def signals_html(timeline: Timeline, signals: Sequence[Signal], *, is_example: bool) -> str:
     return section(
-        "trends.html",
+        "trends/templates/signals.html",
         headline=_headline(signals),
         period=_period(timeline),
         signals=_ordered(signals),

@@ -49,9 +49,10 @@ class Forecast:
 
     def __init__(self, tuning: Tuning) -> None:
         self._tuning = tuning
+        self.is_current = False
         self._timer: threading.Timer | None = None
         self._one_at_a_time = threading.Lock()
-        self.notice, self.tiles = Notice(), html(render("widget_rates.html", rates=None, drop=None))
+        self.notice, self.tiles = Notice(), html(render("tuning/templates/rates.html", rates=None, drop=None))
         self.caveats = html(look="ek-hint")
         self.chart = Chart(trade_off_figure([], None))
         self.curve = column(self.chart)  # an anywidget keeps the classes it was first drawn with
@@ -69,6 +70,7 @@ class Forecast:
         """Call it after every change to the rules."""
         if self._timer:
             self._timer.cancel()
+        self.is_current = False
         for widget in (self.tiles, self.curve):
             widget.add_class(_STALE)
         self._timer = threading.Timer(PAUSE_S, self._update)
@@ -93,13 +95,14 @@ class Forecast:
         rates = self._tuning.error_rates(drop)
         if not self._is_newest():
             return
-        self.tiles.value = render("widget_rates.html", rates=rates, drop=drop)
+        self.tiles.value = render("tuning/templates/rates.html", rates=rates, drop=drop)
         self.caveats.value = escape(" ".join(rates.caveats))
         self.tiles.remove_class(_STALE)
         points = self._tuning.trade_off(drop)
         if self._is_newest():
             self.chart.figure = trade_off_figure(points, rates)
             self.curve.remove_class(_STALE)
+            self.is_current = True
 
     def _is_newest(self) -> bool:
         return threading.current_thread() is self._timer

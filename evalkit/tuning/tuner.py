@@ -77,7 +77,11 @@ class Tuner:
             look="ek-controls",
         )
         return panel(
-            html(render("widget_tuner.html", caveat=self.tuning.caveat, about_run=caveats(self.tuning.run.info))),
+            html(
+                render(
+                    "tuning/templates/tuner.html", caveat=self.tuning.caveat, about_run=caveats(self.tuning.run.info)
+                )
+            ),
             self.banner,
             self.forecast.tiles,
             self.forecast.notice.widget,
@@ -123,7 +127,9 @@ class Tuner:
         self.verdict = self.tuning.verdict()
         rules = self._rules()
         self.evaluator = self.evaluator if self.evaluator in rules else next(iter(rules))
-        self.banner.value = render("widget_verdict.html", verdict=self.verdict, findings=ordered_findings(self.verdict))
+        self.banner.value = render(
+            "tuning/templates/verdict.html", verdict=self.verdict, findings=ordered_findings(self.verdict)
+        )
         self.chart.figure = distribution_figure(rules[self.evaluator])
         options = [(f"{_SIGNS[rule.outcome]} {option(name, 30)}", name) for name, rule in rules.items()]
         self.picker.offer("evaluator", options, self.evaluator)

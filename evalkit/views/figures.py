@@ -8,7 +8,8 @@ from typing import Any
 from evalkit.records.policy import COST, LATENCY
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
 from evalkit.records.verdict import RuleResult
-from evalkit.views.text import amount, shorten, visible
+from evalkit.records.wording import amount, shorten
+from evalkit.views.text import visible
 
 Figure = dict[str, Any]
 

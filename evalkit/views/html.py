@@ -1,10 +1,11 @@
-"""HTML from the templates beside this file. Every value is escaped, so text from an agent or a judge stays text."""
+"""HTML is made from templates that escape every value, so that text from an agent or a judge stays text."""
 
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from evalkit.views import text
+from evalkit.records import wording
+from evalkit.views import text, traces
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -19,7 +20,7 @@ def static(name: str) -> str:
 
 
 def render(template: str, /, **values: object) -> str:
-    """Fill a template from `templates/`."""
+    """Fill a template of this package, or another package's by its path, such as `noise/templates/summary.html`."""
     return text.visible(_environment().get_template(template).render(values))
 
 
@@ -44,13 +45,14 @@ def _environment() -> "Environment":
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
     environment = Environment(
-        loader=FileSystemLoader(_FOLDER / "templates"),
+        loader=FileSystemLoader([_FOLDER / "templates", _FOLDER.parent]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
     )
-    for function in (text.amount, text.commands, text.counted, text.listed, text.moment, text.shorten):
+    for function in (wording.amount, wording.counted, wording.listed, wording.shorten, text.commands, text.moment):
         environment.filters[function.__name__] = function
+    environment.globals["traces"] = traces
     return environment

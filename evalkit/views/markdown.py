@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from evalkit.records.policy import COST, LATENCY
 from evalkit.records.run import Cost, Finding, SuiteChange
 from evalkit.records.verdict import CaseResult, Result, RuleResult, Status, Verdict
-from evalkit.views.text import caveats, counted, shorten
+from evalkit.records.wording import counted, shorten
+from evalkit.views.text import caveats
 
 HEADLINES: dict[Status, str] = {
     "pass": "✅ evalkit: pass",
@@ -134,8 +135,8 @@ def _rule_cells(rule: RuleResult) -> Iterator[str]:
     yield _figure(rule, rule.mean) + interval
     yield f"{_figure(rule, rule.baseline_mean)} → {_figure(rule, rule.paired_mean)}" if rule.paired_cases else "–"
     limits = {"floor": rule.floor, "ceiling": rule.ceiling, "delta": rule.delta}
-    terms = [f"{name} {limit:g}" for name, limit in limits.items() if limit is not None]
-    yield ", ".join([*terms, rule.on_miss]) if terms or rule.on_miss != "rerun" else "–"
+    settings = [f"{name} {limit:g}" for name, limit in limits.items() if limit is not None]
+    yield ", ".join([*settings, rule.on_miss]) if settings or rule.on_miss != "rerun" else "–"
     unscored = {"errored": rule.errored, "skipped": rule.skipped}
     yield ", ".join([f"{rule.scored:,} of {rule.planned:,}", *(f"{n:,} {why}" for why, n in unscored.items() if n)])
     yield _distributions(rule)
@@ -172,7 +173,8 @@ def _cost(cost: Cost) -> str:
     parts += [f"{spent:.1f} {kind} minutes" for kind, spent in minutes.items() if spent is not None]
     if unknown := [kind for kind, spent in minutes.items() if spent is None]:
         parts.append(f"no {' or '.join(unknown)} minutes measured")
-    return f"**Cost of this gate:** {', '.join(parts)}."
+    retried = f" Retried because the agent was unavailable: {counted(cost.retried_draws, 'draw')}."
+    return f"**Cost of this gate:** {', '.join(parts)}.{retried if cost.retried_draws else ''}"
 
 
 def _price(calls: int, usd: float | None) -> str:

@@ -11,7 +11,6 @@ from evalkit.records.run import Finding
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS, Miss, Score
 from evalkit.records.trace import Trace
 from evalkit.records.verdict import CaseResult, DrawOutcome, Result, RuleResult, Verdict
-from evalkit.views import traces as tool_calls
 from evalkit.views.figures import distribution_figure, figure_output
 from evalkit.views.html import render, section, static
 from evalkit.views.text import HEADLINES, caveats, ordered_findings
@@ -209,15 +208,7 @@ def _details(result: Result, rows: Sequence[CaseResult], cases: dict[str, Case])
 
 
 def _detail(result: Result, case: Case, found: CaseExamples, characters: int, items: int) -> str:
-    return render(
-        "case_detail.html",
-        case=case,
-        found=found,
-        policy=result.policy,
-        tool_calls=tool_calls,
-        characters=characters,
-        items=items,
-    )
+    return render("case_detail.html", case=case, found=found, policy=result.policy, characters=characters, items=items)
 
 
 def examples_for(result: Result, cases: Sequence[CaseResult]) -> dict[str, CaseExamples]:

@@ -6,10 +6,7 @@ from pathlib import Path
 
 from evalkit.records.run import Finding, Run, RunInfo
 from evalkit.records.verdict import Result, Status, Verdict
-from evalkit.records.wording import amount as amount
-from evalkit.records.wording import counted as counted
-from evalkit.records.wording import listed as listed
-from evalkit.records.wording import shorten as shorten
+from evalkit.records.wording import amount, counted, listed, shorten
 
 HEADLINES: dict[Status, str] = {
     "pass": "No rule blocks this change, so it can merge.",
@@ -110,6 +107,8 @@ def _facts(result: Result) -> Iterator[tuple[str, str]]:
     yield "Flaky", listed(verdict.flaky)
     if verdict.cost.agent_calls or verdict.cost.judge_calls:
         yield "Calls", f"{verdict.cost.agent_calls:,} to the agent, {verdict.cost.judge_calls:,} to the judge"
+    if verdict.cost.retried_draws:
+        yield "Retried", f"{counted(verdict.cost.retried_draws, 'draw')}, because the agent was unavailable"
     yield "Status", f"{verdict.status} (exit {verdict.exit_code}). {HEADLINES[verdict.status]}"
     if result.out is not None:
         report = result.out / "report.html"

@@ -7,11 +7,12 @@ from typing import Any, Protocol
 
 import ipywidgets as w
 
+from evalkit.records.wording import shorten
 from evalkit.running.errors import findings_for
 from evalkit.store.files import EditedFile
-from evalkit.store.redaction import redact
+from evalkit.store.redaction import redact, redacting
 from evalkit.views.html import render, static
-from evalkit.views.text import shorten, visible
+from evalkit.views.text import visible
 
 Work = Callable[[], str | None]
 
@@ -166,7 +167,8 @@ class SaveBar:
 
     def refresh(self) -> None:
         self.notice.say(None)
-        lines = [redact(line) for line in self._edits.diff()]
+        with redacting(self._edits.file.path.parent) as redactor:
+            lines = [redactor.text(line) for line in self._edits.diff()]
         self.diff.value = render("widget_diff.html", lines=lines, path=self._edits.file.path)
 
     def _save(self) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from evalkit.authoring.suggestions import kind_coverage, tool_coverage
 from evalkit.authoring.workbench import Authoring, case_fields
 from evalkit.running.notebook import check_parameters, find_suite, is_headless, text_parameter, texts_parameter
+from evalkit.store.redaction import redacting
 from evalkit.views.html import render, section, show_html, styled
 
 if TYPE_CHECKING:
@@ -34,7 +35,9 @@ class AuthorPage:
     def editor(self) -> "w.Widget | None":
         if not is_headless():
             return self._editor.widget
-        show_html(section("widget_cases.html", cases=self.authoring.book.cases, fields=case_fields))
+        with redacting(self.authoring.folder) as redactor:
+            cases = [redactor.record(case) for case in self.authoring.book.cases]
+        show_html(section("authoring/templates/cases.html", cases=cases, fields=case_fields))
         return None
 
     def finds(self) -> "w.Widget | None":
@@ -42,7 +45,11 @@ class AuthorPage:
             from evalkit.authoring.editor import FindPicker
 
             return FindPicker(self.authoring, self._editor).widget
-        show_html(section("widget_no_finds.html", count=len(self.authoring.finds) + self.authoring.finds_left_out))
+        show_html(
+            section(
+                "authoring/templates/no_finds.html", count=len(self.authoring.finds) + self.authoring.finds_left_out
+            )
+        )
         return None
 
     def coverage(self) -> "w.Widget | None":
@@ -65,4 +72,4 @@ class AuthorPage:
     def _coverage_html(self) -> str:
         cases = self.authoring.book.cases
         tools = tool_coverage(cases, self.authoring.tools)
-        return render("widget_coverage.html", kinds=kind_coverage(cases), tools=tools)
+        return render("authoring/templates/coverage.html", kinds=kind_coverage(cases), tools=tools)

@@ -25,7 +25,7 @@ class RunAgain:
         self._describe(result)
 
     def _describe(self, result: GateResult) -> None:
-        self.age.value = render("widget_run.html", out=result.out, age=result.out and run_age(result))
+        self.age.value = render("widgets/templates/run_age.html", out=result.out, age=result.out and run_age(result))
 
     def _start(self, _: w.Button) -> None:
         self.button.disabled = True

@@ -237,3 +237,9 @@ def test_the_command_exits_0_hides_secrets_and_hands_its_finds_to_the_authoring_
     assert "hunter2" not in done.stdout + (suite / ".evalkit/discover/finds.jsonl").read_text()
     authoring = Authoring(suite)
     assert authoring.case_from(authoring.finds[0], is_good=False).case.weight == 2.0
+
+
+def test_a_finds_file_that_evalkit_did_not_write_is_refused_before_any_call(suite, run_evalkit, tmp_path):
+    (tmp_path / "finds.jsonl").write_text('{"mine": 1}\n')
+    done = run_evalkit("discover", suite, file_of(suite, ["Can I pay by cheque?"]), "--out", tmp_path)
+    assert (done.returncode, (tmp_path / "finds.jsonl").read_text(), calls(suite)) == (2, '{"mine": 1}\n', [])

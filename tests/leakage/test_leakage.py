@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 from collections import Counter
 
@@ -27,6 +28,10 @@ def cases_for(*prompts, **keys):
     return [{"id": f"c{n}", "input": text, "assert": {"contains": "x"}, **keys} for n, text in enumerate(prompts)]
 
 
+def figures_in(finding):
+    return re.findall(r"\d+(?:\.\d+)?", finding.message)
+
+
 def in_files(folder):
     suite = read_suite(folder)
     return leakage_findings(suite, Run(cases=suite.cases), suite.settings.policy)
@@ -48,8 +53,8 @@ def in_files(folder):
 def test_a_pasted_case_is_found_however_it_was_wrapped(make_suite, prompt, pasted):
     folder = make_suite(cases_for("Is the blue kettle in stock?", prompt), files={"prompt.md": f"Be kind.\n{pasted}\n"})
     (finding,) = in_files(folder)
-    assert (finding.level, finding.case_ids) == ("warning", ["c1"])
-    assert finding.message == "prompt.md holds text from 1 case: c1."
+    assert (finding.code, finding.level, finding.case_ids) == ("case_copied", "warning", ["c1"])
+    assert finding.message.split()[0] == "prompt.md"
 
 
 @pytest.mark.parametrize(
@@ -90,15 +95,15 @@ def test_agent_files_add_to_the_search_but_never_the_suites_own(make_suite, tmp_
     toml = f'[gate]\nagent_files = ["{pattern.format(folder=tmp_path / "suite")}"]'
     files = {"src/bot.py": f"EXAMPLE = {LAMP!r}", ".evalkit/gate/run.json": LAMP}
     (finding,) = in_files(make_suite(cases_for(LAMP), toml, files))
-    assert finding.message.startswith("src/bot.py holds")
+    assert (finding.code, finding.message.split()[0]) == ("case_copied", "src/bot.py")
 
 
 def test_a_named_file_that_is_missing_or_unreadable_is_reported(make_suite):
     folder = make_suite(cases_for(LAMP), '[gate]\nagent_files = ["gone.md", "wide.md"]')
     (folder / "wide.md").write_text(LAMP, encoding="utf-16")
     missing, unreadable = in_files(folder)
-    assert '"gone.md", which matches no file' in missing.message
-    assert "wide.md: not UTF-8" in unreadable.message
+    assert (missing.code, "gone.md" in missing.message) == ("agent_files_unmatched", True)
+    assert (unreadable.code, "wide.md" in unreadable.message) == ("agent_file_unreadable", True)
 
 
 def suite_with(before, folder, *, held_out=0.0, judge=None, extra=()):
@@ -140,14 +145,14 @@ def test_a_jump_to_perfect_on_cases_that_failed_on_main_warns(tmp_path):
     suite = suite_with([[1, 0] * 5] * 4 + [[1] * 10] * 4, tmp_path)
     (finding,) = findings_on(suite, every_case(suite, [1, 1, 1]))
     assert finding.level == "warning"
-    assert "jumped to 1.00 across the board on checks" in finding.message
-    assert "4 cases fell short of that: c0, c1, c2 and c3" in finding.message
+    assert (finding.code, "checks" in finding.message) == ("score_jump", True)
+    assert "c0, c1, c2 and c3" in finding.message
 
 
 def test_a_judge_that_jumps_to_perfect_warns_although_every_draw_passed_before(tmp_path):
     suite = suite_with([[0.8] * 10] * 5, tmp_path, judge="Helpfulness")
     (finding,) = findings_on(suite, every_case(suite, [1.0]), evaluator="Helpfulness")
-    assert "on Helpfulness" in finding.message
+    assert (finding.code, "Helpfulness" in finding.message) == ("score_jump", True)
 
 
 def test_one_stray_failure_does_not_hide_a_jump(tmp_path):
@@ -199,7 +204,7 @@ def test_a_pull_request_says_how_many_cases_it_left_out_but_not_which(tmp_path):
     suite = suite_with([[1] * 10] * 20, tmp_path, held_out=0.25)
     held = held_out_ids(suite, JANUARY)
     (note,) = findings_on(suite, {case.id: [1] for case in suite.cases if case.id not in held}, tier="pr")
-    assert note.message.startswith("Held out this month and not run: 5 of 20 cases")
+    assert (note.code, figures_in(note)[:2]) == ("held_out_not_run", ["5", "20"])
     assert note.case_ids == []
 
 
@@ -212,13 +217,13 @@ def test_gains_that_stop_at_the_held_out_cases_warn(tmp_path, baseline_took_the_
         suite = suite_with(list(now.values()), tmp_path, held_out=0.25)
     (finding,) = findings_on(suite, now)
     assert finding.level == "warning"
-    assert "5 cases held out this month passed 0.50 of the time, and the 15 that" in finding.message
+    assert (finding.code, figures_in(finding)[:3]) == ("held_out_gap", ["5", "0.50", "15"])
 
 
 def test_a_share_too_small_to_hold_anything_out_is_reported(tmp_path):
     suite = suite_with([[1]] * 4, tmp_path, held_out=0.1)
     (finding,) = findings_on(suite, every_case(suite, [1]))
-    assert "holds out none of the 4 cases" in finding.message
+    assert (finding.code, figures_in(finding)[-1]) == ("none_held_out", "4")
 
 
 def test_the_gate_passes_with_a_warning_and_only_the_pr_tier_leaves_cases_out(make_suite):

@@ -129,15 +129,15 @@ def test_bad_input_is_refused_before_any_call(suite, server, files, options, pro
     assert server.requests == []
 
 
-def test_a_filled_in_sheet_gives_agreement_and_is_not_written_over(suite):
-    sheet = recorded_study(suite).path.with_name("to-label.csv")
-    rows = list(csv.reader(sheet.read_text(encoding="utf-8-sig").splitlines()))
+def test_a_filled_in_csv_file_gives_agreement_and_is_not_written_over(suite):
+    to_label = recorded_study(suite).path.with_name("to-label.csv")
+    rows = list(csv.reader(to_label.read_text(encoding="utf-8-sig").splitlines()))
     assert rows[2][-1] == "'=Gladly."
     for row, verdict in zip(rows[1:], ["pass", "pass", "fail", "fail"], strict=True):
         row[rows[0].index("label")] = verdict
-    with sheet.open("w", newline="") as file:
+    with to_label.open("w", newline="") as file:
         csv.writer(file).writerows(rows)
-    (suite / "evalkit.toml").write_text(f'labels = "{sheet}"\n' + (suite / "evalkit.toml").read_text())
+    (suite / "evalkit.toml").write_text(f'labels = "{to_label}"\n' + (suite / "evalkit.toml").read_text())
     recorded_study(suite)
     agreement = json.loads(recorded_study(suite).path.read_text())["agreement"]["Helpfulness"]
     assert (agreement["both_pass"], agreement["both_fail"], agreement["judge_only_pass"]) == (2, 1, 1)
@@ -145,17 +145,53 @@ def test_a_filled_in_sheet_gives_agreement_and_is_not_written_over(suite):
     assert [each["case_id"] for each in agreement["disagreements"]] == ["c"]
 
 
+def test_a_study_that_is_cut_short_leaves_the_complete_one_and_its_report(suite, run_evalkit):
+    path = recorded_study(suite, repeats=2).path
+    path.with_name("report.html").write_text("<style>.ek {}</style>")
+    path.with_name("judge_noise.ipynb").write_text('{"papermill": {}}')
+    before = {file: file.read_bytes() for file in path.parent.iterdir() if file.is_file()}
+    add_settings(suite, "max_calls = 15\n")
+    assert run_evalkit("noise", suite, "--traces", suite / "traces.jsonl").returncode == 2
+    assert {file: file.read_bytes() for file in before} == before
+    assert json.loads(path.with_name("noise-partial.json").read_text())["judges"]["Helpfulness"]["scored"] == 15
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"noise.json": '{"decibels": 40}'},
+        {"report.html": "<p>Mine</p>"},
+        {"judge_noise.ipynb": '{"cells": []}'},
+        {"report.html": "<style>.ek {}</style>", "gate.ipynb": '{"papermill": {}}'},
+    ],
+)
+def test_a_folder_with_anothers_files_is_refused_before_any_call(suite, server, run_evalkit, tmp_path, files):
+    (out := tmp_path / "out").mkdir()
+    for name, text in files.items():
+        (out / name).write_text(text)
+    assert run_evalkit("noise", suite, "--traces", suite / "traces.jsonl", "--out", out).returncode == 2
+    assert ({file.name: file.read_text() for file in out.iterdir()}, server.requests) == (files, [])
+
+
+@pytest.mark.parametrize("text", ["name,label\nmine,\n", "trace,judge,label,note\nt1,Helpfulness,,Not sure\n"])
+def test_a_file_to_label_that_is_someones_own_or_holds_a_note_is_kept(suite, tmp_path, text):
+    (tmp_path / "to-label.csv").write_text(text)
+    recorded_study(suite, repeats=2, out=tmp_path)
+    assert (tmp_path / "to-label.csv").read_text() == text
+
+
 def test_a_label_does_not_move_to_the_trace_that_takes_its_place(suite):
     label(recorded_study(suite), a="pass", d="fail")
     (suite / "traces.jsonl").write_text(traces_text(a=["Go away."], d=["Go away."]))
     study = recorded_study(suite)
     assert (study.agreement["Helpfulness"].labels, study.agreement["Helpfulness"].unmatched) == (1, 1)
-    assert "1 of the 2 labels" in study.findings[0].message
+    assert [finding.code for finding in study.findings] == ["labels_unmatched"]
 
 
 def test_labels_for_a_misspelt_judge_are_not_dropped_in_silence(suite):
     (suite / "labels.jsonl").write_text('{"case_id": "a", "draw": 0, "judge": "helpfulness", "label": "pass"}')
-    assert 'did you mean "Helpfulness"?' in recorded_study(suite).findings[0].message
+    (finding,) = recorded_study(suite).findings
+    assert (finding.code, '"Helpfulness"' in finding.message) == ("labels_for_unknown_judge", True)
 
 
 def test_case_and_draw_name_a_recorded_trace_but_never_a_frozen_one(suite):
@@ -178,7 +214,8 @@ def test_min_kappa_holds_the_judge_to_labels_that_outlive_each_baseline(suite):
     label(study, b="fail")
     result = gate(suite)
     assert result.status == "inconclusive"
-    assert "kappa is 0.400, below the min_kappa of 0.6" in result.verdict.reasons[0]
+    (finding,) = [each for each in result.verdict.findings if each.code == "kappa_missed"]
+    assert (finding.case_ids, "0.400" in finding.message) == (["b"], True)
 
 
 def test_run_all_opens_the_recording_and_then_the_saved_study_without_a_call(suite, server, monkeypatch):

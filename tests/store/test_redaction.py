@@ -7,6 +7,7 @@ import markupsafe
 import pytest
 
 from evalkit.records.case import Case
+from evalkit.records.errors import InputError
 from evalkit.records.settings import AgentSettings
 from evalkit.records.trace import ToolCall, Trace
 from evalkit.store.redaction import redact, redacted, redacting
@@ -203,3 +204,10 @@ def test_a_case_id_keeps_its_words_only_in_its_own_run(monkeypatch):
         assert redact("lighthouse-tour") == "lighthouse-tour"
     with redacting_settings():
         assert redact("lighthouse") == "[REDACTED]"
+
+
+def test_an_error_that_leaves_a_run_has_lost_the_runs_secrets():
+    agent = AgentSettings(command=["x"], env={"SHOP_KEY": "quince-medlar"})
+    with pytest.raises(InputError) as raised, redacting_settings(agent=agent):
+        raise InputError("refused quince-medlar")
+    assert str(raised.value) == "refused [REDACTED]"

@@ -113,6 +113,22 @@ def test_the_nightly_job_warns_of_a_fired_signal(hostile_history, tmp_path, monk
     assert "@everyone" not in summary
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"signals.json": '{"mine": 1}'},
+        {"report.html": "<p>Mine</p>"},
+        {"report.html": "<style>.ek {}</style>", "gate.ipynb": '{"papermill": {}}'},
+    ],
+)
+def test_show_refuses_a_folder_with_anothers_files(hostile_history, run_evalkit, tmp_path, files):
+    (out := tmp_path / "out").mkdir()
+    for name, text in files.items():
+        (out / name).write_text(text)
+    assert run_evalkit("history", "show", hostile_history, "--out", out).returncode == 2
+    assert {file.name: file.read_text() for file in out.iterdir()} == files
+
+
 def test_show_writes_the_signals_and_a_report_that_draws_offline(hostile_history, run_evalkit, tmp_path, page):
     done = run_evalkit("history", "show", hostile_history)
     assert done.returncode == 0, done.stderr
@@ -124,3 +140,4 @@ def test_show_writes_the_signals_and_a_report_that_draws_offline(hostile_history
     assert page.locator(".js-plotly-plot").count() == 7
     assert '<img src="x"' in page.locator("table").inner_text()
     assert (page.locator("img").count(), page.outside_requests) == (0, [])
+    assert run_evalkit("history", "show", hostile_history).returncode == 0  # it knows its own files again

@@ -1,18 +1,20 @@
+import json
 import re
 
 import pytest
 from msgspec.structs import replace
 
-from evalkit.authoring.workbench import case_html
 from evalkit.records.case import Assertion, Asserts, Case, ExpectedCall
 from evalkit.records.policy import Policy, Rule
-from evalkit.records.run import CanaryGroup, Finding, RunInfo, SuiteChange
+from evalkit.records.run import CanaryGroup, Cost, Finding, RunInfo, SuiteChange
 from evalkit.records.score import JudgeIdentity, Score
-from evalkit.records.trace import FrozenTrace, ToolCall, Trace
+from evalkit.records.trace import FrozenTrace, Message, Missing, ToolCall, Trace
 from evalkit.views import report
 from evalkit.views.figures import distribution_figure
+from evalkit.views.markdown import summary_markdown
 from evalkit.views.report import case_list_html, overview_html
 from evalkit.views.tables import scores_table
+from evalkit.views.text import closing_lines
 from tests.fakes.reports import open_report, report_of, result_of
 from tests.fakes.runs import baseline_of
 
@@ -104,8 +106,8 @@ def test_markup_and_long_text_stay_literal_wherever_they_come_from(page, tmp_pat
     assert any(title.startswith("</script><img") for title in page.locator(".gtitle").all_text_contents())
     assert page.evaluate("document.documentElement.scrollWidth") == 375
     assert page.locator(".ek-text").nth(3).bounding_box()["height"] < 300
-    page.set_content(case_html(case))
-    assert page.locator("h3").text_content() == HOSTILE
+    page.set_content(case._repr_html_())
+    assert json.loads(page.locator("pre").text_content())["id"] == HOSTILE
 
 
 @pytest.mark.parametrize(("cases", "draws"), [(10_000, 1), (10, 1_000)])
@@ -130,6 +132,59 @@ def test_draws_that_failed_alike_are_shown_once_and_a_crash_apart():
     assert "agent crashed Draw 3" in text
     assert "KeyError" in text
     assert "ciao" not in text
+
+
+def said(text, role="assistant"):
+    return Message(role=role, content=text)
+
+
+def detail_of(**fields):
+    return text_of(case_list_html(result_of([GREET], [Trace(case_id="greet", **fields)]))).partition(
+        "This run, draw 0"
+    )[2]
+
+
+def test_a_conversation_is_shown_in_order_with_its_end_state():
+    events = [said("Hi.", "user"), said("Which one?"), said("A-1", "user"), ToolCall(name="pay"), said("Paid.")]
+    text = detail_of(events=events, state={"refunds": 1})
+    assert text.startswith(" User Hi. Agent Which one? User A-1 pay Agent Paid. End state { &#34;refunds&#34;: 1 }")
+
+
+def test_an_only_reply_is_the_answer_and_does_not_repeat_the_prompt():
+    assert detail_of(events=[said("Say hello.", "user"), ToolCall(name="pay"), said("Bye")]).startswith(
+        " pay Answer Bye"
+    )
+
+
+def test_calls_and_an_answer_that_are_stated_beside_the_events_are_shown_too():
+    text = detail_of(events=[said("Looking.")], tool_calls=[ToolCall(name="pay")], output="Bye")
+    assert text.startswith(" Agent Looking. pay Agent Bye")
+
+
+def test_what_is_missing_is_shown_in_its_place_and_never_as_no_calls():
+    gaps = [Missing(part="tool_calls", reason="a chunk was unread"), Missing(part="reply", reason="it was cut off")]
+    text = detail_of(events=[ToolCall(name="pay"), *gaps])
+    assert re.search("pay .* because a chunk was unread.* because it was cut off", text)
+    assert "No tool calls" not in text
+
+
+def test_a_long_conversation_keeps_its_last_reply_and_counts_what_is_left_out():
+    text = detail_of(events=[said(f"reply-{number}") for number in range(300)])
+    assert "reply-199 99 more steps in traces.jsonl Agent reply-299" in text
+
+
+def test_a_crash_shows_its_traceback():
+    text = detail_of(error="KeyError: 1", traceback="File agent.py, line 7")
+    assert text.startswith(" Error KeyError: 1 Traceback File agent.py, line 7")
+
+
+def test_retried_draws_are_counted_in_every_view_and_only_if_there_were_any():
+    def views(cost):
+        result = result_of([GREET], greetings("hello"), cost=cost)
+        return [report.provenance(result).outputs[0]["text/html"], summary_markdown(result), closing_lines(result)]
+
+    assert all("17 draws" in view for view in views(Cost(retried_draws=17)))
+    assert not any("Retried" in view for view in views(Cost()))
 
 
 def test_argument_that_is_missing_or_inside_a_list_or_json_text_is_marked():
@@ -187,6 +242,9 @@ def test_figure_has_both_distributions_the_noise_band_the_floor_and_the_delta():
         policy=Policy(ratchet="strict", rules={"Tone": Rule(floor=0.5, delta=0.1, margin=0.05)}),
     )
     rule = next(rule for rule in result.verdict.rules if rule.evaluator == "Tone")
-    baseline, candidate, band, mean, floor, delta = Figure(distribution_figure(rule)).data
+    drawn = {series.name.split()[0]: series for series in Figure(distribution_figure(rule)).data}
+    baseline, candidate, band, mean, floor, delta = map(
+        drawn.get, ("baseline", "this", "noise", "mean", "floor", "delta")
+    )
     assert (baseline.y.index(1), candidate.y.index(1)) == (9, 7)
     assert [band.x[0], band.x[-1], mean.x[0], floor.x[0], delta.x[0]] == pytest.approx([0.65, 0.75, 0.7, 0.5, 0.8])

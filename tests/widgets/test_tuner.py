@@ -10,7 +10,9 @@ from evalkit.tuning.session import Tuning
 from evalkit.tuning.tuner import Tuner
 from tests.fakes.widgets import text_of, wait_until
 
-FLOOR_LINE = 4
+
+def floor_line(tuner):
+    return next(series for series in tuner.chart.figure["data"] if series["name"].startswith("floor"))
 
 
 @pytest.fixture
@@ -38,7 +40,7 @@ def test_a_floor_flips_the_verdict_and_the_saved_rules_give_the_same_one(open_tu
     assert (tuner.evaluator, tuner.verdict.status) == ("GoalSuccessRate", "pass")
     tuner.rule.inputs["floor"].value = 0.9900000000000001
     assert "Blocked under these rules" in text_of(tuner.banner)
-    assert tuner.chart.figure["data"][FLOOR_LINE]["x"] == [0.99, 0.99]
+    assert floor_line(tuner)["x"] == [0.99, 0.99]
     assert "-floor = 0.70+floor = 0.99" in text_of(tuner.bar.diff)
     assert (support / "evalkit.toml").read_text() == before
     tuner.bar.save.click()
@@ -57,7 +59,7 @@ def test_looking_at_every_evaluator_changes_no_rule(open_tuner):
 def test_a_line_is_set_by_moving_it_cleared_by_its_box_and_undone(open_tuner):
     tuner = open_tuner()
     tuner.rule.inputs["has_floor"].value = False
-    assert not tuner.chart.figure["data"][FLOOR_LINE]["visible"]
+    assert not floor_line(tuner)["visible"]
     tuner.picker["evaluator"].value = "latency"
     tuner.rule.inputs["ceiling"].value = 0.5
     tuner.rule.inputs["on_miss"].value = "fail"
@@ -71,12 +73,13 @@ def test_error_rates_and_the_trade_off_follow_the_last_change(open_tuner, suppor
     tuner, suite = open_tuner(pause_s=0.05), read_suite(support)
     tuner.gate["ratchet"].value = "strict"
     tuner.forecast.inputs["by"].value = 0.5
-    wait_until(lambda: "ek-stale" not in tuner.forecast.curve._dom_classes)
+    wait_until(lambda: tuner.forecast.is_current)
     rates = error_rates(suite.cases, suite.baseline, tuner.tuning.policy, drop=Drop(by=0.5))
     assert f"unchanged agent {rates.false_blocks:.1%}" in text_of(tuner.forecast.tiles)
     assert f"chosen drop {rates.catches:.1%}" in text_of(tuner.forecast.tiles)
     assert "36 agent" in text_of(tuner.forecast.tiles)
-    assert [len(trace["x"]) for trace in tuner.forecast.chart.figure["data"]] == [5, 1, 1]
+    points = {series["name"]: len(series["x"]) for series in tuner.forecast.chart.figure["data"]}
+    assert points == {"evidence ratchet": 5, "strict ratchet": 1, "these rules": 1}
 
 
 def test_suggest_moves_the_sliders_or_says_why_it_cannot(open_tuner, support):
