@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from evalkit.cli import say
-from evalkit.pipeline.github_setup import remaining_steps
+from evalkit.integrations.github.workflows import remaining_steps
 from evalkit.pipeline.init import init_suite
 
 

@@ -14,7 +14,7 @@ from evalkit.records.settings import Suite
 from evalkit.records.wording import counted, listed
 from evalkit.store.files import read_text
 from evalkit.store.git import top_level
-from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE
+from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, RULES_FILES
 
 _APOSTROPHES = "'’ʼ"
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
@@ -35,20 +35,6 @@ _EVERYDAY_TEXT = """
 """
 _EVERYDAY = frozenset(_EVERYDAY_TEXT.split())
 
-RULES_FILES = (
-    "AGENTS.md",
-    "CLAUDE.md",
-    "GEMINI.md",
-    ".cursorrules",
-    ".windsurfrules",
-    ".clinerules",
-    ".claude/CLAUDE.md",
-    ".claude/rules",
-    ".cursor/rules",
-    ".windsurf/rules",
-    ".github/copilot-instructions.md",
-    ".github/instructions",
-)
 # Not prompts.txt, which is more often a list of users' prompts than the agent's own.
 PROMPT_FILES = ("prompt.*", "*[-_.]prompt.*", "system.md", "system.txt", "instructions.*", "rules.md", "prompts")
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from evalkit.pipeline.github_setup import write_workflows
+from evalkit.integrations.github.workflows import write_workflows
 from evalkit.records.errors import InputError
 from evalkit.store.files import packaged, read_text, write_atomic
 from evalkit.store.settings import SETTINGS_FILE

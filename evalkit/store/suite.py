@@ -20,6 +20,21 @@ from evalkit.store.settings import SETTINGS_FILE, read_settings
 
 BASELINE_FILE = "baseline.json"
 FROZEN_FILE = "frozen.jsonl"
+# The files and folders from which coding agents read their rules.
+RULES_FILES = (
+    "AGENTS.md",
+    "CLAUDE.md",
+    "GEMINI.md",
+    ".cursorrules",
+    ".windsurfrules",
+    ".clinerules",
+    ".claude/CLAUDE.md",
+    ".claude/rules",
+    ".cursor/rules",
+    ".windsurf/rules",
+    ".github/copilot-instructions.md",
+    ".github/instructions",
+)
 
 
 def read_baseline(path: Path | str) -> Baseline:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from evalkit.integrations.github.event import ACCEPT_LABEL
+from evalkit.integrations.github.api import ACCEPT_LABEL
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError

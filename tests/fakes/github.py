@@ -20,6 +20,7 @@ class FakeGitHub:
     def __init__(self):
         self.comments, self.issues, self.pulls, self.events, self.runs = [], [], [], [], []
         self.broken_page = None
+        self.faults = []
         self.env = {"GITHUB_REPOSITORY": REPOSITORY}
         self._ticks = count(1)
 

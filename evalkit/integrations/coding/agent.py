@@ -1,4 +1,4 @@
-"""A coding agent: each draw works in its own copy of the repository, and is judged on what it changed there."""
+"""A coding agent works in a copy of the repository for each draw, and is judged on what it changed there."""
 
 import os
 import re
@@ -28,10 +28,15 @@ from evalkit.records.trace import CommandResult, Trace
 from evalkit.store.parsing import raise_problems
 from evalkit.store.redaction import redact
 from evalkit.store.settings import SETTINGS_FILE
+from evalkit.store.suite import RULES_FILES
 
 COMMAND_OUTPUT_CHARACTERS = 4000
-RULES_FILES = ("AGENTS.md", "CLAUDE.md", "GEMINI.md")
 KEY_REFUSED = re.compile(r"\b40[13]\b|not logged in|(invalid|incorrect) (x-)?api.key|api key not valid", re.IGNORECASE)
+# Bubblewrap's complaint, as the whole output of a command or in the program's own log, and not in a file that was read.
+SANDBOX_FAILED = re.compile(
+    r'(?m)(?:"aggregated_output": ?"|^(?!\{).*)'
+    r'(bwrap: (?:loopback|setting up uid map|No permissions to creat|Creating new namespace)[^"\\\n]*)'
+)
 # What a shell reports for each.
 TIMED_OUT, NOT_FOUND = 124, 127
 
@@ -110,6 +115,9 @@ async def _run_preset(preset: Preset, settings: AgentSettings, workspace: Worksp
 def _trace_from(finished: Finished, preset: Preset, timeout_s: float) -> Trace:
     """The events decide, not the exit code: some of these programs hang, or exit with 1, after a good answer."""
     program, events = preset.command[0], json_documents(finished.stdout)
+    if failure := SANDBOX_FAILED.search(f"{finished.stdout}\n{finished.stderr}"):
+        advice = "allow unprivileged user namespaces on this machine, as docs/coding-agents.md describes"
+        raise Unavailable(f"{program}'s sandbox could not start ({failure[1]}); {advice}", retry=False)
     trace = trace_from_events(events) if any(map(reader_for, events)) else None
     if trace and not trace.error:
         return trace

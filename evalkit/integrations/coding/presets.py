@@ -1,4 +1,4 @@
-"""How to run each coding agent's command line without a person, and with none of that person's own settings."""
+"""A preset runs a coding agent's command line without a person, and with none of that person's own settings."""
 
 import json
 import os
@@ -11,8 +11,9 @@ from evalkit.records.settings import AgentSettings
 
 @dataclass(frozen=True)
 class Preset:
-    """`defaults` give way to the same flag in `args`. `configure` fills a scratch folder and says how to use it.
+    """This is how to install, start and configure one coding agent.
 
+    `defaults` give way to the same flag in `args`. `configure` fills a scratch folder and says how to use it.
     `retry_notice` matches what the program prints when a call to its model has failed and it will try again.
     """
 

@@ -1,29 +1,37 @@
-"""The files that a coding agent may see: the working tree as it stands, less what git ignores and less the suite."""
+"""A coding agent may see the working tree as it stands, less what git ignores and less the suite."""
 
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
-from evalkit.integrations.coding import snapshots
 from evalkit.records.settings import AgentSettings
 from evalkit.store.files import packaged
-from evalkit.store.git import top_level
+from evalkit.store.git import git, top_level
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import SETTINGS_FILE
 from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, read_suite
 
 SUITE_NAMES = (SETTINGS_FILE, BASELINE_FILE, FROZEN_FILE, "labels.jsonl", "history.jsonl", "rubrics", ".evalkit")
+WITHOUT_USER_CONFIG = {
+    "GIT_CONFIG_GLOBAL": os.devnull,
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "GIT_AUTHOR_NAME": "evalkit",
+    "GIT_AUTHOR_EMAIL": "evalkit@localhost",
+    "GIT_COMMITTER_NAME": "evalkit",
+    "GIT_COMMITTER_EMAIL": "evalkit@localhost",
+}
 
 
 class Repository:
-    """`files` are relative to `root`. Making one reads the suite and asks git, so it blocks."""
+    """These are the files that each copy gets, relative to `root`. Making one asks git, so it blocks."""
 
     def __init__(self, settings: AgentSettings, folder: Path) -> None:
         self.suite = folder.resolve()
         self.root = repository_root(settings, folder)
-        paths = _unignored_files(self.root)
+        paths = _working_tree(self.root)
         hidden = {*_suite_paths(self.suite), *_output_folders(paths)} - {self.root, *self.root.parents}
         self._hidden = tuple(f"{path}/" for path in hidden)
         self.files = {path.relative_to(self.root) for path in paths if self._is_shown(path)}
@@ -53,11 +61,35 @@ def repository_root(settings: AgentSettings, folder: Path) -> Path:
     return top_level(folder.resolve()) or folder.resolve()
 
 
-def _unignored_files(root: Path) -> list[Path]:
-    if (root / ".git").exists() or (top_level(root) and not snapshots.is_ignored(root)):
-        return list(snapshots.unignored_files(root))
+def unignored_files(folder: Path, git_dir: Path | None = None) -> Iterator[Path]:
+    """Every file and symlink under `folder` that git tracks or would add, those of submodules included."""
+    env = {"GIT_DIR": str(git_dir), "GIT_WORK_TREE": str(folder)} if git_dir else {}
+    names = git("ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=folder, env=env)
+    real = cache(os.path.realpath)
+    for name in dict.fromkeys(os.fsdecode(names).split("\0")[:-1]):
+        path = folder / name
+        if real(parent := str(path.parent)) != parent:
+            continue  # Tracked, but its folder has since become a symlink.
+        if path.is_symlink() or path.is_file():
+            yield path
+        elif (path / ".git").exists():
+            yield from unignored_files(path)
+
+
+def init_git(folder: Path) -> Path:
+    git("init", "--quiet", "--template=", "--initial-branch=main", cwd=folder, env=WITHOUT_USER_CONFIG)
+    return folder / ".git"
+
+
+def _is_ignored(folder: Path) -> bool:
+    return git("ls-files", "--others", "--ignored", "--exclude-standard", "--directory", cwd=folder) == b"./\n"
+
+
+def _working_tree(root: Path) -> list[Path]:
+    if (root / ".git").exists() or (top_level(root) and not _is_ignored(root)):
+        return list(unignored_files(root))
     with tempfile.TemporaryDirectory(prefix="evalkit-") as empty:
-        return list(snapshots.unignored_files(root, snapshots.init(Path(empty))))
+        return list(unignored_files(root, init_git(Path(empty))))
 
 
 def _suite_paths(folder: Path) -> Iterator[Path]:

@@ -1,9 +1,10 @@
-"""A fresh copy of the repository for each draw, and what the draw changed in it."""
+"""A workspace is a fresh copy of the repository for one draw. git tells what the draw changed in it."""
 
+import ast
 import asyncio
 import os
 import shutil
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -11,17 +12,19 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-from evalkit.integrations.coding import snapshots
-from evalkit.integrations.coding.repository import Repository
+from evalkit.integrations.coding.repository import WITHOUT_USER_CONFIG, Repository, init_git, unignored_files
 from evalkit.records.errors import Unavailable
 from evalkit.records.settings import AgentSettings
+from evalkit.store.git import git
 
 T = TypeVar("T")
+
+_COMMIT = ("-c", "maintenance.auto=false", "commit", "--quiet", "--allow-empty", "--message=Start")
 
 
 @dataclass(frozen=True)
 class Workspace:
-    """`copy` is where the agent works, and `config` an empty folder for its own settings and state."""
+    """This is one draw's folders: the agent works in `copy`, and keeps its own settings and state in `config`."""
 
     copy: Path
     config: Path
@@ -31,11 +34,11 @@ class Workspace:
 
     async def added_lines(self) -> dict[str, str]:
         """Against a git folder of our own, so that it does not matter what the agent commits or resets."""
-        return await _on(self._threads, snapshots.added_lines, self.copy, self._start)
+        return await _on(self._threads, _added_lines, self.copy, self._start)
 
     async def start_here(self) -> None:
         """Makes what is in the copy now no change of the agent's."""
-        await _on(self._threads, snapshots.commit_again, self.copy, self._start)
+        await _on(self._threads, _commit_again, self.copy, self._start)
 
     def locate(self, argv: Sequence[str], base_suite: Path | None = None) -> list[str]:
         """`argv` for running in the copy. A file that it names from the suite's folder is still found.
@@ -58,13 +61,13 @@ class Workspace:
 
 
 class Workspaces:
-    """Copies come from one snapshot, so an edit made during a run reaches none of its draws."""
+    """This makes each workspace from one snapshot, so an edit made during a run reaches none of its draws."""
 
     def __init__(self, repository: Repository, scratch: Path, threads: Executor) -> None:
         self._repository, self._scratch, self._threads = repository, scratch, threads
         self._snapshot = scratch / "snapshot"
         repository.copy_to(self._snapshot)
-        snapshots.commit_all(self._snapshot, scratch / "objects")
+        _commit_all(self._snapshot, scratch / "objects")
 
     @asynccontextmanager
     async def fresh(self) -> AsyncIterator[Workspace]:
@@ -101,3 +104,53 @@ def _is_file(path: Path) -> bool:
         return path.is_file()
     except OSError:  # An argument too long to be a name, such as a script.
         return False
+
+
+def _commit_all(folder: Path, objects: Path) -> None:
+    """Makes `folder` a repository of one commit. Its objects go to `objects`, so that copies share them."""
+    git_dir = init_git(folder)
+    objects.mkdir()
+    (git_dir / "objects/info/alternates").write_bytes(os.fsencode(objects))
+    (git_dir / "info").mkdir()
+    (git_dir / "info/attributes").write_text("* !diff\n")  # A `-diff` attribute must not hide lines from the checks.
+    env = {**WITHOUT_USER_CONFIG, "GIT_OBJECT_DIRECTORY": str(objects)}
+    git("add", "--all", "--force", cwd=folder, env=env)
+    git(*_COMMIT, cwd=folder, env=env)
+
+
+def _commit_again(folder: Path, git_dir: Path) -> None:
+    git(*_COMMIT, cwd=folder, env=_stage(folder, git_dir))
+
+
+def _added_lines(folder: Path, git_dir: Path) -> dict[str, str]:
+    """Each path that differs from `git_dir`'s commit, and the lines it gained. A moved file gains none."""
+    env = _stage(folder, git_dir)
+    changed = git("diff", "--cached", "--name-only", "--no-renames", "-z", cwd=folder, env=env)
+    options = ["--unified=0", "--find-renames", "--ignore-cr-at-eol", "--no-prefix", "--output-indicator-new=>"]
+    added = _read_patch(git("diff", "--cached", *options, cwd=folder, env=env).split(b"\n"))
+    return {
+        name.decode(errors="replace"): b"\n".join(added.get(name, [])).decode(errors="replace")
+        for name in changed.split(b"\0")[:-1]
+    }
+
+
+def _stage(folder: Path, git_dir: Path) -> dict[str, str]:
+    """Like `git add --all`, which would skip the files of a repository that the agent made inside this one."""
+    env = {**WITHOUT_USER_CONFIG, "GIT_DIR": str(git_dir), "GIT_WORK_TREE": str(folder)}
+    names = b"".join(os.fsencode(path.relative_to(folder)) + b"\0" for path in unignored_files(folder, git_dir))
+    git("read-tree", "--empty", cwd=folder, env=env)
+    git("update-index", "--add", "-z", "--stdin", cwd=folder, env=env, stdin=names)
+    return env
+
+
+def _read_patch(lines: Iterable[bytes]) -> dict[bytes, list[bytes]]:
+    added: dict[bytes, list[bytes]] = {}
+    name = b""
+    for line in lines:
+        if line.startswith(b"+++ "):
+            name = line.removeprefix(b"+++ ").removesuffix(b"\t")
+            if name.startswith(b'"'):
+                name = ast.literal_eval("b" + name.decode())  # git quotes unusual names as C does.
+        elif line.startswith(b">"):
+            added.setdefault(name, []).append(line[1:].removesuffix(b"\r"))
+    return added

@@ -1,1 +1,1 @@
-"""Pull-request comments, issues and workflow templates."""
+"""This package writes a suite's GitHub workflows, and does their steps before and after the gate."""

@@ -3,10 +3,15 @@ from dataclasses import replace
 
 import pytest
 
-from evalkit.integrations.github.api import open_pull_requests
-from evalkit.integrations.github.event import ACCEPT_LABEL, is_vouched_for, read_event
-from evalkit.integrations.github.posts import read_comment, write_comment
-from evalkit.integrations.github.runner import annotate
+from evalkit.integrations.github.api import (
+    ACCEPT_LABEL,
+    is_vouched_for,
+    open_pull_requests,
+    read_comment,
+    read_event,
+    write_comment,
+)
+from evalkit.integrations.github.jobs import annotate
 from evalkit.pipeline.github import comment_on_pull_request
 from evalkit.records.errors import Unavailable
 from evalkit.records.run import Finding

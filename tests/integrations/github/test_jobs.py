@@ -6,8 +6,8 @@ from itertools import count
 import pytest
 from junitparser import JUnitXml
 
-from evalkit.integrations.github.event import ACCEPT_LABEL, RETRY_LABEL
-from evalkit.pipeline.github_setup import write_workflows
+from evalkit.integrations.github.api import ACCEPT_LABEL, RETRY_LABEL
+from evalkit.integrations.github.workflows import write_workflows
 from tests.fakes.actions_runner import ARTIFACT_URL, run_workflow
 from tests.fakes.ci_suite import (
     BAD_AGENT,

@@ -7,9 +7,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from evalkit.integrations.github.source import install_source
-from evalkit.integrations.github.workflows import render_workflows
-from evalkit.pipeline.github_setup import remaining_steps, write_workflows
+from evalkit.integrations.github.workflows import install_source, remaining_steps, render_workflows, write_workflows
 from evalkit.store.settings import parse_settings, read_settings
 from tests.conftest import missing
 from tests.fakes.ci_suite import suite_files, under
@@ -40,7 +38,7 @@ def installed_from(monkeypatch):
     def pretend(record):
         distribution = SimpleNamespace(read_text=lambda _: record and json.dumps(record))
         monkeypatch.setattr(
-            "evalkit.integrations.github.source.metadata", SimpleNamespace(distribution=lambda _: distribution)
+            "evalkit.integrations.github.workflows.metadata", SimpleNamespace(distribution=lambda _: distribution)
         )
 
     return pretend
