@@ -103,7 +103,7 @@ def _can_be_typed(shown: object) -> bool:
 
 def _json(text: str, place: str) -> Any:
     try:
-        return parse_json(text, unique_keys=True)
+        return parse_json(text, unique_keys=True, finite=True)
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
 

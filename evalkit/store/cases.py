@@ -32,7 +32,7 @@ def read_numbered_cases(path: Path) -> list[tuple[int, Case]]:
         case_id = None
         found: list[str] = []
         try:
-            value = parse_json(text, unique_keys=True)
+            value = parse_json(text, unique_keys=True, finite=True)
             case_id = str(value["id"]) if isinstance(value, dict) and "id" in value else None
             cases.append((line, parse_case(value)))
         except InputError as error:

@@ -31,13 +31,17 @@ def read_json_values(path: Path | str) -> Iterator[tuple[int, Any]]:
             raise InputError(f"{path}:{line}: {error}") from None
 
 
-def parse_json(text: str, *, unique_keys: bool = False) -> Any:
+def parse_json(text: str, *, unique_keys: bool = False, finite: bool = False) -> Any:
     """Parse as Python and JavaScript write it, which includes NaN, and half a surrogate pair, read as "?".
 
-    `unique_keys` is for what people write by hand, where a repeated key, NaN or Infinity is a mistake.
+    `unique_keys` refuses a key that is written twice, and `finite` refuses NaN and Infinity.
     """
     try:
-        value = _STRICT_DECODER.decode(text) if unique_keys else json.loads(text)
+        value = json.loads(
+            text,
+            object_pairs_hook=_refuse_repeated_keys if unique_keys else None,
+            parse_constant=_refuse_constant if finite else None,
+        )
     except json.JSONDecodeError as error:
         raise InputError(_not_json(error)) from None
     except RecursionError:
@@ -131,9 +135,6 @@ def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _refuse_constant(name: str) -> None:
     raise InputError(f"{name} is not JSON; write a number, or put it in quotes")
-
-
-_STRICT_DECODER = json.JSONDecoder(object_pairs_hook=_refuse_repeated_keys, parse_constant=_refuse_constant)
 
 
 def _depth(value: Any) -> int:

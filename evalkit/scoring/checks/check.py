@@ -12,6 +12,7 @@ from msgspec import UNSET
 
 from evalkit.records.score import Miss
 from evalkit.records.trace import Trace
+from evalkit.records.wording import shorten
 
 T = TypeVar("T")
 
@@ -78,7 +79,7 @@ def recorded(value: T | None, what: str, why_missing: str | None = None) -> T:
 def quote(value: Any) -> str:
     """The start of a value as JSON, with the characters that cannot be seen written as escapes."""
     text = json.dumps(value[: MAX_QUOTE + 1] if isinstance(value, str) else value, ensure_ascii=False, default=repr)
-    return visible(text if len(text) <= MAX_QUOTE else f"{text[:MAX_QUOTE]}...")
+    return visible(shorten(text, MAX_QUOTE))
 
 
 def visible(text: str) -> str:
