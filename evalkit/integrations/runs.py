@@ -8,7 +8,7 @@ from evalkit.agents.messages import CHAT_ROLES, NoReply, read_message, trace_fro
 from evalkit.agents.values import Json, as_amount, as_count, as_list, as_name, as_object, as_text, at, first, objects_in
 from evalkit.integrations.coding.events import reader_for, trace_from_events
 from evalkit.integrations.otel.assembly import trace_from_spans
-from evalkit.integrations.otel.exports import spans_from
+from evalkit.integrations.otel.spans import spans_from
 from evalkit.records.trace import Trace
 
 CONTENT_KEYS = ("messages", "traj", "trajectory", "conversation", "history", "transcript", "items", "events", "output")

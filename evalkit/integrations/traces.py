@@ -12,11 +12,9 @@ from evalkit.agents.messages import NoReply, trace_from_messages
 from evalkit.agents.values import Json, as_name, as_object, first
 from evalkit.integrations import runs
 from evalkit.integrations.coding.events import reader_for, split_runs, trace_from_events
-from evalkit.integrations.otel.assembly import trace_from_spans
+from evalkit.integrations.otel.assembly import trace_from_spans, traces_from_spans
 from evalkit.integrations.otel.dialects import CASE_ID
-from evalkit.integrations.otel.exports import spans_from
-from evalkit.integrations.otel.sessions import traces_from_spans
-from evalkit.integrations.otel.span import Span
+from evalkit.integrations.otel.spans import Span, spans_from
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
 from evalkit.store.files import reading

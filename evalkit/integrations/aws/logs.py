@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from evalkit.integrations.aws.client import AwsError, call_aws
-from evalkit.integrations.otel.exports import spans_from
-from evalkit.integrations.otel.span import Span
+from evalkit.integrations.otel.spans import Span, spans_from
 from evalkit.records.errors import Unavailable
 
 SHARED_GROUP = "aws/spans"

@@ -8,7 +8,7 @@ from evalkit.agents.session import Clock, Session
 from evalkit.integrations.aws.logs import SessionLogs
 from evalkit.integrations.otel.activity import activities_in
 from evalkit.integrations.otel.assembly import trace_from_spans
-from evalkit.integrations.otel.span import Span, joined
+from evalkit.integrations.otel.spans import Span, joined
 from evalkit.records.errors import Unavailable
 from evalkit.records.trace import Trace
 

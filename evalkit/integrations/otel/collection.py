@@ -13,9 +13,8 @@ from evalkit.agents.replies import merged
 from evalkit.agents.session import Clock, Invoker, Session
 from evalkit.integrations.otel.activity import has_agent_spans
 from evalkit.integrations.otel.assembly import trace_from_spans
-from evalkit.integrations.otel.inbox import SESSION_RESOURCE, Arrivals, Inbox
-from evalkit.integrations.otel.span import Span
-from evalkit.integrations.otel.span_file import SpanFile
+from evalkit.integrations.otel.inbox import SESSION_RESOURCE, Arrivals, Inbox, SpanFile
+from evalkit.integrations.otel.spans import Span
 from evalkit.integrations.traces import NO_AGENT_SPANS
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable

@@ -11,8 +11,8 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from evalkit.agents.session import Invoker, Session
-from evalkit.integrations.otel.exports import spans_from
 from evalkit.integrations.otel.inbox import Inbox
+from evalkit.integrations.otel.spans import spans_from
 from evalkit.records.trace import Trace
 
 

@@ -15,8 +15,8 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from evalkit.agents.event_loop import in_thread
-from evalkit.integrations.otel.exports import spans_from
 from evalkit.integrations.otel.inbox import Inbox
+from evalkit.integrations.otel.spans import spans_from
 from evalkit.records.errors import EvalkitError, InputError
 from evalkit.store.parsing import parse_json
 

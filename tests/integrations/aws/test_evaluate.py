@@ -7,7 +7,7 @@ import pytest
 from evalkit.agents.calls import Budget
 from evalkit.agents.event_loop import run_sync
 from evalkit.integrations.otel.assembly import trace_from_spans
-from evalkit.integrations.otel.exports import spans_from
+from evalkit.integrations.otel.spans import spans_from
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.settings import JudgeSettings

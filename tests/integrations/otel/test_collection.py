@@ -16,8 +16,7 @@ from evalkit.agents.event_loop import run_sync
 from evalkit.agents.session import Clock
 from evalkit.integrations.otel import receiver
 from evalkit.integrations.otel.collection import open_telemetry
-from evalkit.integrations.otel.inbox import Inbox
-from evalkit.integrations.otel.span_file import SpanFile
+from evalkit.integrations.otel.inbox import Inbox, SpanFile
 from evalkit.integrations.traces import read_traces
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable

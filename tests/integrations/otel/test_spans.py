@@ -4,9 +4,8 @@ import random
 import pytest
 
 from evalkit.integrations.otel.activity import has_agent_spans
-from evalkit.integrations.otel.assembly import trace_from_spans
-from evalkit.integrations.otel.exports import spans_from
-from evalkit.integrations.otel.sessions import traces_from_spans
+from evalkit.integrations.otel.assembly import trace_from_spans, traces_from_spans
+from evalkit.integrations.otel.spans import spans_from
 from evalkit.records.errors import InputError
 from evalkit.records.trace import ToolCall, Trace
 from tests.fakes import span_exports as exports
