@@ -32,9 +32,19 @@ jobs:
       - name: Install
         env:
           EVALKIT_SOURCE: "./"
-        # Add whatever else the agent needs.
         run: |
-          python -m pip install "$EVALKIT_SOURCE"
+          python -m venv "$RUNNER_TEMP/venv"
+          echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
+          export PATH="$RUNNER_TEMP/venv/bin:$PATH"
+
+          # Install here whatever else the agent needs.
+          python -m pip install --editable .
+
+          # evalkit joins the agent's packages, and may not change the version of any.
+          python -m pip list --format=freeze --exclude-editable > "$RUNNER_TEMP/versions.txt"
+          if [ ! -x "$RUNNER_TEMP/venv/bin/evalkit" ]; then
+            python -m pip install --constraint "$RUNNER_TEMP/versions.txt" "$EVALKIT_SOURCE"
+          fi
 
       - name: Gate
         id: gate

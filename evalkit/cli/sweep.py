@@ -7,8 +7,9 @@ import click
 
 from evalkit.cli import COULD_NOT_RUN, say
 from evalkit.integrations.aws.sweep import sweep
+from evalkit.records.errors import InputError
 from evalkit.records.settings import Sweep
-from evalkit.store.documents import write_document
+from evalkit.store.documents import read_document, write_document
 
 
 @click.command("sweep")
@@ -18,8 +19,8 @@ from evalkit.store.documents import write_document
 @click.pass_context
 def command(context: click.Context, suite: Path, delete: bool, json_file: Path | None) -> None:
     """List the AgentCore runtimes of SUITE whose pull request is closed."""
-    if json_file:
-        json_file.unlink(missing_ok=True)
+    if json_file and json_file.exists():
+        _remove_earlier_counts(json_file)
     found = sweep(suite, delete=delete)
     if found is None:
         say("The suite has no [agent.agentcore], so there is nothing to sweep.")
@@ -29,6 +30,17 @@ def command(context: click.Context, suite: Path, delete: bool, json_file: Path |
         write_document(json_file, found)
     if found.failed:
         context.exit(COULD_NOT_RUN)
+
+
+def _remove_earlier_counts(path: Path) -> None:
+    """A sweep that fails must not leave an earlier one's counts to be read as its own."""
+    try:
+        if path.stat().st_size:
+            read_document(path, Sweep)
+    except InputError:
+        raise InputError(f"{path}: evalkit sweep did not write this file; give --json another name") from None
+    if path.is_file() and not path.is_symlink():
+        path.unlink()
 
 
 def _lines(found: Sweep) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Tearing down what a killed run left behind."""
+"""`teardown` stops what a killed run left behind."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ def teardown(suite: Path | str) -> str:
         try:
             tear_down(deployment, folder)
         except EvalkitError as error:
-            failures.append(f"{error}\nMend that and run this again, or delete {deployment.path(folder)} to give up.")
+            failures.append(f"{error}\nFix that and run this again, or delete {deployment.path(folder)} to give up.")
     if failures:
         raise EvalkitError("\n".join(failures))
     done = [counted(count, noun) for count, noun in ((len(deployments), "deployment"), (draws, "draw")) if count]

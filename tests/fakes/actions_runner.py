@@ -1,6 +1,7 @@
 """Runs a workflow's shell steps as GitHub's runner would, in a shallow clone.
 
-Of the actions, only checkout and upload-artifact are imitated. `python -m pip` is recorded and not run.
+Of the actions, only checkout and upload-artifact are simulated. `python` is recorded and not run: test_install.py
+runs the Install step.
 """
 
 import json
@@ -108,6 +109,7 @@ def _runner_env(temp, event, sha, report):
         "GITHUB_SHA": sha,
         "GITHUB_RUN_ID": "1",
         "GITHUB_EVENT_PATH": str(temp / "event.json"),
+        "GITHUB_PATH": str(temp / "path"),
         "GITHUB_OUTPUT": str(temp / "outputs"),
         "GITHUB_STEP_SUMMARY": str(temp / "summary"),
     }

@@ -15,7 +15,10 @@ BOT = {"login": "github-actions[bot]", "type": "Bot"}
 
 
 class FakeGitHub:
-    """The lists are oldest first. `broken_page` makes that page of any list fail."""
+    """The lists are oldest first. `broken_page` makes that page of any list fail.
+
+    Each of `faults` is a method, a status and headers. It replaces one answer, after a 5xx's write has gone through.
+    """
 
     def __init__(self):
         self.comments, self.issues, self.pulls, self.events, self.runs = [], [], [], [], []
@@ -72,14 +75,22 @@ def fake_github():
         def respond(self):
             url = urlsplit(self.path)
             content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, answer = github.answer(
-                self.command,
-                url.path.removeprefix(f"/repos/{REPOSITORY}/"),
-                dict(parse_qsl(url.query)),
-                self.headers.get("Authorization", "").removeprefix("Bearer "),
-                json.loads(content or "{}"),
-            )
+            headers = {}
+            fault = github.faults and github.faults[0][0] == self.command and github.faults.pop(0)
+            if not fault or fault[1] >= 500:
+                status, answer = github.answer(
+                    self.command,
+                    url.path.removeprefix(f"/repos/{REPOSITORY}/"),
+                    dict(parse_qsl(url.query)),
+                    self.headers.get("Authorization", "").removeprefix("Bearer "),
+                    json.loads(content or "{}"),
+                )
+            if fault:
+                _, status, headers = fault
+                answer = {"message": "Server Error" if status >= 500 else "API rate limit exceeded"}
             self.send_response(status)
+            for name, value in headers.items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(json.dumps(answer).encode())
 

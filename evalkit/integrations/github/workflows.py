@@ -1,9 +1,10 @@
-"""`evalkit init --github`."""
+"""This module writes a suite's pull-request and nightly workflows, and the CODEOWNERS lines that guard them."""
 
 import json
 import os
 import re
 import shlex
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -11,9 +12,12 @@ from urllib.request import url2pathname
 
 import jinja2
 import msgspec
+from packaging.requirements import Requirement
 
 from evalkit.agents.session import TAKE_VARIABLES, VARIABLE
+from evalkit.integrations.coding.presets import PRESETS
 from evalkit.integrations.github.api import ACCEPT_LABEL
+from evalkit.integrations.python_project import PYTHONS, Project, nearest_project
 from evalkit.records.base import fingerprint
 from evalkit.records.errors import InputError
 from evalkit.records.settings import AgentSettings, JudgeSettings, Settings
@@ -23,10 +27,18 @@ from evalkit.store.git import current_commit, git_answer, top_level
 from evalkit.store.settings import SETTINGS_FILE, read_settings
 
 WORKFLOWS_FOLDER = Path(".github/workflows")
+DISTRIBUTION = "agent-evalkit"
+# The remote names an organisation as often as a person, and GitHub ignores a line whose owner is an organisation.
+UNKNOWN_OWNER = "@FILL_IN"
 
-_PYTHON = "3.12"
 _PRESET_KEYS = {"claude": "ANTHROPIC_API_KEY", "codex": "OPENAI_API_KEY", "gemini": "GEMINI_API_KEY"}
 _NOT_A_SECRET = re.compile(r"(GITHUB|GH|RUNNER|EVALKIT)_\w*|HOME|PATH|PWD|USER|CI|SUITE|BASE|ACCEPT", re.IGNORECASE)
+_SCP_STYLE = re.compile(r"\w+@([\w.-]+):(?!/)")
+_NOT_ENTERPRISE_SERVER = re.compile(r"github\.com|ghe\.com|gitlab|bitbucket|^[^.]*$")
+# GitHub reads only the first of these that exists.
+_CODEOWNERS = (".github/CODEOWNERS", "CODEOWNERS", "docs/CODEOWNERS")
+_ROOT_SUITE_FILES = ("evalkit.toml", "baseline.json", "frozen.jsonl", "gate.ipynb", "rubrics/")
+_OWNER_RULE = re.compile(r"^[ \t]*((?:\\ |[^\s#])+)([^#\n]*)", re.MULTILINE)
 
 # GitHub's own expressions use braces.
 _templates = jinja2.Environment(
@@ -41,10 +53,55 @@ _templates = jinja2.Environment(
     keep_trailing_newline=True,
     undefined=jinja2.StrictUndefined,
 )
+_templates.filters["word"] = shlex.quote
 _templates.filters["quoted"] = lambda text: json.dumps(text, ensure_ascii=False)
 
 
-def workflow_name(suite: Path) -> str:
+def write_workflows(suite_folder: Path) -> list[Path]:
+    """Write what is missing of the two workflows and the CODEOWNERS lines. Returns the files that changed."""
+    repository, suite = _locate(suite_folder)
+    settings = read_settings(suite_folder / SETTINGS_FILE)
+    workflows = render_workflows(repository, suite, settings, install_source(repository))
+    contents = {
+        repository / path: text.encode() for path, text in workflows.items() if not os.path.lexists(repository / path)
+    }
+    if lines := _missing_owner_lines(repository, suite, settings.cases):
+        path = _codeowners_path(repository)
+        contents[path] = (path.read_bytes() if path.exists() else b"") + lines.encode()
+    for path, content in contents.items():
+        write_atomic(path, content)
+    return list(contents)
+
+
+def remaining_steps(suite_folder: Path) -> list[str]:
+    """What only the user can do, on GitHub."""
+    repository, suite = _locate(suite_folder)
+    settings = read_settings(suite_folder / SETTINGS_FILE)
+    name, owners = _workflow_name(suite), _codeowners_path(repository)
+    files = f"{WORKFLOWS_FOLDER / name}*.yml"
+    steps = [f"{gap} Edit the Install step of {files}." for gap in _install_gaps(repository, suite, settings)]
+    if install_source(repository) is None:
+        steps.append(
+            "A runner cannot reach the place that evalkit was installed from. Set the repository variable "
+            f"EVALKIT_SOURCE to its git URL, or fill that in {files}."
+        )
+    steps.append(
+        f"Add {', '.join(_secret_names(settings)) or 'the keys that the agent reads'} as secrets for Actions, and for "
+        "Dependabot, whose pull requests get only its own. The Gate step's env must name each key."
+    )
+    if _aws_region(settings):
+        steps.append("Set the variable AWS_ROLE_ARN to a role whose maximum session duration is at least 6 hours.")
+    if _is_enterprise_server(repository):
+        steps.append("The remote looks like GitHub Enterprise Server. If it is not, change upload-artifact to v7.")
+    if owners.exists() and UNKNOWN_OWNER in read_text(owners):
+        steps.append(
+            f"Replace {UNKNOWN_OWNER} in {owners.relative_to(repository)} with a user or a team that has write access. "
+            "Until then, no review guards the gate."
+        )
+    return [*steps, f"Create the label {ACCEPT_LABEL}, and make {name} a required status check."]
+
+
+def _workflow_name(suite: Path) -> str:
     """Also the name of the required check. Each suite of a repository gets its own."""
     words = re.findall(r"[A-Za-z0-9_]+", suite.as_posix())
     if words != list(suite.parts) or suite.name == "nightly":
@@ -56,16 +113,24 @@ def render_workflows(repository: Path, suite: Path, settings: Settings, source: 
     """`suite` and the paths returned are relative to the repository. `source` is where pip finds evalkit."""
     if "${{" in str(suite) or str(suite).startswith("-"):
         raise InputError(f"{suite}: a workflow would misread this folder's name; rename it")
-    agent, judge = settings.agent or AgentSettings(), settings.judge or JudgeSettings()
-    name, region = workflow_name(suite), _aws_region(agent, judge)
+    agent, name = settings.agent or AgentSettings(), _workflow_name(suite)
+    project = _agents_project(repository, suite, settings)
+    commands, version_file = project.install_commands(), project.python_version_file()
     values = {
         "name": name,
         "suite": suite.as_posix(),
-        "python": _PYTHON,
+        "python": project.python_version() or PYTHONS[0],
+        "python_file": version_file and version_file.relative_to(repository).as_posix(),
+        "project": project.folder.relative_to(repository).as_posix(),
+        "installer": next((tool for tool in ("uv", "poetry") for line in commands if line.startswith(tool)), None),
+        "commands": commands,
         "source": source,
-        "packages": shlex.join(_packages(repository, suite, settings, source, aws=bool(region))),
-        "secrets": secret_names(settings),
-        "aws_region": region,
+        "packages": _further_packages(project, suite, settings),
+        "preset": agent.preset and PRESETS[agent.preset],
+        "needs_bubblewrap": agent.preset == "codex",
+        "enterprise_server": _is_enterprise_server(repository),
+        "secrets": _secret_names(settings),
+        "aws_region": _aws_region(settings),
         "agentcore": agent.agentcore is not None,
         "harmless": _harmless_files(suite, settings),
     }
@@ -73,7 +138,7 @@ def render_workflows(repository: Path, suite: Path, settings: Settings, source: 
     return {WORKFLOWS_FOLDER / file: _templates.get_template(each).render(values) for file, each in files.items()}
 
 
-def secret_names(settings: Settings) -> list[str]:
+def _secret_names(settings: Settings) -> list[str]:
     """The keys that `evalkit.toml` says the agent and the judge need. The GitHub token is never among them."""
     agent, judge = settings.agent or AgentSettings(), settings.judge or JudgeSettings()
     names = VARIABLE.findall(
@@ -85,23 +150,52 @@ def secret_names(settings: Settings) -> list[str]:
     return sorted({name for name in names if name.isidentifier() and not _NOT_A_SECRET.fullmatch(name)})
 
 
-def _aws_region(agent: AgentSettings, judge: JudgeSettings) -> str | None:
+def _aws_region(settings: Settings) -> str | None:
     """None if the suite has no use for AWS."""
+    agent, judge = settings.agent or AgentSettings(), settings.judge or JudgeSettings()
     if not agent.agentcore and judge.provider not in ("bedrock", "agentcore"):
         return None
     return (agent.agentcore.region if agent.agentcore else None) or judge.region or "${{ vars.AWS_REGION }}"
 
 
-def _packages(repository: Path, suite: Path, settings: Settings, source: str | None, *, aws: bool) -> list[str]:
-    packages = ["boto3"] * aws + ["dask[distributed]"] * bool(settings.run.dask)
-    for folder in dict.fromkeys([Path(), suite]):
-        if (repository / folder / "requirements.txt").is_file():
-            packages += ["-r", (folder / "requirements.txt").as_posix()]
-    project = repository / "pyproject.toml"
-    # With no build system it may be an application that pip cannot build.
-    if source != "./" and project.is_file() and "[build-system]" in read_text(project):
-        packages.append(".")
+def _is_enterprise_server(repository: Path) -> bool:
+    host = urlsplit(_remote(repository) or "").hostname
+    return not _NOT_ENTERPRISE_SERVER.search(host or "")
+
+
+def _agents_project(repository: Path, suite: Path, settings: Settings) -> Project:
+    """The project around the agent's file or the suite. Failing that, the root, which has nothing to install."""
+    source = ((settings.agent and settings.agent.python) or "").rpartition(":")[0]
+    home = repository / suite
+    start = (home / source).resolve().parent if source.endswith(".py") else home
+    found = nearest_project(start, repository) or nearest_project(home, repository)
+    if found and found.folder == home and found.setting() == {}:  # The suite's requirements add to a project's.
+        found = nearest_project(home.parent, repository) or found
+    return found or Project(repository, repository)
+
+
+def _further_packages(project: Project, suite: Path, settings: Settings) -> list[str]:
+    """pip's arguments for the extras that the suite uses, at our lower bounds, and for its own requirements."""
+    extras = ["aws"] * bool(_aws_region(settings)) + ["dask"] * bool(settings.run.dask)
+    packages = []
+    for extra in extras:
+        for requirement in map(Requirement, metadata.requires(DISTRIBUTION) or ()):
+            if requirement.marker and requirement.marker.evaluate({"extra": extra}):
+                packages.append(str(requirement).partition(";")[0])
+    if project.folder != project.repository / suite and (project.repository / suite / "requirements.txt").is_file():
+        packages += ["--requirement", (suite / "requirements.txt").as_posix()]
     return packages
+
+
+def _install_gaps(repository: Path, suite: Path, settings: Settings) -> Iterator[str]:
+    project = _agents_project(repository, suite, settings)
+    agent = settings.agent or AgentSettings()
+    if not project.install_commands() and (agent.python or agent.command or agent.serve) and not agent.simulated:
+        yield "Nothing of the agent's will be installed: no pyproject.toml, setup.py or requirements.txt is above it."
+    if locks := project.unread_lock_files():
+        yield f"The workflows do not read {', '.join(locks)}, so the agent may not get those versions."
+    if project.python_version() is None:
+        yield f"The project wants a Python that evalkit does not run on, so the workflows set up {PYTHONS[0]}."
 
 
 def _harmless_files(suite: Path, settings: Settings) -> list[str]:
@@ -114,18 +208,13 @@ def _harmless_files(suite: Path, settings: Settings) -> list[str]:
     return [name for name in prose if not any(Path(name).match(pattern) for pattern in read)] + harmless
 
 
-DISTRIBUTION = "agent-evalkit"
-
-_SCP_STYLE = re.compile(r"\w+@([\w.-]+):(?!/)")
-
-
 class _Vcs(msgspec.Struct):
     vcs: str
     commit_id: str
 
 
 class _DirectUrl(msgspec.Struct):
-    """`direct_url.json`, which installers write for anything that did not come from an index."""
+    """This is `direct_url.json`, which installers write for anything that did not come from an index."""
 
     url: str = ""
     vcs_info: _Vcs | None = None
@@ -152,9 +241,13 @@ def _from_this_machine(path: Path, repository: Path, commit: str | None) -> str 
         return "./" + "/".join(path.relative_to(repository).parts)
     if not git_answer("ls-files", "evalkit/__init__.py", cwd=path):
         return None
-    url = _shareable(_SCP_STYLE.sub(r"https://\1/", git_answer("remote", "get-url", "origin", cwd=path) or ""))
+    url = _remote(path)
     subdirectory = (git_answer("rev-parse", "--show-prefix", cwd=path) or "").rstrip("/")
     return url and _with_subdirectory(f"git+{url}@{commit or current_commit(path)}", subdirectory)
+
+
+def _remote(clone: Path) -> str | None:
+    return _shareable(_SCP_STYLE.sub(r"https://\1/", git_answer("remote", "get-url", "origin", cwd=clone) or ""))
 
 
 def _is_left_behind(path: Path, repository: Path) -> bool:
@@ -178,30 +271,21 @@ def _with_subdirectory(url: str, subdirectory: str | None) -> str:
     return f"{url}#subdirectory={subdirectory}" if subdirectory else url
 
 
-UNKNOWN_OWNER = "@your-org/your-team"
-
-# GitHub reads only the first of these that exists.
-_PLACES = (".github/CODEOWNERS", "CODEOWNERS", "docs/CODEOWNERS")
-_ROOT_SUITE_FILES = ("evalkit.toml", "baseline.json", "frozen.jsonl", "gate.ipynb", "rubrics/")
-_RULE = re.compile(r"^[ \t]*((?:\\ |[^\s#])+)([^#\n]*)", re.MULTILINE)
-_REMOTE_OWNER = re.compile(r"github\.com[:/]([\w-]+)/")
-
-
-def codeowners_path(repository: Path) -> Path:
-    paths = [repository / place for place in _PLACES]
+def _codeowners_path(repository: Path) -> Path:
+    paths = [repository / place for place in _CODEOWNERS]
     return next((path for path in paths if path.exists()), paths[0])
 
 
-def missing_lines(repository: Path, suite: Path, cases_file: str) -> str:
+def _missing_owner_lines(repository: Path, suite: Path, cases_file: str) -> str:
     """What to append. The last matching line wins, so whoever owns these paths already keeps them."""
-    path = codeowners_path(repository)
+    path = _codeowners_path(repository)
     text = read_text(path) if path.exists() else ""
-    rules = {pattern: owners.strip() for pattern, owners in _RULE.findall(text)}
+    rules = {pattern: owners.strip() for pattern, owners in _OWNER_RULE.findall(text)}
     guarded = [f"{suite.as_posix()}/"] if suite.parts else [*_ROOT_SUITE_FILES, cases_file]
-    guarded.append(f"{WORKFLOWS_FOLDER.as_posix()}/{workflow_name(suite)}*.yml")
+    guarded.append(f"{WORKFLOWS_FOLDER.as_posix()}/{_workflow_name(suite)}*.yml")
     patterns = {"/" + name.replace(" ", r"\ "): name for name in guarded}
     lines = [
-        f"{pattern} {_present_owners(name, rules) or _repository_owner(repository)}\n"
+        f"{pattern} {_present_owners(name, rules) or UNKNOWN_OWNER}\n"
         for pattern, name in patterns.items()
         if pattern not in rules
     ]
@@ -214,46 +298,6 @@ def _present_owners(name: str, rules: dict[str, str]) -> str:
         if not folder or Path(name).is_relative_to(folder):
             return owners
     return ""
-
-
-def _repository_owner(repository: Path) -> str:
-    owner = _REMOTE_OWNER.search(git_answer("remote", "get-url", "origin", cwd=repository) or "")
-    return f"@{owner[1]}" if owner else UNKNOWN_OWNER
-
-
-def write_workflows(suite_folder: Path) -> list[Path]:
-    """Write what is missing of the two workflows and the CODEOWNERS lines. Returns the files that changed."""
-    repository, suite = _locate(suite_folder)
-    settings = read_settings(suite_folder / SETTINGS_FILE)
-    workflows = render_workflows(repository, suite, settings, install_source(repository))
-    contents = {
-        repository / path: text.encode() for path, text in workflows.items() if not (repository / path).exists()
-    }
-    if lines := missing_lines(repository, suite, settings.cases):
-        path = codeowners_path(repository)
-        contents[path] = (path.read_bytes() if path.exists() else b"") + lines.encode()
-    for path, content in contents.items():
-        write_atomic(path, content)
-    return list(contents)
-
-
-def remaining_steps(suite_folder: Path) -> list[str]:
-    """What only the user can do, on GitHub."""
-    repository, suite = _locate(suite_folder)
-    name = workflow_name(suite)
-    steps = []
-    if install_source(repository) is None:
-        steps.append(
-            "A runner cannot reach the place that evalkit was installed from. Set the repository variable "
-            f"EVALKIT_SOURCE to its git URL, or fill that in {WORKFLOWS_FOLDER / name}*.yml."
-        )
-    if secrets := secret_names(read_settings(suite_folder / SETTINGS_FILE)):
-        steps.append(f"Add the repository secrets {', '.join(secrets)}.")
-    return [
-        *steps,
-        f"Check that {codeowners_path(repository).relative_to(repository)} names a user or a team.",
-        f"Create the label {ACCEPT_LABEL}, and make {name} a required status check.",
-    ]
 
 
 def _locate(suite_folder: Path) -> tuple[Path, Path]:

@@ -60,13 +60,22 @@ def test_the_suites_own_fixed_runtime_is_spared(aws, sweep):
 
 
 @pytest.mark.parametrize("reply", [(500, {}, {}), (403, {}, {}), (200, "<html>", {}), (200, {"message": "x"}, {})])
-def test_nothing_is_deleted_or_counted_when_the_pull_requests_cannot_be_read(aws, sweep, tmp_path, reply):
+def test_nothing_is_deleted_or_counted_when_the_pull_requests_cannot_be_read(aws, sweep, tmp_path, reply, monkeypatch):
+    monkeypatch.setattr("evalkit.integrations.github.api._PAUSES_S", (0,))
+    sweep("--json", tmp_path / "sweep.json")
     aws.faults["ListPulls"] = [reply] * 10
-    (tmp_path / "sweep.json").write_text("from an earlier run")
+    assert (tmp_path / "sweep.json").exists()
     done = sweep("--delete", "--json", tmp_path / "sweep.json")
     assert (done.exit_code, deleted(aws)) == (2, [])
     assert "nothing was deleted" in done.output
     assert not (tmp_path / "sweep.json").exists()
+
+
+@pytest.mark.parametrize("text", ["my notes", '{"name": "shop"}', '{"format": 1, "cases": {}}'])
+def test_a_file_that_no_sweep_wrote_is_not_replaced(aws, sweep, tmp_path, text):
+    (tmp_path / "mine.json").write_text(text)
+    assert (sweep("--delete", "--json", tmp_path / "mine.json").exit_code, deleted(aws)) == (2, [])
+    assert (tmp_path / "mine.json").read_text() == text
 
 
 def test_nothing_is_deleted_when_the_tags_of_a_runtime_with_our_prefix_cannot_be_read(aws, sweep):

@@ -255,6 +255,19 @@ def test_a_program_that_refuses_its_flags_stops_the_run_with_its_own_words(repo,
     assert not raised.value.retry
 
 
+def test_a_sandbox_that_cannot_start_is_not_the_agents_failure(repo, tmp_path):
+    def codex(output):
+        item = {"id": "1", "type": "command_execution", "command": "ls", "aggregated_output": output, "exit_code": 1}
+        events = [{"type": "thread.started"}, {"type": "item.completed", "item": item}, {"type": "turn.completed"}]
+        return preset(tmp_path, "; ".join(f"echo '{json.dumps(event)}'" for event in events), "codex")
+
+    complaint = "bwrap: loopback: Failed RTM_NEWADDR: Operation not permitted"
+    assert draw(repo / "evals", "hi", codex(f"The README mentions {complaint}")).error is None
+    with pytest.raises(Unavailable, match="RTM_NEWADDR") as raised:
+        draw(repo / "evals", "hi", codex(complaint))
+    assert not raised.value.retry
+
+
 def test_a_missing_program_and_repository_are_named_together(repo, tmp_path):
     settings = AgentSettings(preset="codex", repository="nowhere", env={"PATH": str(tmp_path)})
     with pytest.raises(InputError, match=r"npm install -g @openai/codex.*\n.*nowhere is not a folder"):

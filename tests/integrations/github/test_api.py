@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,13 +16,20 @@ from evalkit.integrations.github.jobs import annotate
 from evalkit.pipeline.github import comment_on_pull_request
 from evalkit.records.errors import Unavailable
 from evalkit.records.run import Finding
-from tests.fakes.github import TOKEN, fake_github
+from tests.fakes.github import FORK_TOKEN, TOKEN, fake_github
 
 PULL = {"number": 7, "user": {"login": "author"}, "head": {"sha": "new", "ref": "topic"}}
 
 
 @pytest.fixture
-def github(monkeypatch, tmp_path):
+def pauses(monkeypatch):
+    slept = []
+    monkeypatch.setattr("evalkit.integrations.github.api.time", SimpleNamespace(sleep=slept.append, time=lambda: 1000))
+    return slept
+
+
+@pytest.fixture
+def github(monkeypatch, tmp_path, pauses):
     (tmp_path / "event.json").write_text(json.dumps({"action": "reopened", "pull_request": PULL}))
     files = {"GITHUB_EVENT_PATH": tmp_path / "event.json", "GITHUB_STEP_SUMMARY": tmp_path / "summary"}
     with fake_github() as fake:
@@ -36,6 +44,31 @@ def test_open_pull_requests_are_read_whole_or_not_at_all(github):
     github.broken_page = 3
     with pytest.raises(Unavailable, match="502"):
         open_pull_requests()
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "pause_s"),
+    [
+        (502, {}, 1),
+        (429, {"Retry-After": "7"}, 7),
+        (403, {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "1030"}, 30),
+        (403, {"X-RateLimit-Remaining": "900", "X-RateLimit-Reset": "4000"}, 60),
+    ],
+)
+def test_a_passing_fault_is_waited_out_and_leaves_one_comment(github, pauses, status, headers, pause_s):
+    github.faults += [("GET", status, headers), ("POST", status, headers)]
+    write_comment(replace(read_comment(7, "evals"), text="ours"))
+    assert (len(github.comments), read_comment(7, "evals").text, pauses) == (1, "ours", [pause_s] * 2)
+
+
+def test_a_long_rate_limit_and_a_forks_token_are_not_waited_for(github, pauses, monkeypatch):
+    github.faults.append(("GET", 429, {"Retry-After": "3000"}))
+    with pytest.raises(Unavailable, match="rate limit"):
+        open_pull_requests()
+    monkeypatch.setenv("GITHUB_TOKEN", FORK_TOKEN)
+    with pytest.raises(Unavailable, match="403"):
+        write_comment(read_comment(7, "evals"))
+    assert pauses == []
 
 
 def test_no_repository_is_not_an_empty_list(github, monkeypatch):

@@ -23,6 +23,8 @@ headers = {Authorization = "Bearer ${AGENT_KEY}", Other = "${GITHUB_TOKEN}"}
 model = "m"
 api_key_env = "JUDGE_KEY"
 """
+CODEX = '[agent]\npreset = "codex"\n'
+AWS_JUDGE = '[judge]\nprovider = "bedrock"\nmodel = "m"\n'
 COMMIT = {"vcs": "git", "commit_id": "abc123"}
 
 
@@ -53,6 +55,8 @@ def test_actionlint_accepts_every_workflow_we_ship_or_write(repository):
         missing("no actionlint on PATH")
     repository.write({"requirements.txt": ""})
     variants = [("", ".", None), (AGENTCORE, "a/b", "./"), (HTTP, "it's: #é", "git+https://example.com/e@abc")]
+    repository.write({"it's uv/uv.lock": "", "poetry/poetry.lock": "", "poetry/evals/requirements.txt": ""})
+    variants += [(CODEX + AWS_JUDGE, "it's uv/evals", None), ('[run]\ndask = "local"', "poetry/evals", "./")]
     for toml, suite, source in variants:
         repository.write(rendered(toml, suite, source, repository.path))
     paths = [path for root in (repository.path, PROJECT) for path in root.glob(".github/workflows/*.yml")]
@@ -142,17 +146,52 @@ def test_nothing_is_overwritten_and_present_owners_keep_their_paths(repository):
     ]
 
 
-def test_a_suite_at_the_root_gives_the_repositorys_owner_only_its_own_files(repository):
+def test_a_suite_at_the_root_guards_only_its_own_files_and_never_names_the_organisation(repository):
     repository.write(suite_files())
     repository.git("remote", "add", "origin", "https://github.com/acme/agent.git")
     write_workflows(repository.path)
     lines = (repository.path / ".github/CODEOWNERS").read_text().splitlines()
-    assert {"/evalkit.toml @acme", "/cases.jsonl @acme", "/baseline.json @acme"} < set(lines)
+    assert {"/evalkit.toml @FILL_IN", "/cases.jsonl @FILL_IN", "/baseline.json @FILL_IN"} < set(lines)
+    assert any("@FILL_IN" in step for step in remaining_steps(repository.path))
     assert not any(line.startswith(("/ ", "*", "/./")) for line in lines)
 
 
-@pytest.mark.parametrize(("project", "ending"), [("[build-system]\n", " ."), ("[tool.ruff]\n", "")])
-def test_a_repository_that_is_a_package_is_installed_for_its_agent(repository, project, ending):
+@pytest.mark.parametrize(("project", "is_installed"), [("[build-system]\n", True), ("[tool.ruff]\n", False)])
+def test_a_repository_that_is_a_package_is_installed_for_its_agent(repository, project, is_installed):
     repository.write({"pyproject.toml": project})
     for text in rendered("", source="./vendor/evalkit.whl", repository=repository.path).values():
-        assert f'pip install "$EVALKIT_SOURCE"{ending}\n' in text
+        assert ("pip install --editable .\n" in text) == is_installed
+
+
+def steps_of(text):
+    (job,) = yaml.safe_load(text)["jobs"].values()
+    return job["steps"]
+
+
+def test_aws_credentials_outlast_the_gate_and_boto3_keeps_its_lower_bound():
+    for text in rendered(AGENTCORE).values():
+        (role,) = [step["with"] for step in steps_of(text) if "configure-aws" in step.get("uses", "")]
+        (gate,) = [step for step in steps_of(text) if step.get("id") == "gate"]
+        assert role["role-duration-seconds"] >= (gate["timeout-minutes"] + 30) * 60
+        assert "'boto3>=" in text
+
+
+def test_codex_is_installed_and_only_its_runner_allows_user_namespaces():
+    for text in rendered(CODEX).values():
+        assert "npm install --global @openai/codex" in text
+        assert "apparmor_restrict_unprivileged_userns=0" in text
+    assert "sysctl" not in str(rendered('[agent]\npreset = "claude"'))
+
+
+@pytest.mark.parametrize(
+    ("host", "version"), [("github.com", "v7"), ("work", "v7"), ("acme.ghe.com", "v7"), ("git.acme.example", "v3.2.2")]
+)
+def test_enterprise_server_gets_the_upload_action_that_it_can_run(repository, host, version):
+    repository.git("remote", "add", "origin", f"git@{host}:acme/agent.git")
+    for text in rendered("", repository=repository.path).values():
+        assert f"actions/upload-artifact@{version}" in [step.get("uses") for step in steps_of(text)]
+
+
+def test_dependabot_is_named_with_the_secrets(repository):
+    repository.write({"evals/evalkit.toml": HTTP})
+    assert any("JUDGE_KEY" in step and "Dependabot" in step for step in remaining_steps(repository.path / "evals"))
