@@ -11,7 +11,7 @@ class Handler(BaseHTTPRequestHandler):
         self.json = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         status, body, headers = self.server.respond(self)
         is_text = isinstance(body, str)
-        content = (body if is_text else json.dumps(body)).encode()
+        content = body if isinstance(body, bytes) else (body if is_text else json.dumps(body)).encode()
         usual = {"Content-Type": "text/plain" if is_text else "application/json", "Content-Length": len(content)}
         with suppress(ConnectionError):
             self.send_response(status)
@@ -32,7 +32,7 @@ class Server(ThreadingHTTPServer):
 
 @contextmanager
 def serving(respond, port=0):
-    """`respond(request)` gives a status, a body (text, or a value sent as JSON) and headers. Yields the URL."""
+    """`respond(request)` gives a status, a body (text, bytes or a JSON value) and headers. Yields the URL."""
     with Server(("127.0.0.1", port), Handler) as server:
         server.respond = respond
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
