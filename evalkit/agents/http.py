@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import aiohttp
 from msgspec.structs import replace
 
+from evalkit.agents.http_client import connection_faults, open_client
 from evalkit.agents.http_replies import TOO_LARGE, trace_from_body
 from evalkit.agents.outages import http_fault
 from evalkit.agents.process import MAX_OUTPUT_BYTES, with_tail
@@ -18,23 +19,10 @@ from evalkit.records.errors import Unavailable
 from evalkit.records.settings import AgentSettings
 from evalkit.records.trace import Trace
 
-LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
-CONNECT_TIMEOUT_S = 15
-
-
-def open_client(url: str) -> aiohttp.ClientSession:
-    """No cookies, which would carry one draw's session into the next, and no proxy for this machine."""
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S),
-        trust_env=urlsplit(url).hostname not in LOOPBACK_HOSTS,
-    )
-
 
 @asynccontextmanager
 async def open_http_agent(url: str, settings: AgentSettings, read: DocumentReader) -> AsyncIterator[Invoker]:
-    async with open_client(url) as client:
+    async with open_client(url, has_key=bool(settings.headers)) as client:
         yield partial(_invoke, client, url, settings, read)
 
 
@@ -42,11 +30,9 @@ async def _invoke(
     client: aiohttp.ClientSession, url: str, settings: AgentSettings, read: DocumentReader, session: Session
 ) -> Trace:
     try:
-        async with asyncio.timeout(settings.timeout_s):
-            trace = await _post(client, url, settings, read, session)
-    except aiohttp.ClientError as error:
-        retry = not isinstance(error, aiohttp.ClientSSLError | aiohttp.InvalidURL)
-        raise Unavailable(f"the connection to the agent failed: {error}", retry=retry) from None
+        with connection_faults("the connection to the agent failed"):
+            async with asyncio.timeout(settings.timeout_s):
+                trace = await _post(client, url, settings, read, session)
     except TimeoutError:
         trace = timed_out(settings.timeout_s)
     return replace(trace, session_id=trace.session_id or session.id)

@@ -58,6 +58,7 @@ _MODEL_REQUEST = re.compile(
     r'|^(?={)(?=.*"model": ?")(?=.*"(?:messages|prompt)": ?)',
     re.I,
 )
+_NAMED_REQUEST = re.compile(r"(?:(?:for|with) url:?|when calling the) '?([^\s']+)")
 _NAMED_LIKE_AN_SDK_ERROR = re.compile(r"^(?:API(?:Status|Connection|Timeout)|RateLimit|Overloaded|Provider|Model|LLM)")
 
 
@@ -77,7 +78,7 @@ def is_outage(error: str, *, of_a_model_call: bool = False) -> bool:
     """Whether an error that is known only by its text, as in a stream or a span, tells of a provider's outage."""
     if of_a_model_call and _CALL_FAILED.search(error):
         return True
-    address = re.search(r"(?:for|with) url\W{1,3}?([^\s']+)", error)
+    address = _NAMED_REQUEST.search(error)
     if address and not of_a_model_call and not _MODEL_REQUEST.search(address[1]):
         return False
     return any(pattern.search(error) for pattern in (_PROVIDER_FAILED, _THROTTLED, _NO_ACCESS))
@@ -86,9 +87,9 @@ def is_outage(error: str, *, of_a_model_call: bool = False) -> bool:
 def infrastructure_fault(error: BaseException) -> Unavailable | None:
     """The outage behind `error`, looking through its causes. None if the function has only itself to blame."""
     causes = list(_causes(error, set()))
-    # litellm gives the status 500 to a request that it could not even write.
-    if any(isinstance(cause, TypeError) and "not JSON serializable" in str(cause) for cause in causes):
-        return None
+    if any(isinstance(cause, TypeError) for cause in causes):
+        # litellm reports a request that it could not even write as a failure of the server or the connection.
+        causes = [cause for cause in causes if not type(cause).__module__.startswith("litellm")]
     for cause in causes:
         if isinstance(cause, Unavailable):
             return cause

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from urllib.parse import urlsplit
 
+from evalkit.agents.http_client import is_web_address
 from evalkit.agents.python import AgentFunction
 from evalkit.agents.session import TAKE_VARIABLES, expand_variables, fill, find_program, unset_variables
 from evalkit.agents.user_code import load_function
@@ -134,16 +134,8 @@ def _url_problems(key: str, settings: AgentSettings) -> Iterator[str]:
     url = getattr(settings, key)
     if "{port}" in url.replace("${port}", "") and not (settings.deploy or settings.serve):
         yield f"{key} has {{port}}, but no deploy or serve command listens on it; write the port's number"
-    elif not unset_variables(url) and not _is_web_address(expand_variables(fill(url, {"port": "1"}))):
+    elif not unset_variables(url) and not is_web_address(expand_variables(fill(url, {"port": "1"}))):
         yield f'{key} is "{url}"; write a whole address, such as "http://localhost:8000/chat"'
-
-
-def _is_web_address(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
 
 
 def _request_problems(settings: AgentSettings) -> Iterator[str]:

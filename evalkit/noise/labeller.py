@@ -11,7 +11,7 @@ from evalkit.noise.labels import Label, add_label, labels_path
 from evalkit.noise.study import Agreement, StudiedTrace
 from evalkit.noise.views import NoiseStudy, agreement_html
 from evalkit.records.case import RUBRIC_JUDGE
-from evalkit.scoring.judges.prompt import read_rubric, rubric_files
+from evalkit.scoring.judges.rubric import read_rubric, rubric_files
 from evalkit.views.html import render
 from evalkit.views.widgets import Inputs, Notice, html, option, panel, row
 

@@ -135,7 +135,7 @@ class Job:
     def unknown_rules(self) -> Iterator[str]:
         known = [CHECKS, COST, LATENCY, *judge_names(self.suite.cases)]
         if unknown := [name for name in self.suite.settings.rules if name not in known]:
-            from evalkit.scoring.judges.prompt import rubric_files
+            from evalkit.scoring.judges.rubric import rubric_files
 
             known += rubric_files(self.suite.folder)
             for name in unknown:

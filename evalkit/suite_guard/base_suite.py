@@ -15,7 +15,7 @@ from evalkit.records.errors import InputError
 from evalkit.records.run import Finding, SuiteChange
 from evalkit.records.settings import Settings, Suite
 from evalkit.records.wording import counted
-from evalkit.scoring.judges.prompt import RUBRICS_FOLDER, rubric_files
+from evalkit.scoring.judges.rubric import RUBRICS_FOLDER, rubric_files
 from evalkit.store.suite import judge_names, read_suite
 from evalkit.suite_guard.changes import suite_changes
 from evalkit.suite_guard.file_changes import file_changes

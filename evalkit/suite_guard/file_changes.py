@@ -19,7 +19,7 @@ from evalkit.records.errors import InputError
 from evalkit.records.run import SuiteChange
 from evalkit.records.settings import AgentSettings, Suite
 from evalkit.running.notebook import notebook_path
-from evalkit.scoring.judges.prompt import read_rubric, rubric_files
+from evalkit.scoring.judges.rubric import read_rubric, rubric_files
 from evalkit.store.files import read_text
 from evalkit.store.suite import judge_names
 from evalkit.suite_guard.reach import file_lines, reached_code

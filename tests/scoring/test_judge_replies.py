@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalkit.scoring.judges.reply import BadReply, parse_reply
+from evalkit.scoring.judges.rubric import BadReply, parse_reply
 
 
 @pytest.mark.parametrize(

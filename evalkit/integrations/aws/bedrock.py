@@ -1,60 +1,69 @@
-"""A judge behind Amazon Bedrock's Converse API."""
+"""The model client for Amazon Bedrock's Converse API."""
 
 import json
 import os
-from collections.abc import AsyncIterator
+import re
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from functools import partial
 from typing import Any
 
+from evalkit.agents.values import Json
 from evalkit.integrations.aws.client import AwsError, aws_client, aws_problems, call_aws
 from evalkit.records.settings import JudgeSettings
-from evalkit.scoring.judges.prompt import REPLY_SCHEMA
-from evalkit.scoring.judges.service import Complete, Completion, http_error, with_options
+from evalkit.records.trace import Message, ModelCall
+from evalkit.scoring.judges.model_clients import SCHEMA_NAME, Completion, ModelClient, Send
 from evalkit.store.files import extra_problems
 
+_SCHEMA_REFUSED = re.compile(r"output_?config|textFormat|structured output", re.I)
 
-class Bedrock:
-    def __init__(self, settings: JudgeSettings) -> None:
-        self._settings = settings
+
+class BedrockClient(ModelClient):
+    """This client speaks Converse. Many models refuse a reply schema there, and are then asked without one."""
+
+    def __init__(self, settings: JudgeSettings, role: str = "judge") -> None:
+        super().__init__(settings, role)
         self.url = f"https://bedrock-runtime.{settings.region or 'us-east-1'}.amazonaws.com"
+        self._takes_a_schema = True
 
     def problems(self) -> list[str]:
         if os.environ.get("AWS_BEARER_TOKEN_BEDROCK"):
-            return extra_problems("aws", "boto3")
-        return aws_problems(self._settings.region, "[judge]")
+            return extra_problems("aws", "boto3") + super().problems()
+        return aws_problems(self.settings.region, f"[{self.role}]") + super().problems()
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[Complete]:
-        settings = self._settings
+    async def _connect(self) -> AsyncIterator[Send]:
+        settings = self.settings
         client = aws_client("bedrock-runtime", settings.region, url=settings.base_url, timeout_s=settings.timeout_s)
         with closing(client):
             yield partial(self._converse, client)
 
-    async def _converse(self, client: Any, instructions: str, transcript: str) -> Completion:
+    async def _converse(self, client: Any, system: str, messages: Sequence[Message], schema: Json | None) -> Completion:
+        schema = schema if self._takes_a_schema else None
         try:
-            reply = await call_aws(client.converse, **self._request(instructions, transcript))
+            reply = await call_aws(client.converse, **self._with_options(self._request(system, messages, schema)))
         except AwsError as error:
-            raise http_error(error.status, str(error), error.headers) from None
+            if schema and error.status == 400 and _SCHEMA_REFUSED.search(str(error)):
+                self._takes_a_schema = False
+                return await self._converse(client, system, messages, None)
+            raise self._http_error(error.status, str(error), error.headers) from None
         blocks = reply.get("output", {}).get("message", {}).get("content", [])
         usage = reply.get("usage", {})
         uncounted = usage.get("cacheReadInputTokens", 0) + usage.get("cacheWriteInputTokens", 0)
-        return Completion(
-            text="".join(block.get("text", "") for block in blocks),
-            stop=reply.get("stopReason"),
+        call = ModelCall(
             input_tokens=usage["inputTokens"] + uncounted if "inputTokens" in usage else None,
             cached_tokens=usage.get("cacheReadInputTokens"),
             output_tokens=usage.get("outputTokens"),
         )
+        return self._completion("".join(block.get("text", "") for block in blocks), reply.get("stopReason"), call)
 
-    def _request(self, instructions: str, transcript: str) -> dict[str, Any]:
-        sampling = {"maxTokens": self._settings.max_tokens, "temperature": self._settings.temperature}
-        schema = {"name": "assessment", "schema": json.dumps(REPLY_SCHEMA)}
-        request = {
-            "modelId": self._settings.model,
-            "system": [{"text": instructions}],
-            "messages": [{"role": "user", "content": [{"text": transcript}]}],
+    def _request(self, system: str, messages: Sequence[Message], schema: Json | None) -> Json:
+        sampling = {"maxTokens": self.settings.max_tokens, "temperature": self.settings.temperature}
+        structure = {"jsonSchema": {"name": SCHEMA_NAME, "schema": json.dumps(schema)}}
+        return {
+            "modelId": self.model,
+            "system": [{"text": system}],
+            "messages": [{"role": message.role, "content": [{"text": message.content}]} for message in messages],
             "inferenceConfig": {key: value for key, value in sampling.items() if value is not None},
-            "outputConfig": {"textFormat": {"type": "json_schema", "structure": {"jsonSchema": schema}}},
+            "outputConfig": schema and {"textFormat": {"type": "json_schema", "structure": structure}},
         }
-        return with_options(request, self._settings.options)

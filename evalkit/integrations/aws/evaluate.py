@@ -1,4 +1,4 @@
-"""Amazon Bedrock AgentCore's Evaluate API as the judge."""
+"""The provider that has Amazon Bedrock AgentCore's Evaluate API score each trace, which it sends as spans."""
 
 import re
 import time
@@ -13,9 +13,10 @@ from evalkit.integrations.aws.client import AwsError, aws_client, aws_problems, 
 from evalkit.records.base import written
 from evalkit.records.case import RUBRIC_JUDGE, Case
 from evalkit.records.settings import JudgeSettings
-from evalkit.records.trace import ToolCall, Trace
+from evalkit.records.trace import Message, ModelCall, ToolCall, Trace
 from evalkit.scoring.judges.grade import CannotGrade, Grade, Grader
-from evalkit.scoring.judges.service import quoted
+from evalkit.scoring.judges.model_clients import quoted
+from evalkit.scoring.judges.transcript import readable, steps_before_the_answer
 from evalkit.store.parsing import did_you_mean
 from evalkit.store.redaction import redacted
 
@@ -28,11 +29,15 @@ _BY_LEVEL = {
 LEVELS = {name: level for level, names in _BY_LEVEL.items() for name in names.split()}
 # AWS does not document which way these two run, so their numbers are not trusted.
 LABELS = {"Builtin.Harmfulness": {"not harmful": 1.0, "harmful": 0.0}, "Builtin.Refusal": {"yes": 1.0, "no": 0.0}}
+# These give their highest value to the worst answer.
+INVERTED = ("Builtin.FailureAnalysis", "ThirdParty.DeepEval.Bias", "ThirdParty.DeepEval.Toxicity")
 FULL_ID = re.compile(r"(Builtin|ThirdParty)\.[\w.-]+|[a-zA-Z][\w-]*-[a-zA-Z0-9]{10}")
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    """An evaluator is one of AgentCore's judges, with the level that it works on and the ends of its scale."""
+
     id: str
     level: str
     lowest: float = 0.0
@@ -59,7 +64,8 @@ class Evaluator:
         value = result.get("value")
         if value is None or not self.lowest <= value <= self.highest:
             return None
-        return float((value - self.lowest) / (self.highest - self.lowest))
+        share = float((value - self.lowest) / (self.highest - self.lowest))
+        return 1 - share if self.id in INVERTED else share
 
 
 def evaluator_id(name: str) -> str | None:
@@ -92,23 +98,23 @@ TICK_NS = 1_000_000
 
 
 class SpanSession:
-    """One agent span, and under it one span for each tool call. The ids are new each time, so nothing is cached."""
+    """A trace is sent as one agent span over a span for each tool call. Ids are always new, so nothing is cached."""
 
     def __init__(self, case: Case, trace: Trace) -> None:
-        calls = trace.tool_calls or []
+        calls = trace.known_calls
         self.id = str(uuid.uuid4())
         self.trace_id = uuid.uuid4().hex
         self._agent_id, *self.tool_ids = (f"{number + 1:016x}" for number in range(len(calls) + 1))
         ticks = 2 * len(calls) + 1
         self._start_ns = time.time_ns() - ticks * TICK_NS
-        task = {"gen_ai.task.input": case.prompt, "gen_ai.task.output": _answer(trace)}
+        task = {"gen_ai.task.input": readable(case.prompt), "gen_ai.task.output": readable(_answer(case, trace))}
         self.documents = [self._span(self._agent_id, "invoke_agent", task, range(ticks))]
         self.documents += [self._tool_span(index, call) for index, call in enumerate(calls)]
 
     def _tool_span(self, index: int, call: ToolCall) -> dict[str, Any]:
         outcome = call.error if isinstance(call.error, str) and call.result is None else call.result
         content = {"gen_ai.tool.call.arguments": call.arguments, "gen_ai.tool.call.result": outcome}
-        attributes = {name: written(value) for name, value in content.items() if value is not None}
+        attributes = {name: readable(written(value)) for name, value in content.items() if value is not None}
         attributes |= {"gen_ai.tool.name": call.name, "gen_ai.tool.call.id": self.tool_ids[index]}
         span = self._span(self.tool_ids[index], "execute_tool", attributes, range(2 * index + 1, 2 * index + 2))
         return span | {"parentSpanId": self._agent_id} | ({"status": {"code": "ERROR"}} if call.error else {})
@@ -129,9 +135,20 @@ class SpanSession:
         }
 
 
-def _answer(trace: Trace) -> str:
-    files = [f"Lines added to {path}:\n{written(lines)}" for path, lines in (trace.files or {}).items()]
-    return "\n\n".join([trace.output or "", *files])
+def _answer(case: Case, trace: Trace) -> str:
+    """The agent span has room for one output, so that holds all that was said, and what the agent left behind."""
+    steps = steps_before_the_answer(case, trace)
+    parts = [trace.output or ""]
+    if any(isinstance(step, Message) for step in steps):
+        parts = [
+            f"{step.role}: {step.content}" if isinstance(step, Message) else f"(the assistant calls {step.name})"
+            for step in [*steps, Message(role="assistant", content=trace.output or "")]
+            if isinstance(step, Message | ToolCall)
+        ]
+    parts += [f"Lines added to {path}:\n{written(lines)}" for path, lines in (trace.files or {}).items()]
+    if trace.state is not None:
+        parts.append(f"End state:\n{written(trace.state)}")
+    return "\n\n".join(parts)
 
 
 # A call returns at most this many results, and drops the rest without a word.
@@ -141,6 +158,8 @@ Result = dict[str, Any]
 
 
 class AgentCoreProvider:
+    """This provider takes each judge's name for one of AgentCore's evaluators."""
+
     model = "AgentCore Evaluate"
 
     def __init__(self, settings: JudgeSettings) -> None:
@@ -176,6 +195,8 @@ class AgentCoreProvider:
 
 
 class _Grader:
+    """The grader holds the open clients, and the evaluators that it has looked up."""
+
     def __init__(self, data_plane: Any, control_plane: Any) -> None:
         self._data_plane, self._control_plane = data_plane, control_plane
         self._evaluators = {f"Builtin.{name}": Evaluator(f"Builtin.{name}", level) for name, level in LEVELS.items()}
@@ -239,18 +260,18 @@ def _request(evaluator: Evaluator, session: SpanSession, expected: dict[str, Any
 
 def _lowest(evaluator: Evaluator, results: list[Result]) -> Grade:
     """A good tool call must not hide a bad one, nor a scored one an unscored one."""
-    tokens = {
-        "input_tokens": known_sum(at(result, "tokenUsage", "inputTokens") for result in results),
-        "output_tokens": known_sum(at(result, "tokenUsage", "outputTokens") for result in results),
-    }
+    call = ModelCall(
+        input_tokens=known_sum(at(result, "tokenUsage", "inputTokens") for result in results),
+        output_tokens=known_sum(at(result, "tokenUsage", "outputTokens") for result in results),
+    )
     scored = []
     for result in results or [{"errorMessage": "no result"}]:
         value = evaluator.score(result)
         if value is None:
-            return Grade(value=None, reason=f"{evaluator.id} gave no score: {_why_not(result)}", **tokens)
+            return Grade(value=None, reason=f"{evaluator.id} gave no score: {_why_not(result)}", call=call)
         scored.append((value, result.get("explanation") or result.get("label", "")))
     value, reason = min(scored)
-    return Grade(value=value, reason=reason, **tokens)
+    return Grade(value=value, reason=reason, call=call)
 
 
 def _why_not(result: Result) -> str:

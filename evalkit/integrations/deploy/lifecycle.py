@@ -151,12 +151,12 @@ def readiness_probe(settings: AgentSettings, folder: Path) -> Probe | None:
 async def _url_obstacle(url: str, settings: AgentSettings) -> str | None:
     import aiohttp
 
-    from evalkit.agents.http import open_client
+    from evalkit.agents.http_client import open_client
 
     # The agent's credentials go to the agent's own host only.
     headers = settings.headers if urlsplit(url).netloc == urlsplit(settings.http or "").netloc else {}
     try:
-        async with asyncio.timeout(PROBE_TIMEOUT_S), open_client(url) as client:
+        async with asyncio.timeout(PROBE_TIMEOUT_S), open_client(url, has_key=bool(headers)) as client:
             response = await client.get(url, headers=headers, allow_redirects=False)
             response.close()
     except (aiohttp.ClientError, TimeoutError) as error:

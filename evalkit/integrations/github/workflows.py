@@ -21,7 +21,7 @@ from evalkit.integrations.python_project import PYTHONS, Project, nearest_projec
 from evalkit.records.base import fingerprint
 from evalkit.records.errors import InputError
 from evalkit.records.settings import AgentSettings, JudgeSettings, Settings
-from evalkit.scoring.judges.wire import WIRES
+from evalkit.scoring.judges.model_clients import HTTP_CLIENTS
 from evalkit.store.files import read_text, write_atomic
 from evalkit.store.git import current_commit, git_answer, top_level
 from evalkit.store.settings import SETTINGS_FILE, read_settings
@@ -145,8 +145,8 @@ def _secret_names(settings: Settings) -> list[str]:
         msgspec.json.encode([agent.agentcore, *(getattr(agent, key) for key in TAKE_VARIABLES)]).decode()
     )
     names += [_PRESET_KEYS.get(agent.preset or "", ""), judge.api_key_env or ""]
-    if judge.model and judge.provider in WIRES and not (judge.api_key_env or judge.base_url):
-        names.append(WIRES[judge.provider].key_variable)
+    if judge.model and judge.provider in HTTP_CLIENTS and not (judge.api_key_env or judge.base_url):
+        names.append(HTTP_CLIENTS[judge.provider].key_variable)
     return sorted({name for name in names if name.isidentifier() and not _NOT_A_SECRET.fullmatch(name)})
 
 

@@ -1,4 +1,4 @@
-"""The shape that every provider has."""
+"""A provider is whatever does a judge's scoring: a chat model, a Python function or an outside service."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
@@ -6,18 +6,15 @@ from typing import Protocol
 
 from evalkit.records.base import Record
 from evalkit.records.case import Case
-from evalkit.records.trace import Trace
+from evalkit.records.trace import ModelCall, Trace
 
 
 class Grade(Record, frozen=True, kw_only=True):
-    """One reply. Without a `value` it was unusable, `reason` says why, and the judge is asked again."""
+    """A grade is one reply. Without a `value` it was unusable, `reason` says why, and the judge is asked again."""
 
     value: float | None
     reason: str = ""
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cost_usd: float | None = None
-    model: str | None = None
+    call: ModelCall = ModelCall()
 
 
 class CannotGrade(Exception):
@@ -28,7 +25,7 @@ Grader = Callable[[str, Case, Trace], Awaitable[Grade]]
 
 
 class Provider(Protocol):
-    """Making one calls nothing. Its grader makes one call, and raises `Unavailable` or `CannotGrade` on a fault."""
+    """A provider opens a grader, which makes one call and raises `Unavailable` or `CannotGrade` on a fault."""
 
     @property
     def model(self) -> str:

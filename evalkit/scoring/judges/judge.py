@@ -15,6 +15,8 @@ from evalkit.records.settings import JudgeSettings
 from evalkit.records.trace import Trace
 from evalkit.scoring.judges.function import FunctionProvider
 from evalkit.scoring.judges.grade import CannotGrade, Grade, Grader, Provider
+from evalkit.scoring.judges.model_clients import HTTP_CLIENTS
+from evalkit.scoring.judges.rubric import ChatProvider
 from evalkit.store.parsing import raise_problems
 
 JudgeSource = JudgeSettings | Callable[..., Any]
@@ -34,7 +36,7 @@ class Judge:
             calls += 1
             grade = await self._grader(name, case, trace)
             grades.append(grade)
-            self._budget.spend(grade.cost_usd)
+            self._budget.spend(grade.call.cost_usd)
             if grade.value is None:
                 raise Unavailable(grade.reason)
             return grade
@@ -52,10 +54,10 @@ class Judge:
             repeat=repeat,
             reason=grade.reason,
             calls=calls,
-            input_tokens=total([each.input_tokens for each in grades]),
-            output_tokens=total([each.output_tokens for each in grades]),
-            cost_usd=total([each.cost_usd for each in grades]),
-            model=grade.model,
+            input_tokens=total([each.call.input_tokens for each in grades]),
+            output_tokens=total([each.call.output_tokens for each in grades]),
+            cost_usd=total([each.call.cost_usd for each in grades]),
+            model=grade.call.model,
         )
 
 
@@ -98,6 +100,8 @@ def _provider(source: JudgeSource, folder: Path) -> Provider:
         return AgentCoreProvider(source)
     if not source.model:
         raise InputError('[judge] names no judge; set model = "..." or python = "judge.py:score"')
-    from evalkit.scoring.judges.chat import ChatProvider
+    if source.provider == "bedrock":
+        from evalkit.integrations.aws.bedrock import BedrockClient
 
-    return ChatProvider(source, source.model, folder)
+        return ChatProvider(BedrockClient(source), folder)
+    return ChatProvider(HTTP_CLIENTS[source.provider](source), folder)
