@@ -1,1 +1,1 @@
-"""Writing, trying and saving cases in a notebook."""
+"""Authoring is writing, trying and saving cases in a notebook."""

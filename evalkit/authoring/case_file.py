@@ -1,4 +1,4 @@
-"""Changing some cases of a case file and leaving every other character of it as it was."""
+"""This module changes some cases of a case file, and leaves every other character of it as it was."""
 
 import json
 import re
@@ -39,7 +39,7 @@ def edit_cases(text: str, changed: Mapping[str, Case | None], added: Sequence[Ca
 
 @dataclass(frozen=True)
 class _Layout:
-    """Text cut into items, and the gaps before, between and after them. An item that becomes None is left out."""
+    """A layout is text cut into items and the gaps around them. An item that becomes None is left out."""
 
     items: list[str]
     gaps: list[str]

@@ -1,4 +1,8 @@
-"""The cases of one file while they are being edited."""
+"""This module holds the cases of one file while they are edited, each as the values of a form's fields.
+
+Nothing is lost on the way to the form and back. A field shows a value only if it would read it back the same, and all
+other values stay in `REST`, as JSON.
+"""
 
 import json
 import re
@@ -32,7 +36,10 @@ _WORDS_IN_AN_ID = 5
 
 @dataclass(frozen=True)
 class Field:
-    """`key` is a dotted path in the case. A field that holds `blank`, or reads as UNSET, leaves it out."""
+    """A field of the form shows and reads the value at `key`, a dotted path in the case.
+
+    One that holds `blank`, or reads as UNSET, leaves the key out.
+    """
 
     key: str
     show: Callable[[Any], Any]
@@ -179,7 +186,7 @@ FIELDS = {
 
 
 class EditedCase:
-    """A case as it stands in the form. `case` is None while there are `problems`, and `saved` is None if it is new."""
+    """This is a case as it stands in the form. `case` is None while it has `problems`, and `saved` if it is new."""
 
     def __init__(self, saved: Case | None) -> None:
         self.saved = saved
@@ -221,7 +228,7 @@ class EditedCase:
 
 
 class CaseBook:
-    """Nothing reaches the file before `save`. It may be empty or missing, so that a suite can start here."""
+    """This is a case file with its unsaved edits. The file may be empty or missing, so that a suite can start here."""
 
     def __init__(self, path: Path) -> None:
         self.file = EditedFile(path)
@@ -247,8 +254,10 @@ class CaseBook:
         """For each draft that could not be saved, why not."""
         kept = [draft for draft in self.drafts if not draft.is_deleted]
         uses = Counter(draft.id for draft in kept)
-        clash = ["another case has this id; give each its own"]
-        found = {draft: draft.problems + clash * (uses[draft.id] > 1) for draft in kept}
+        found = {draft: list(draft.problems) for draft in kept}
+        for draft in kept:
+            if uses[draft.id] > 1:
+                found[draft].append("another case has this id; give each its own")
         return {draft: problems for draft, problems in found.items() if problems}
 
     def diff(self) -> list[str]:

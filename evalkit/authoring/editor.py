@@ -1,4 +1,4 @@
-"""Turning discovery's finds, and other traces with no case, into cases."""
+"""These are the widgets for browsing, editing and trying cases, and for making cases of finds."""
 
 import threading
 from collections.abc import Callable
@@ -39,6 +39,8 @@ MOST_LISTED = 500
 
 
 class CaseFields:
+    """This is the form for one case."""
+
     def __init__(self, on_change: Callable[[str, Any], None]) -> None:
         self.inputs = fields = Inputs(_controls(), on_change)
         self._pages = {
@@ -91,7 +93,7 @@ def _controls() -> dict[str, w.ValueWidget]:
         "tags": _line("Tags"),
         "tier": _line("Tier", "pr"),
         "weight": w.FloatText(description="Weight", value=1.0, step=0.5, continuous_update=True),
-        "critical": w.Checkbox(description="Critical: one failed draw blocks", indent=False),
+        "critical": w.Checkbox(description="Critical: one missed check blocks", indent=False),
         REST: _code("Any other keys, as JSON", '{"limits": {"steps": 5}, "assert": {"contains": ["9 to 5"]}}', rows=3),
     }
 
@@ -105,7 +107,10 @@ def _code(label: str, example: str, rows: int = 2) -> w.Textarea:
 
 
 class CaseTrial:
-    """`draft` gives the open case, and `on_edit` is called once checks have been added to it."""
+    """This widget tries the open case on a trace, and offers checks from that trace.
+
+    `draft` gives the open case, and `on_edit` is called once checks have been added to it.
+    """
 
     def __init__(self, authoring: Authoring, draft: Callable[[], EditedCase], on_edit: Callable[[], None]) -> None:
         self._authoring, self._draft, self._on_edit = authoring, draft, on_edit
@@ -221,7 +226,7 @@ class CaseTrial:
 
 
 class CaseEditor:
-    """Each keystroke goes into the open draft. `listeners` are called after every change to the cases."""
+    """This is the list of cases with the form for the open one. `listeners` are called after every change."""
 
     def __init__(self, authoring: Authoring) -> None:
         self.book = authoring.book
@@ -310,6 +315,8 @@ def _title(draft: EditedCase, *, is_valid: bool) -> str:
 
 
 class FindPicker:
+    """This widget turns discovery's finds, and other traces that have no case, into cases."""
+
     def __init__(self, authoring: Authoring, editor: CaseEditor) -> None:
         self._authoring, self._editor = authoring, editor
         self.notice, self.preview = Notice(), html()

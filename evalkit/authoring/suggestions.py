@@ -1,4 +1,4 @@
-"""What a suite's cases leave untested."""
+"""This module suggests what to add to a suite: checks from one trace, and the tools and kinds of case that it lacks."""
 
 import json
 import re
@@ -29,7 +29,7 @@ Idea = tuple[dict[str, Any], str]
 
 
 class Suggestion(NamedTuple):
-    """`keys` are those to add to a case, and `expected` is the check in words."""
+    """A suggestion is a check to add. `keys` go into the case, and `expected` is the check in words."""
 
     keys: dict[str, Any]
     expected: str
@@ -37,7 +37,7 @@ class Suggestion(NamedTuple):
 
 
 def checks_it_passes(prompt: str, trace: Trace) -> list[Suggestion]:
-    """They allow further calls and other wording, since an exact copy of one trace would fail the next."""
+    """Checks that a good trace passes. They allow further calls and other wording, which the next draw may have."""
     ideas = [*_tools_used(trace), *_arguments_from(prompt, trace), *_figures_stated(prompt, trace)]
     return _tested(ideas or [({"assert": {"must_match": [r"\S"]}}, "it answered")], passing=[trace], failing=[])
 
@@ -146,7 +146,7 @@ def _as_json(value: object) -> str:
 
 
 class Covered(NamedTuple):
-    """A tool or a kind of case, and the cases that cover it. With none, `advice` says what to add."""
+    """This is a tool or a kind of case, with the cases that cover it. With none, `advice` says what to add."""
 
     name: str
     case_ids: list[str]

@@ -1,4 +1,4 @@
-"""One case, as a card."""
+"""This module gathers what author_cases.ipynb works on."""
 
 import json
 from collections import defaultdict
@@ -30,14 +30,17 @@ MOST_FINDS = 500
 
 
 class Sample(NamedTuple):
-    """A trace that a case can be tried on, and where it came from."""
+    """A sample is a trace that a case can be tried on, and where it came from."""
 
     origin: str
     trace: Trace
 
 
 class Authoring:
-    """`tools` are those given and those that any trace called. Every trace here is redacted."""
+    """This is a suite's cases, the traces at hand, and the finds that are not yet cases.
+
+    `tools` are those given and those that any trace called. Every trace here is redacted.
+    """
 
     def __init__(
         self, folder: Path, *, traces: Sequence[Path] = (), finds: Path | None = None, tools: Iterable[str] = ()

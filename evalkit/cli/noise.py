@@ -11,7 +11,6 @@ from evalkit.noise.study import STUDY_FILE, study_path
 from evalkit.running.printing import guarded_prints
 from evalkit.store.redaction import redacting
 from evalkit.store.run_folder import REPORT, require_replaceable
-from evalkit.store.suite import suite_folder
 
 
 @click.command("noise")
@@ -29,7 +28,7 @@ from evalkit.store.suite import suite_folder
 def command(suite: Path, traces: tuple[Path, ...], repeats: int, out: Path | None, no_report: bool) -> None:
     """Measure how much the judges of SUITE vary on the same traces, and propose margins."""
     if not no_report:
-        require_replaceable(study_path(suite_folder(suite), out).parent, "noise", [REPORT, f"{NOTEBOOK}.ipynb"])
+        require_replaceable(study_path(suite, out).parent, "noise", [REPORT, f"{NOTEBOOK}.ipynb"])
     with chdir("."), redacting(suite), guarded_prints():
         study = measure_noise(suite, traces=traces, repeats=repeats, out=out)
     try:

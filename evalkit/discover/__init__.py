@@ -1,1 +1,1 @@
-"""Finding failures on prompts that the suite does not have."""
+"""Discovery finds failures on prompts that the suite does not have."""

@@ -1,4 +1,4 @@
-"""Which groups of traces a person should see first."""
+"""A find is a trace that may deserve a case. This module ranks them, and lists them in the terminal."""
 
 import math
 import shlex
@@ -21,7 +21,7 @@ NOT_COVERED = "Nothing looks wrong, but no case is like it."
 
 
 class Find(Record, frozen=True, kw_only=True):
-    """`trace` carries its `prompt`. It stands for `similar` traces, from which `weight` is proposed for the case."""
+    """A find is a `trace`, with its prompt, that stands for `similar` traces. `weight` is proposed for its case."""
 
     trace: Trace
     reasons: list[str] = []
@@ -51,7 +51,7 @@ def finds_text(finds: Sequence[Find], path: Path, *, notebook: Path, parameters:
 
 
 class _Suspect(NamedTuple):
-    """A group's worst trace, and how many of the group's traces have each kind of symptom."""
+    """A suspect is a group's worst trace. `counts` says how many of the group's traces have each kind of symptom."""
 
     group: Group
     trace: Trace

@@ -1,4 +1,4 @@
-"""Which prompts are near-duplicates, and which share an intent. Both take time in step with the input."""
+"""This module groups near-duplicate prompts, and the groups by intent. Both take time in step with the input."""
 
 import math
 from collections import Counter, defaultdict
@@ -32,9 +32,13 @@ _FITTING_ROUNDS = 8
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Group:
-    """It stands for `size` lines of the input. `near_case` is the id of a case that is worded much like it.
+    """A group is the traces of near-duplicate prompts.
 
-    `scores` has the judges' scores by a trace's index.
+    Attributes:
+        size: How many lines of the input it stands for.
+        intent: A number that groups with the same words share.
+        near_case: The id of a case that is worded much like it.
+        scores: The judges' scores, by a trace's index.
     """
 
     traces: list[Trace]

@@ -1,4 +1,4 @@
-"""What can look wrong in a trace without a case to check it against."""
+"""A symptom is something that looks wrong in a trace without a case to check it against."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,7 +36,7 @@ Route = tuple[str, ...]
 
 
 class Symptom(NamedTuple):
-    """`cause` tells it from others of its kind, such as by the tool that failed."""
+    """This is one symptom in one trace. `cause` tells it from others of its kind, such as by the tool that failed."""
 
     kind: str
     cause: object
@@ -44,7 +44,7 @@ class Symptom(NamedTuple):
 
 
 class Examiner:
-    """`routes` are the tool sequences of the suite's frozen traces and expected trajectories."""
+    """An examiner finds a trace's symptoms. `routes` are the tool sequences that the suite expects or has frozen."""
 
     def __init__(self, suite: Suite) -> None:
         frozen = [trace.tool_calls for trace in suite.frozen if trace.tool_calls is not None]

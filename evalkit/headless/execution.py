@@ -1,4 +1,4 @@
-"""Running one notebook through papermill."""
+"""This module runs one notebook through papermill."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ logging.getLogger("papermill").addHandler(logging.NullHandler())
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a notebook stopped before its end. `exception` is the name of the class that was raised."""
+    """A failure says why a notebook stopped before its end. `exception` is the name of the class that was raised."""
 
     exception: str
     message: str

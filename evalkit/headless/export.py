@@ -1,4 +1,4 @@
-"""Writing an executed notebook, and its outputs as one HTML file that needs no network."""
+"""This module writes an executed notebook without secrets, and its outputs as one HTML file that needs no network."""
 
 import json
 import threading

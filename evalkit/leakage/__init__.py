@@ -1,1 +1,1 @@
-"""Signs that the suite has leaked into the agent, and the held-out cases."""
+"""This package looks for signs that the suite has leaked into the agent, and chooses the held-out cases."""

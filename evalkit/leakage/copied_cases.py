@@ -44,7 +44,7 @@ _NOT_THE_AGENTS = {".evalkit", ".git", "__pycache__"}
 
 
 class _Spacing(dict[int, str]):
-    """A table for `str.translate` that fills itself as characters turn up."""
+    """This is a table for `str.translate` that fills itself as characters turn up."""
 
     def __missing__(self, code: int) -> str:
         character = chr(code)

@@ -1,1 +1,1 @@
-"""Noise studies and labels: how much a judge varies, and how well it agrees with people."""
+"""A noise study measures how much a judge varies, and labels show how well it agrees with people."""

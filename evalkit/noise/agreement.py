@@ -1,4 +1,4 @@
-"""A judge against the suite's labels. Nothing here makes a call: the scores are those already paid for."""
+"""This module compares a judge with the suite's labels. It makes no call, and uses scores already paid for."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -24,13 +24,15 @@ _HOW_TO_LABEL = "Run `evalkit noise`, label its traces in the noise notebook or 
 
 
 class Measurement(NamedTuple):
-    """With its 95% interval. Both are None where the labels leave it undefined."""
+    """This is a value with its 95% interval. Both are None where the labels leave it undefined."""
 
     value: float | None = None
     interval: tuple[float, float] | None = None
 
 
 class Confusion(NamedTuple):
+    """A confusion matrix counts traces by whether the label passes them and whether the judge does."""
+
     both_pass: int
     both_fail: int
     judge_only_pass: int
@@ -49,7 +51,7 @@ class Confusion(NamedTuple):
         return _rate(self.both_fail, self.both_fail + self.judge_only_pass)
 
     def kappa(self) -> Measurement:
-        """Cohen's. Its interval is that of the raw agreement on kappa's scale, so a perfect few are not certain."""
+        """Cohen's kappa, with the raw agreement's interval on its scale, so that a few labels are not certain."""
         total = sum(self)
         if total in (self.both_pass, self.both_fail):
             return Measurement()
@@ -81,6 +83,7 @@ def study_agreement(study: SavedStudy, labels: Sequence[Label]) -> dict[str, Agr
 
 
 def label_findings(suite: Suite, labels: Sequence[Label], agreement: dict[str, Agreement]) -> list[Finding]:
+    """Findings for labels that match no judge or no trace, and for each judge that misses its `min_kappa`."""
     policy, names = suite.settings.policy, judge_names(suite.cases)
     strays = [
         Finding(
@@ -94,7 +97,7 @@ def label_findings(suite: Suite, labels: Sequence[Label], agreement: dict[str, A
 
 
 def agreement_findings(suite: Suite) -> list[Finding]:
-    """Hold each judge with a `min_kappa` to it, on the frozen traces. The canary vouches for their scores."""
+    """Hold each judge that has a `min_kappa` to it, on the frozen traces, whose scores the canary checks."""
     policy = suite.settings.policy
     names = [name for name in judge_names(suite.cases) if policy.rule(name).min_kappa is not None]
     if not names:

@@ -1,4 +1,4 @@
-"""Labelling traces pass or fail, with the judge's score out of sight."""
+"""The labeller lets a person mark a study's traces pass or fail, with the judge's score out of sight."""
 
 import re
 from functools import partial
@@ -19,7 +19,10 @@ _WRAPPED_LINE = re.compile(r"\n(?=[a-z])")
 
 
 class Labelling:
-    """Each label goes to the suite's file at once. With no suite, as for the shipped recording, they are not kept."""
+    """This is the labeller's state: the chosen judge, the trace on show and the labels so far.
+
+    Each label goes to the suite's file at once. Those on the example study, which has no suite, are not saved.
+    """
 
     def __init__(self, study: NoiseStudy) -> None:
         self.study = study
@@ -81,6 +84,8 @@ class Labelling:
 
 
 class Labeller:
+    """This is the widget that shows a `Labelling` and changes it."""
+
     def __init__(self, labelling: Labelling) -> None:
         self.labelling = labelling
         self.notice, self.card, self.agreement, self._progress = Notice(), html(), html(), html(look="ek-hint")

@@ -1,4 +1,4 @@
-"""The labels file, as JSON Lines or CSV."""
+"""A label is a person's pass or fail for one trace. A suite keeps its labels as JSON Lines or CSV."""
 
 import csv
 import io
@@ -26,7 +26,10 @@ _FORMULA_STARTS = tuple("=+-@\t\r")
 
 
 def trace_id(case: Case, trace: Trace) -> str:
-    """A hash of all that a judge reads, given without secrets. The letter stops a spreadsheet making a number of it."""
+    """The id that labels know a trace by: a hash of the case and the trace, both without secrets.
+
+    It starts with a letter so that a spreadsheet does not make a number of it.
+    """
     calls = None if trace.tool_calls is None else [_hashed_fields(call) for call in trace.tool_calls]
     read = [case.id, case.prompt, case.rubric, case.reference, trace.output, calls, trace.files]
     return "t" + fingerprint(msgspec.to_builtins(read, enc_hook=repr, str_keys=True))[:12]
@@ -38,7 +41,11 @@ def _hashed_fields(call: ToolCall) -> dict[str, object]:
 
 
 class Label(Record, frozen=True, kw_only=True, forbid_unknown_fields=False):
-    """Whether a trace should pass a judge. `trace` is its `trace_id`; a recorded one may go by case and draw."""
+    """A label says whether a trace should pass a judge.
+
+    `trace` is the trace's `trace_id`, and a recorded trace may go by case and draw instead. Other keys are allowed,
+    because people keep columns of their own in the file.
+    """
 
     trace: Name | None = None
     case_id: Name | None = None

@@ -1,4 +1,4 @@
-"""One judge's repeated scores, summed up, and the margin that they call for."""
+"""A noise study scores the same traces again and again. This module has its records, files and statistics."""
 
 import json
 import math
@@ -22,7 +22,7 @@ from evalkit.stats.drift import DriftTest
 from evalkit.stats.estimates import Z_95
 from evalkit.stats.noise import Repeats, flip_rate, pooled_variance, sd_interval, sd_of_mean
 from evalkit.store.documents import read_document, write_document
-from evalkit.store.run_folder import REPORT, claimed, is_ours, owner_of_report
+from evalkit.store.run_folder import REPORT, claimed, default_out, is_ours, owner_of_report
 
 Interval = tuple[float, float]
 TraceSource = Literal["frozen", "recorded", "fresh"]
@@ -38,7 +38,7 @@ CHEAP_CANARY_CALLS = 60
 
 
 class StudiedTrace(Record, frozen=True, kw_only=True):
-    """`reasons` holds each judge's words for its lowest and its highest score."""
+    """This is a trace with each judge's repeated `scores`, and its `reasons` for the lowest and the highest."""
 
     id: str
     prompt: str
@@ -48,6 +48,8 @@ class StudiedTrace(Record, frozen=True, kw_only=True):
 
 
 class LabelledScore(Record, frozen=True, kw_only=True):
+    """This is a trace's label beside the judge's mean score."""
+
     trace: str
     case_id: str
     label: Literal["pass", "fail"]
@@ -56,9 +58,10 @@ class LabelledScore(Record, frozen=True, kw_only=True):
 
 
 class Agreement(Record, frozen=True, kw_only=True, omit_defaults=False):
-    """One judge against the labels. A positive is a trace labelled `pass`. Intervals are 95%, and None is undefined.
+    """This is how one judge compares with the labels.
 
-    `unmatched` counts the labels whose trace was not scored, which are left out.
+    A positive is a trace labelled `pass`. Intervals are 95%, and None is undefined. `unmatched` counts the labels whose
+    trace was not scored, which are left out.
     """
 
     both_pass: int
@@ -80,9 +83,13 @@ class Agreement(Record, frozen=True, kw_only=True, omit_defaults=False):
 
 
 class JudgeNoise(Record, frozen=True, kw_only=True, omit_defaults=False):
-    """None is unknown. `sd` is within one trace, and `suite_sd` that of the mean over the cases, each judged once.
+    """This is how much one judge varies. None is unknown.
 
-    `agent_sd` is between the draws of one case, net of the judge's. `margin` is the proposal.
+    Attributes:
+        sd: The standard deviation within one trace.
+        suite_sd: That of the mean over the cases, each judged once.
+        agent_sd: That between the draws of one case, net of the judge's.
+        margin: The margin that is proposed.
     """
 
     traces: int
@@ -101,7 +108,7 @@ class JudgeNoise(Record, frozen=True, kw_only=True, omit_defaults=False):
 
 
 class SavedStudy(Record, frozen=True, kw_only=True, omit_defaults=False):
-    """`noise.json`."""
+    """This is what `noise.json` holds."""
 
     started: str
     suite: str
@@ -119,8 +126,8 @@ class SavedStudy(Record, frozen=True, kw_only=True, omit_defaults=False):
         return all(noise.scored == noise.planned for noise in self.judges.values())
 
 
-def study_path(suite_folder: Path, out: Path | str | None = None) -> Path:
-    return Path(out or suite_folder / ".evalkit" / "noise") / STUDY_FILE
+def study_path(suite: Path, out: Path | str | None = None) -> Path:
+    return Path(out or default_out(suite, "noise")) / STUDY_FILE
 
 
 def read_study(path: Path) -> SavedStudy:
@@ -182,6 +189,7 @@ def _row(judge: str, studied: StudiedTrace) -> dict[str, str]:
 def summarize(
     name: str, traces: Sequence[StudiedTrace], *, repeats: int, rule: Rule, weights: Mapping[str, float], judges: int
 ) -> JudgeNoise:
+    """The noise of the judge `name`. `judges` is how many the suite has, which sets the size of the canary."""
     by_case = scores_by_case(name, traces)
     scores = [each for draws in by_case.values() for each in draws]
     planned = sum(name in each.scores for each in traces)
@@ -226,7 +234,7 @@ def proposed_margin(scores: Repeats, *, suite_sd: float, judges: int) -> float:
 
 
 def agent_sd(draw_scores: Repeats, *, judge_sd: float, repeats: int) -> float | None:
-    """From each case's draws, each the mean of `repeats` scores, less what the judge adds to their spread."""
+    """The standard deviation between a case's draws, each the mean of `repeats` scores, less the judge's share."""
     total = pooled_variance(draw_scores)
     return None if total is None else math.sqrt(max(0.0, total - judge_sd**2 / repeats))
 

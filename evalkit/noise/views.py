@@ -1,4 +1,4 @@
-"""The figures of a noise study."""
+"""This module shows a noise study in words, tables and figures."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,7 +41,13 @@ MOST_ROWS = 30
 
 @dataclass(frozen=True, repr=False)
 class NoiseStudy:
-    """`suite` is None for the recording that ships with evalkit, which is not the user's judge."""
+    """This is a saved study beside its suite's labels as they are now, as notebooks and Python users see it.
+
+    Attributes:
+        saved: What the file holds.
+        path: The file.
+        suite: None for the example that ships with evalkit, which is not the user's judge.
+    """
 
     saved: SavedStudy
     path: Path
@@ -76,15 +82,26 @@ class NoiseStudy:
     @property
     def judges(self) -> "pd.DataFrame":
         """A row for each judge."""
-        return judges_table(self.saved)
+        import pandas as pd
+
+        rows = [{"judge": name} | asdict(noise) for name, noise in self.saved.judges.items()]
+        return pd.DataFrame(rows).set_index("judge")
 
     @property
     def scores(self) -> "pd.DataFrame":
         """A row for each score."""
-        return scores_table(self.saved)
+        import pandas as pd
+
+        rows = [
+            (each.trace.case_id, each.trace.draw, each.id, name, repeat, value)
+            for each in self.saved.traces
+            for name, values in each.scores.items()
+            for repeat, value in enumerate(values)
+        ]
+        return pd.DataFrame(rows, columns=["case_id", "draw", "trace", "judge", "repeat", "value"])
 
     def show_spread(self) -> None:
-        show_html(spread_html(self.saved))
+        show_html(section("noise/templates/spread.html", repeats=self.saved.repeats))
         for each in noise_figures(self.saved):
             show(each)
 
@@ -98,7 +115,17 @@ class NoiseStudy:
         return closing_lines(self.saved, self.agreement, self.findings, self.path)
 
     def _repr_html_(self) -> str:
-        return summary_html(self.saved, self.findings, is_example=self.suite is None)
+        study = self.saved
+        return section(
+            "noise/templates/summary.html",
+            study=study,
+            origin=_origin(study),
+            cost=_cost(study),
+            findings=self.findings,
+            is_example=self.suite is None,
+            facts={name: _facts(noise) for name, noise in study.judges.items()},
+            advice={name: list(_advice(noise)) for name, noise in study.judges.items()},
+        )
 
 
 def closing_lines(
@@ -121,23 +148,6 @@ def closing_lines(
     return "\n".join(map(log_line, lines))
 
 
-def summary_html(study: SavedStudy, findings: Sequence[Finding], *, is_example: bool) -> str:
-    return section(
-        "noise/templates/summary.html",
-        study=study,
-        origin=_origin(study),
-        cost=_cost(study),
-        findings=findings,
-        is_example=is_example,
-        facts={name: _facts(noise) for name, noise in study.judges.items()},
-        advice={name: list(_advice(noise)) for name, noise in study.judges.items()},
-    )
-
-
-def spread_html(study: SavedStudy) -> str:
-    return section("noise/templates/spread.html", repeats=study.repeats)
-
-
 def traces_html(study: SavedStudy) -> str:
     """The traces that each judge was least sure of, with its own words for either end."""
     unsteady = {
@@ -157,24 +167,6 @@ def agreement_html(study: SavedStudy, agreement: Mapping[str, Agreement]) -> str
 def noisiest(study: SavedStudy, name: str) -> list[StudiedTrace]:
     scored = [each for each in study.traces if each.scores.get(name)]
     return sorted(scored, key=lambda each: variance(each.scores[name]) or 0.0, reverse=True)
-
-
-def judges_table(study: SavedStudy) -> "pd.DataFrame":
-    import pandas as pd
-
-    return pd.DataFrame([{"judge": name} | asdict(noise) for name, noise in study.judges.items()]).set_index("judge")
-
-
-def scores_table(study: SavedStudy) -> "pd.DataFrame":
-    import pandas as pd
-
-    rows = [
-        (each.trace.case_id, each.trace.draw, each.id, name, repeat, value)
-        for each in study.traces
-        for name, values in each.scores.items()
-        for repeat, value in enumerate(values)
-    ]
-    return pd.DataFrame(rows, columns=["case_id", "draw", "trace", "judge", "repeat", "value"])
 
 
 def _origin(study: SavedStudy) -> str:

@@ -1,4 +1,4 @@
-"""A history's trends as trends.ipynb, the command and Python users see them."""
+"""This module opens the trends that trends.ipynb and `evalkit history show` show."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,7 +23,7 @@ EXAMPLE = "data/history"
 
 
 class Trends:
-    """`path` is a history, or a folder that holds one."""
+    """These are the signals and figures of one history. `path` is its file, or a folder that holds it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path / HISTORY_FILE if path.is_dir() else path
@@ -54,7 +54,13 @@ class Trends:
 
 
 def open_trends(suite: object = None, *, history: object = None, out: object = None) -> Trends:
-    """With no `history`, the suite's, or else the example. With `out`, the signals are written there."""
+    """Read a history and its signals.
+
+    Args:
+        suite: The suite's folder. None is the suite in the working directory, or else the example.
+        history: The file. None is the suite's `history.jsonl`, or else a simulated example.
+        out: A folder to write `signals.json` to.
+    """
     check_parameters()
     if history is None:
         own = find_suite(suite) / HISTORY_FILE

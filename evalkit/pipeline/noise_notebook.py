@@ -1,4 +1,4 @@
-"""What judge_noise.ipynb opens: a saved study, a new one, or the recording that ships with evalkit."""
+"""This module opens the study that judge_noise.ipynb shows."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,7 +30,15 @@ def open_study(
     out: str | Path | None = None,
     measure: bool | str | None = None,
 ) -> NoiseStudy:
-    """Calls cost money: unless `measure` decides, only a headless run that names its input makes them."""
+    """Measure a new study, or open the suite's last one, or else the example that ships with evalkit.
+
+    Args:
+        suite: The suite's folder. None is the suite in the working directory, or else the example.
+        traces: Files of traces to score in place of the frozen ones.
+        repeats: How often each trace is scored.
+        out: The study's folder. None is `.evalkit/noise` in the suite.
+        measure: Whether to pay for a new study. If None, only a headless run that names its input does.
+    """
     check_parameters()
     folder = find_suite(suite)
     paths = texts_parameter("traces", traces)

@@ -1,4 +1,4 @@
-"""What all notebooks share: where they are, whether anyone is watching, and which parameters they take."""
+"""This module has what all notebooks share: where they are, whether anyone is watching, and their parameters."""
 
 import re
 import sys

@@ -41,6 +41,7 @@ _KEY_SHAPES = {
 _WORD_START = r"(?:(?<![A-Za-z\d])|(?<=\\[nrt]))"
 _URL_PASSWORD = r"(?P<keep>://[^\s/:@\"']{0,200}:)[^\s/@\"']{1,200}(?=@)"
 _PLAIN_WORDS = re.compile(r"[a-z]{1,15}(?:[_-](?:[a-z]{1,15}|\d{1,4}))*")
+_MOST_IN_A_SCAN = 64  # with more patterns, a scan cannot use SIMD and takes five times as long
 
 _encoder = msgspec.json.Encoder(enc_hook=repr)
 _run_redactor: ContextVar["Redactor | None"] = ContextVar("redactor", default=None)
@@ -154,10 +155,15 @@ class _Matcher:
         openings = {form.encode(errors="replace") for form in self._forms}
         openings |= {_encoder.encode(form.decode())[1:-1] for form in openings}
         openings |= {opening.encode() for group in _KEY_SHAPES for opening in group}
-        self._scan = BytesAhoCorasick(list(openings), MatchKind.LeftmostFirst)
+        ordered = sorted(openings)
+        batches = [ordered[start : start + _MOST_IN_A_SCAN] for start in range(0, len(ordered), _MOST_IN_A_SCAN)]
+        self._scans = [BytesAhoCorasick(batch, MatchKind.LeftmostFirst) for batch in batches]
 
     def may_match(self, encoded: bytes) -> bool:
-        return bool(self._scan.find_matches_as_indexes(encoded)) or (b"@" in encoded and b"://" in encoded)
+        for scan in self._scans:
+            if scan.find_matches_as_indexes(encoded):
+                return True
+        return b"@" in encoded and b"://" in encoded
 
     def masked(self, text: str) -> str:
         return self._pattern.sub(lambda match: (match["keep"] or "") + MARK, text)

@@ -10,6 +10,7 @@ import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote, quote_plus, unquote
@@ -23,12 +24,12 @@ MIN_SECRET_LENGTH = 8
 _SECRET_NAME = re.compile(
     r"((KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|PASSCODE|CREDENTIAL|COOKIE|AUTHORI[SZ]ATION)S?"
     r"|CONN(ECTION)?_?STR(ING)?S?|WEBHOOK(_UR[LI])?$|[A-Z_]PWD"
-    r"|(^|_)(AUTH|BEARER|JWT|PAT|PASS|PW|PSK|CREDS?|DSN|HEADERS|SAS|SIG|SIGNATURE))(_|\d*$)"
+    r"|(^|_)(AUTH|BEARER|JWT|PAT|PASS|PW|PSK|CREDS?|DSN|HEADERS|SAS)|^SIG$|AMZ_SIGNATURE)(_|\d*$)"
 )
 _NOT_SECRET_NAME = re.compile(
     r"^GIT_CONFIG_KEY_|^OLDPWD$|(MON|TUR|HOC|DON|HOT|WHIS|(SORT|PARTITION|CACHE|PUBLIC|FOREIGN)_)KEYS?$"
     r"|_(FILE|PATH|DIR|SOCK|ENV|NAME|TYPE|MODE|METHOD|ENDPOINT|DOMAIN|REGION|PROVIDER|ALGORITHM|SCOPES?)$"
-    r"|(MAX|MIN|NUM)_(\w+_)?TOKENS$|_(LIMIT|BUDGET|COUNT|TTL|TIMEOUT|SECONDS)$"
+    r"|((MAX|MIN|NUM)_(\w+_)?TOKENS|(STOP|EOS|BOS|PAD)_TOKENS?)$|_(LIMIT|BUDGET|COUNT|TTL|TIMEOUT|SECONDS)$"
 )
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/]+)@")
@@ -66,7 +67,7 @@ class SecretSources:
 
     def secrets_in(self, variables: Mapping[str, str]) -> Iterator[str]:
         for name, value in variables.items():
-            looks_like_a_key = name in self._passed_variables and _is_random(value)
+            looks_like_a_key = name in self._passed_variables and "MODEL" not in name and _is_random(value)
             yield from _secrets_of(value, name in self._secret_variables or looks_like_a_key or is_secret_name(name))
 
     def _read_table(self, table: Mapping[str, Any]) -> None:
@@ -84,7 +85,16 @@ class SecretSources:
             elif isinstance(value, str):
                 self._read_value(key, value, is_sent=False)
             elif isinstance(value, list):
-                self._passed_variables.update(_VARIABLE.findall(str(value)))
+                self._read_arguments([str(item) for item in value])
+
+    def _read_arguments(self, arguments: list[str]) -> None:
+        """A command may be given a secret as `--name value` or as `name=value`."""
+        for before, argument in pairwise(["", *arguments]):
+            name, equals, text = argument.partition("=")
+            if not (equals and re.fullmatch(r"[\w-]+", name) and text.strip("=")):
+                is_value = before.startswith("--") and "=" not in before and not argument.startswith("-")
+                name, text = before if is_value else "", argument
+            self._read_value(name, text, is_sent=False)
 
     def _read_value(self, name: str, text: str, *, is_sent: bool) -> None:
         """A variable that `is_sent` in a header is a secret whatever its name."""

@@ -1,1 +1,1 @@
-"""The history of main's runs, and the signals read from it."""
+"""Trends are the signals read from a history of the runs on main."""

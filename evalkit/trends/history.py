@@ -1,11 +1,11 @@
-"""A history as arrays of runs by cases."""
+"""A history is a file with a line for each run on main. This module reads it, and lays it out as runs by cases."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,9 +25,10 @@ WINDOW = 30
 
 
 class CaseEntry(Record, frozen=True, kw_only=True, gc=False):
-    """One case in one run. Counts and means cover the first round, because later draws go to cases that looked bad.
+    """This is one case in one run of a history.
 
-    `toolless` is the share with no tool call among the draws that every judge passed.
+    Counts and means cover the first round, because later draws go to cases that looked bad. `toolless` is the share
+    with no tool call among the draws that every judge passed.
     """
 
     fingerprint: str
@@ -43,7 +44,7 @@ class CaseEntry(Record, frozen=True, kw_only=True, gc=False):
 
 
 class Entry(Record, frozen=True, kw_only=True):
-    """A line of `history.jsonl`. `judges` has their fingerprints."""
+    """An entry is one run, as a line of `history.jsonl`. `judges` has their fingerprints."""
 
     started: str
     status: Status
@@ -68,17 +69,6 @@ class Entry(Record, frozen=True, kw_only=True):
         return {group.judge for group in self.canary if group.drifted}
 
 
-class Signal(Record, frozen=True, kw_only=True, omit_defaults=False):
-    """One way in which a gate misleads. It is `unchecked` when the history lacks what it needs."""
-
-    name: str
-    title: str
-    state: Literal["fired", "quiet", "unchecked"]
-    message: str
-    remedy: str = ""
-    case_ids: list[str] = []
-
-
 def read_history(path: Path) -> list[Entry]:
     """The oldest run first, in whatever order they were added."""
     return sorted(read_lines(path, Entry), key=attrgetter("started"))
@@ -95,7 +85,10 @@ def add_entry(path: Path, entry: Entry) -> bool:
 
 
 class Grid(NamedTuple):
-    """An edited case, or one under another judge, gets a new column, since its values no longer compare."""
+    """A grid is one quantity as an array of runs by cases.
+
+    An edited case, or one under another judge, gets a new column, since its values no longer compare.
+    """
 
     values: Floats
     ids: list[str]
@@ -107,7 +100,7 @@ class Grid(NamedTuple):
 
 
 class Timeline:
-    """`entries` are the last runs of a history, and `runs` those of them that got as far as a case."""
+    """A timeline is the last `entries` of a history as arrays. `runs` are the entries that got as far as a case."""
 
     def __init__(self, history: Sequence[Entry]) -> None:
         self.entries = list(history[-WINDOW:])

@@ -1,18 +1,20 @@
-"""The six ways in which a gate misleads, each looked for in a history and told in plain words.
+"""A signal is one of six ways in which a gate misleads, looked for in a history and told in plain words.
 
 A trend fires only if it is both unlikely by chance and large enough to matter.
 """
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal
 
 import numpy as np
+from msgspec.structs import replace
 
+from evalkit.records.base import Record
 from evalkit.records.policy import COST
 from evalkit.records.wording import amount, counted, listed
 from evalkit.stats.estimates import Flags, Floats
-from evalkit.trends.history import Signal, Timeline
+from evalkit.trends.history import Timeline
 from evalkit.trends.stats import LEAST_RUNS, burst, known_mean, late_rise, ranks, steps
 
 _UNLIKELY = 0.003
@@ -30,15 +32,18 @@ _COST_NAMES = {
 }
 
 
-class Reading(NamedTuple):
-    """`fired` is None if the history cannot tell."""
+class Signal(Record, frozen=True, kw_only=True, omit_defaults=False):
+    """A signal is one way in which a gate misleads. It is `unchecked` when the history lacks what it needs."""
 
-    fired: bool | None
+    name: str = ""
+    title: str = ""
+    state: Literal["fired", "quiet", "unchecked"]
     message: str
+    remedy: str = ""
     case_ids: list[str] = []
 
 
-def judge_drift(timeline: Timeline) -> Reading:
+def judge_drift(timeline: Timeline) -> Signal:
     tests = [
         (name, step) for name in timeline.judges for step in steps(timeline.scores[name].values, timeline.stretches)
     ]
@@ -53,11 +58,13 @@ def judge_drift(timeline: Timeline) -> Reading:
                 f"{counted(len(step.changes), 'case')} on {run.day}, with main still at commit {run.commit:.7}."
             )
     if said := _canary_slides(timeline) | said:
-        return Reading(True, " ".join(said.values()))
+        return Signal(state="fired", message=" ".join(said.values()))
     if not tests:
-        return Reading(None, "It takes two judged runs in a row on the same git commit.")
+        return Signal(state="unchecked", message="It takes two judged runs in a row on the same git commit.")
     days = len({step.run for _, step in tests})
-    return Reading(False, f"No judge moved beyond its noise in {counted(days, 'run')} that followed no merge.")
+    return Signal(
+        state="quiet", message=f"No judge moved beyond its noise in {counted(days, 'run')} that followed no merge."
+    )
 
 
 def _matters(move: float) -> bool:
@@ -85,10 +92,10 @@ def _canary_drifts(timeline: Timeline) -> dict[str, str]:
     return said
 
 
-def missing_tool_spans(timeline: Timeline) -> Reading:
+def missing_tool_spans(timeline: Timeline) -> Signal:
     shares, ids, _ = timeline.toolless
     if not ids:
-        return Reading(None, "No case that may call a tool was judged.")
+        return Signal(state="unchecked", message="No case that may call a tool was judged.")
     found = burst(shares)
     if found.chance <= _UNLIKELY:
         rise = known_mean(shares[found.start : found.stop]) - known_mean(shares[: found.start])
@@ -96,20 +103,20 @@ def missing_tool_spans(timeline: Timeline) -> Reading:
         first, last = timeline.runs[found.start].day, timeline.runs[found.stop - 1].day
         when = f"Since {first}" if found.stop == len(shares) else f"From {first} to {last}"
         message = f"{when}, the judges passed traces with no tool call on {counted(len(cases), 'case')} that had them"
-        return Reading(True, f"{message} before: {listed(cases)}.", cases)
+        return Signal(state="fired", message=f"{message} before: {listed(cases)}.", case_ids=cases)
     needy = {case_id: case.toolless for case_id, case in timeline.runs[-1].cases.items() if case.needs_tools}
     blind = [case_id for case_id, share in needy.items() if share == 1]
     if len(blind) > len(needy) / 2:
         message = f"In the last run, a judge of tool use passed {counted(len(blind), 'case')} with no tool call"
-        return Reading(True, f"{message}: {listed(blind)}.", blind)
-    return Reading(False, "Passing scores on traces with no tool call have not become commoner.")
+        return Signal(state="fired", message=f"{message}: {listed(blind)}.", case_ids=blind)
+    return Signal(state="quiet", message="Passing scores on traces with no tool call have not become commoner.")
 
 
-def compression(timeline: Timeline) -> Reading:
+def compression(timeline: Timeline) -> Signal:
     series = {name: _known(timeline.scores[name].levels) for name in timeline.floors}
     series = {name: values for name, values in series.items() if len(values) >= LEAST_RUNS}
     if not series:
-        return Reading(None, _TOO_FEW if timeline.floors else "No rule has a floor.")
+        return Signal(state="unchecked", message=_TOO_FEW if timeline.floors else "No rule has a floor.")
     said = []
     for name, values in series.items():
         floor, (before, after) = timeline.floors[name], _ends(values)
@@ -117,12 +124,14 @@ def compression(timeline: Timeline) -> Reading:
         if is_large and _rises(-values, among=len(series)):
             place = "now below" if after < floor else "closing on"
             said.append(f"{name} sank from {before:.2f} to {after:.2f}, {place} its floor of {floor:.2f}.")
-    return Reading(bool(said), " ".join(said) or "No mean is closing on its floor.")
+    if said:
+        return Signal(state="fired", message=" ".join(said))
+    return Signal(state="quiet", message="No mean is closing on its floor.")
 
 
-def flakiness(timeline: Timeline) -> Reading:
+def flakiness(timeline: Timeline) -> Signal:
     if len(timeline.runs) < LEAST_RUNS:
-        return Reading(None, _TOO_FEW)
+        return Signal(state="unchecked", message=_TOO_FEW)
     failures, ids, _ = timeline.failures
     # A case that broke and stayed broken is a regression, which is the gate's to report.
     mixed = timeline.grid(lambda case: case.flaky).values == 1
@@ -135,12 +144,12 @@ def flakiness(timeline: Timeline) -> Reading:
     least = max(2.0, worse.max(initial=0) * 2 / 3)
     cases = _ranked([ids[column] for column in np.flatnonzero(wavers)], worse, least=least)
     if rise.chance > _UNLIKELY or not cases:
-        return Reading(False, "No case wavers more than it used to.")
+        return Signal(state="quiet", message="No case wavers more than it used to.")
     message = (
         f"Since about {timeline.runs[rise.start].day}, {counted(len(cases), 'case')} failed "
         f"{after[worse >= least].mean():.0%} of the time, up from {before[worse >= least].mean():.0%}: {listed(cases)}."
     )
-    return Reading(True, message, cases)
+    return Signal(state="fired", message=message, case_ids=cases)
 
 
 def _wavers(failures: Floats, unsteady: Flags) -> Flags:
@@ -148,36 +157,42 @@ def _wavers(failures: Floats, unsteady: Flags) -> Flags:
     return often
 
 
-def cost_creep(timeline: Timeline) -> Reading:
+def cost_creep(timeline: Timeline) -> Signal:
     series = {kind: known for kind, values in timeline.costs.items() if len(known := _known(values)) >= LEAST_RUNS}
     if not series:
-        return Reading(None, _TOO_FEW if timeline.costs else "The traces record no cost and no tokens.")
+        return Signal(
+            state="unchecked", message=_TOO_FEW if timeline.costs else "The traces record no cost and no tokens."
+        )
     said = []
     for kind, values in series.items():
         before, after = _ends(values)
         if after >= before * (1 + _LEAST_COST_RISE) > 0 and _rises(values, among=len(series)):
             shown = [f"{value:,.0f}" if kind == "tokens" else amount(value, COST) for value in (before, after)]
             said.append(f"{_COST_NAMES[kind]} rose by {after / before - 1:.0%}, from {shown[0]} to {shown[1]}.")
-    return Reading(bool(said), " ".join(said) or f"No cost has risen steadily by {_LEAST_COST_RISE:.0%} or more.")
+    if said:
+        return Signal(state="fired", message=" ".join(said))
+    return Signal(state="quiet", message=f"No cost has risen steadily by {_LEAST_COST_RISE:.0%} or more.")
 
 
-def leftover_runtimes(timeline: Timeline) -> Reading:
+def leftover_runtimes(timeline: Timeline) -> Signal:
     sweeps = [(entry.day, entry.sweep) for entry in timeline.entries if entry.sweep]
     if not sweeps:
-        return Reading(None, "No run has the counts of `evalkit sweep`, which only AgentCore suites need.")
+        return Signal(
+            state="unchecked", message="No run has the counts of `evalkit sweep`, which only AgentCore suites need."
+        )
     excess = [(day, sweep) for day, sweep in sweeps if sweep.runtimes > sweep.open_pull_requests or sweep.leftover]
     if not excess:
-        return Reading(False, "Every runtime belonged to an open pull request.")
+        return Signal(state="quiet", message="Every runtime belonged to an open pull request.")
     day, sweep = excess[-1]
     message = (
         f"On {day} the sweep found {counted(sweep.runtimes, 'runtime')} for "
         f"{counted(sweep.open_pull_requests, 'open pull request')}. Runtimes were left over in {len(excess)} of "
         f"{counted(len(sweeps), 'sweep')}."
     )
-    return Reading(len(excess) > 1 or sweep is sweeps[-1][1], message)
+    return Signal(state="fired" if len(excess) > 1 or sweep is sweeps[-1][1] else "quiet", message=message)
 
 
-_SIGNALS: list[tuple[Callable[[Timeline], Reading], str, str]] = [
+_SIGNALS: list[tuple[Callable[[Timeline], Signal], str, str]] = [
     (
         judge_drift,
         "Judge scores moving with no merge",
@@ -197,12 +212,12 @@ _SIGNALS: list[tuple[Callable[[Timeline], Reading], str, str]] = [
     (
         flakiness,
         "Cases turning flaky",
-        "Set a failing trace beside a passing one in a nightly report, and mend the agent or the check.",
+        "Set a failing trace beside a passing one in a nightly report, and fix the agent or the check.",
     ),
     (
         cost_creep,
         "Cost creeping up",
-        "Look for longer prompts, extra steps or a dearer model. A `ceiling` in `[rules.cost]` holds the agent's.",
+        "Look for longer prompts, extra steps or a more expensive model. `[rules.cost]` can give the agent a ceiling.",
     ),
     (
         leftover_runtimes,
@@ -215,16 +230,9 @@ _SIGNALS: list[tuple[Callable[[Timeline], Reading], str, str]] = [
 def read_signals(timeline: Timeline) -> list[Signal]:
     signals = []
     for read, title, remedy in _SIGNALS:
-        fired, message, case_ids = read(timeline)
+        signal = read(timeline)
         signals.append(
-            Signal(
-                name=read.__name__,
-                title=title,
-                state="unchecked" if fired is None else "fired" if fired else "quiet",
-                message=message,
-                remedy=remedy if fired else "",
-                case_ids=case_ids,
-            )
+            replace(signal, name=read.__name__, title=title, remedy=remedy if signal.state == "fired" else "")
         )
     return signals
 

@@ -1,4 +1,4 @@
-"""Changes over a history. Arrays are runs by cases, oldest run first, with NaN where a case has no value."""
+"""This module finds changes in arrays of runs by cases, with the oldest run first and NaN for a missing value."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ _LEVELLING_ROUNDS = 20
 
 
 class Rise(NamedTuple):
-    """From the run `start` on. `scores` has each column's rise in standard errors."""
+    """A rise lasts from the run `start` to the end. `scores` has each column's rise in standard errors."""
 
     chance: float
     start: int
@@ -31,7 +31,7 @@ class Rise(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Between `run` and the one before it. `changes` has one value for each case that both sides scored.
+    """A step is a change between `run` and the one before it. `changes` has a value for each case that both scored.
 
     The runs around a large step all have a tiny `chance`; `sharpness` is highest at the step itself.
     """
@@ -43,7 +43,7 @@ class Step(NamedTuple):
 
 
 class Burst(NamedTuple):
-    """In the runs from `start` to before `stop`."""
+    """A burst is a passing rise, in the runs from `start` to before `stop`."""
 
     chance: float
     start: int

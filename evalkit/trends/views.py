@@ -1,4 +1,4 @@
-"""The figures of a history, at least one for each signal that it has the data for."""
+"""This module shows a history's signals as text, Markdown, HTML and figures, and its runs as a table."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,8 @@ import numpy as np
 
 from evalkit.records.wording import counted
 from evalkit.stats.estimates import Floats
-from evalkit.trends.history import Entry, Signal, Timeline
+from evalkit.trends.history import Entry, Timeline
+from evalkit.trends.signals import Signal
 from evalkit.trends.stats import known_mean
 from evalkit.views.figures import AMBER, BAND, BLUE, GREY, GRID, RED, Figure, figure, label
 from evalkit.views.html import section

@@ -1,1 +1,1 @@
-"""Trying other rules on a finished run, with no calls."""
+"""Tuning is trying other rules on a finished run, with no calls."""

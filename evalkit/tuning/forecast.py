@@ -1,4 +1,4 @@
-"""False blocks against catches, for several policies."""
+"""The forecast shows what the chosen rules would do in the long run: false blocks, catches and cost."""
 
 import math
 import sys
@@ -29,9 +29,10 @@ _TICKS = (0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 1)
 
 
 class Chart(anywidget.AnyWidget):
-    """Set `figure` to redraw it. One chart on the page must bring plotly.js, which the others then share.
+    """A chart is a figure that is redrawn in place when `figure` is set.
 
-    plotly's own FigureWidget would send its 5 MB for each chart, and validate every change.
+    One chart on the page must bring plotly.js, which the others then share. plotly's own FigureWidget would send its
+    5 MB for each chart, and validate every change.
     """
 
     _esm = static("chart.js")
@@ -45,7 +46,10 @@ class Chart(anywidget.AnyWidget):
 
 
 class Forecast:
-    """Simulating takes up to seconds, so it waits for a pause and runs on its own thread. The newest request wins."""
+    """This widget simulates the rules as they change.
+
+    That takes up to seconds, so it waits for a pause and runs on its own thread. `is_current` says if it has caught up.
+    """
 
     def __init__(self, tuning: Tuning) -> None:
         self._tuning = tuning
@@ -120,7 +124,7 @@ def _quick_to_yield() -> Iterator[None]:
 
 
 def trade_off_figure(points: Sequence[tuple[Policy, ErrorRates]], chosen: ErrorRates | None) -> Figure:
-    """Always the same three traces: the evidence ratchet at each rate, the strict one, and the chosen rules.
+    """False blocks against catches, for the evidence ratchet at each rate, the strict one and the chosen rules.
 
     False blocks are on a square-root scale, because the choice is made between 0 and 5%, and strict may lie at 50%.
     """

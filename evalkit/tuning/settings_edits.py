@@ -1,4 +1,4 @@
-"""Changing the policy in `evalkit.toml`, and keeping its comments and layout."""
+"""This module changes the policy in `evalkit.toml`, and keeps the file's comments and layout."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,7 +20,7 @@ _TABLES = {"ratchet": "gate", "false_block_rate": "gate", "draws": "run"}
 
 
 class PolicyEdit:
-    """Set `policy`, read the diff, and save. `saved` is the policy in the file."""
+    """This is a settings file with an unsaved `policy`. `saved` is the policy in the file."""
 
     def __init__(self, path: Path) -> None:
         self.file = EditedFile(path)
@@ -50,9 +50,9 @@ class PolicyEdit:
 def with_rule(policy: Policy, evaluator: str, /, **changes: Any) -> Policy:
     """The policy with one rule changed. A rule that no table could state gives way to the default."""
     rule = replace(policy.rule(evaluator), **changes)
-    has_line = (rule.floor, rule.ceiling, rule.delta) != (None, None, None)
+    has_threshold = (rule.floor, rule.ceiling, rule.delta) != (None, None, None)
     is_idle = evaluator in (COST, LATENCY) or (evaluator == CHECKS and rule.on_miss not in ("hard", "warn"))
-    if (is_idle and not has_line) or rule == Policy().rule(evaluator):
+    if (is_idle and not has_threshold) or rule == Policy().rule(evaluator):
         return replace(policy, rules={name: kept for name, kept in policy.rules.items() if name != evaluator})
     return replace(policy, rules=policy.rules | {evaluator: rule})
 

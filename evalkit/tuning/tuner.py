@@ -1,4 +1,4 @@
-"""The sliders of one evaluator's rule."""
+"""The tuner lets the user move a run's thresholds and see the verdict follow."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from evalkit.tuning.forecast import Chart, Forecast
 from evalkit.tuning.session import Tuning
 from evalkit.views.figures import distribution_figure
 from evalkit.views.html import render
-from evalkit.views.text import caveats, ordered_findings
+from evalkit.views.text import caveats
 from evalkit.views.widgets import Inputs, Notice, SaveBar, column, html, option, panel, replace_children, row, with_look
 
 _SIGNS = {"held": "✓", "missed": "✕", "warned": "!", "error": "?", "not compared": "·"}
@@ -30,7 +30,7 @@ _ON_MISS = [
 
 
 class Tuner:
-    """It holds no rule of its own: `tuning` has the policy, and decides."""
+    """This is the tuner's widget. It holds no rule of its own: `tuning` has the policy, and decides."""
 
     def __init__(self, tuning: Tuning) -> None:
         self.tuning, self._at_first = tuning, tuning.policy
@@ -127,9 +127,7 @@ class Tuner:
         self.verdict = self.tuning.verdict()
         rules = self._rules()
         self.evaluator = self.evaluator if self.evaluator in rules else next(iter(rules))
-        self.banner.value = render(
-            "tuning/templates/verdict.html", verdict=self.verdict, findings=ordered_findings(self.verdict)
-        )
+        self.banner.value = render("tuning/templates/verdict.html", verdict=self.verdict)
         self.chart.figure = distribution_figure(rules[self.evaluator])
         options = [(f"{_SIGNS[rule.outcome]} {option(name, 30)}", name) for name, rule in rules.items()]
         self.picker.offer("evaluator", options, self.evaluator)
@@ -149,19 +147,20 @@ def _percent(rate: float) -> str:
 
 
 class RuleControls:
-    """`on_change` gets the fields of the rule that the user changed. A line whose box is cleared is None.
+    """These are the sliders of one evaluator's rule.
 
-    Make new controls for another rule: in the browser, a slider that is given a new range reports a move.
+    `on_change` gets the fields that the user changed, with None for a threshold whose box was cleared. Make new
+    controls for another rule: in the browser, a slider that is given a new range reports a move.
     """
 
     def __init__(self, result: RuleResult, rule: Rule, on_change: Callable[..., None]) -> None:
         self._on_change = on_change
         controls, rows = {}, []
         for name, top in _ranges(result, rule).items():
-            line = getattr(rule, name)
+            threshold = getattr(rule, name)
             cannot_be_missed = 0.0 if name == "floor" else top
-            controls[name] = _slider(name, cannot_be_missed if line is None else line, top)
-            controls[f"has_{name}"] = w.Checkbox(line is not None, description=name.capitalize(), indent=False)
+            controls[name] = _slider(name, cannot_be_missed if threshold is None else threshold, top)
+            controls[f"has_{name}"] = w.Checkbox(threshold is not None, description=name.capitalize(), indent=False)
             rows.append(row(controls[f"has_{name}"], controls[name], look="ek-slider"))
         if result.evaluator not in (CHECKS, *USAGE):
             controls["margin"] = _slider("margin", rule.margin, 1.0)
@@ -186,7 +185,7 @@ class RuleControls:
 
 
 def _ranges(result: RuleResult, rule: Rule) -> dict[str, float]:
-    """Each line that the evaluator can have, and the top of its slider."""
+    """Each threshold that the evaluator can have, and the top of its slider."""
     if result.evaluator not in USAGE:
         return {"floor": 1.0, "delta": 1.0}
     highest = max(*result.case_means, *result.baseline_case_means, rule.ceiling or 0, 1e-4)

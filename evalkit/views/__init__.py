@@ -1,1 +1,1 @@
-"""Figures, tables, Markdown and JUnit. Nothing here computes a score."""
+"""Views turn a result into text, HTML, figures, Markdown and JUnit. Nothing here computes a score."""

@@ -1,4 +1,8 @@
-"""One evaluator's scores on the baseline and in this run, against its rule."""
+"""This module has the style that all figures share, and the figure of one evaluator's scores.
+
+A figure is plotly's JSON as a plain dict. `plotly.graph_objects.Figure(figure)` accepts it, and drawing it costs the
+kernel no import.
+"""
 
 import html
 from collections import Counter
@@ -75,9 +79,9 @@ def show(figure: Figure) -> None:
 
 
 def distribution_figure(rule: RuleResult) -> Figure:
-    """Always the same six traces, in the same order, so that a tuner can move them.
+    """One evaluator's case means in the baseline and in this run, against the thresholds of its rule.
 
-    They are the baseline's and this run's bars, the noise band, the mean, the floor or ceiling, and the delta.
+    It always has the same series, some of them hidden, so that the tuner can move them in place.
     """
     is_usage = rule.evaluator in (COST, LATENCY)
     limit, limit_name = (rule.ceiling, "ceiling") if is_usage else (rule.floor, "floor")

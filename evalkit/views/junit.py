@@ -1,4 +1,4 @@
-"""A result as JUnit XML: one test for each case, and one for the verdict."""
+"""This module writes a result as JUnit XML, with one test for each case and one for the verdict."""
 
 import re
 from collections import defaultdict

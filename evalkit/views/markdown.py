@@ -1,4 +1,4 @@
-"""A result as GitHub-flavoured Markdown: `summary.md`, the job summary and the pull-request comment."""
+"""This module writes a result as GitHub's Markdown, for `summary.md`, the job summary and the pull-request comment."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,7 @@
-"""The draws worth reading in a case: one for each way it failed, or else its weakest pass."""
+"""The report is made of sections, one for each cell of the gate notebook.
+
+Each function that returns a `Section` takes the result of a gate, and can be a cell's last value in any notebook.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,7 +16,7 @@ from evalkit.records.trace import Trace
 from evalkit.records.verdict import CaseResult, DrawOutcome, Result, RuleResult, Verdict
 from evalkit.views.figures import distribution_figure, figure_output
 from evalkit.views.html import render, section, static
-from evalkit.views.text import HEADLINES, caveats, ordered_findings
+from evalkit.views.text import HEADLINES, caveats
 
 MOST_FIGURES = 16
 
@@ -33,7 +36,7 @@ DETAIL_BYTES = 4_000_000
 # The characters of each text and the items of each list that a case may show, from generous to mean.
 _LIMITS = ((100_000, 200), (5_000, 50), (400, 10))
 # A case may take this many times its even share of the bytes that are left, because most need far less.
-_GREED = 10
+_MOST_SHARES = 10
 _ORDER = ("regressed", "error", "dipped", "fixed", "new", "same")
 
 MOST_EXAMPLES = 3
@@ -43,7 +46,7 @@ _WORST_FIRST = ("fail", "crash", "error", "pass")
 
 @dataclass(frozen=True)
 class Section:
-    """Outputs that show as a cell's last value. A section with nothing to say has none."""
+    """A section is a list of notebook outputs. One with nothing to say has none."""
 
     outputs: list[dict[str, Any]]
 
@@ -55,20 +58,24 @@ class Section:
 
 
 def overview(result: Result) -> Section:
+    """The first screen of the report on `result`: the status, why, and what to do next."""
     return _html(overview_html(result))
 
 
 def cases(result: Result) -> Section:
+    """Each case of `result` as a row of draws, which opens to show what happened."""
     return _html(case_list_html(result)) if result.verdict.cases else Section([])
 
 
 def rules(result: Result) -> Section:
+    """A table of each evaluator's mean in `result`, against its baseline and its thresholds."""
     if not result.verdict.rules:
         return Section([])
     return _html(section("rules.html", rules=result.verdict.rules, policy=result.policy))
 
 
 def distributions(result: Result) -> Section:
+    """A figure of each evaluator's case means in `result`, with the missed rules first."""
     drawn = sorted(filter(_is_worth_drawing, result.verdict.rules), key=lambda rule: rule.outcome == "held")
     if not drawn:
         return Section([])
@@ -77,7 +84,7 @@ def distributions(result: Result) -> Section:
 
 
 def provenance(result: Result) -> Section:
-    """The canary, the cost, and what ran against what."""
+    """The canary of `result`, its cost, and what ran against what."""
     return _html(section("provenance.html", run=result.run, cost=result.verdict.cost, baseline=result.baseline))
 
 
@@ -102,8 +109,8 @@ def _html(html: str) -> Section:
 
 def overview_html(result: Result) -> str:
     verdict = result.verdict
-    findings = ordered_findings(verdict)
-    reasons = [finding for finding in findings if finding.level not in ("warning", "note")]
+    remarks = [finding for finding in verdict.findings if finding.level in ("warning", "note")]
+    reasons = [finding for finding in verdict.findings if finding.level not in ("warning", "note")]
     return section(
         "overview.html",
         verdict=verdict,
@@ -112,7 +119,7 @@ def overview_html(result: Result) -> str:
         caveats=caveats(result.run.info),
         reasons=reasons,
         next_steps=_next_steps(verdict, reasons),
-        remarks=findings[len(reasons) :],
+        remarks=remarks,
     )
 
 
@@ -123,7 +130,7 @@ def _next_steps(verdict: Verdict, reasons: list[Finding]) -> list[str]:
 
 @dataclass
 class Example:
-    """`draws` all went the same way. The scores and the trace are those of the first."""
+    """An example stands for the `draws` of a case that went the same way, with the first one's scores and trace."""
 
     outcome: DrawOutcome
     draws: list[int]
@@ -149,6 +156,8 @@ class Example:
 
 @dataclass
 class CaseExamples:
+    """These are the draws worth reading in a case: one for each way it failed, or else its weakest pass."""
+
     examples: list[Example] = field(default_factory=list)
     other_failures: int = 0
     baseline: Trace | None = None
@@ -193,10 +202,11 @@ def _groups(case: CaseResult) -> list[str]:
 
 
 def _details(result: Result, rows: Sequence[CaseResult], cases: dict[str, Case]) -> dict[str, str]:
+    """The HTML that each row opens to, within a size that a browser opens at once."""
     details = {}
     room = DETAIL_BYTES
     for place, (case_id, found) in enumerate(examples_for(result, rows).items()):
-        share = room * min(0.5, _GREED / (len(rows) - place))
+        share = room * min(0.5, _MOST_SHARES / (len(rows) - place))
         for characters, items in _LIMITS:
             html = _detail(result, cases[case_id], found, characters, items)
             if (size := len(html.encode())) <= share:
@@ -212,7 +222,7 @@ def _detail(result: Result, case: Case, found: CaseExamples, characters: int, it
 
 
 def examples_for(result: Result, cases: Sequence[CaseResult]) -> dict[str, CaseExamples]:
-    """Goes through the scores and the traces once, and keeps only the traces it shows."""
+    """The examples of each case. It reads the scores and the traces once, and keeps only the traces it shows."""
     scores: dict[str, dict[int, list[Score]]] = {case.case_id: defaultdict(list) for case in cases}
     for score in result.run.scores:
         if score.case_id in scores:
@@ -236,9 +246,9 @@ def _choose(
 ) -> CaseExamples:
     ways: dict[object, Example] = {}
     for draw, outcome in sorted(case.outcomes.items()):
-        faults = frozenset(_faults(scores[draw], policy))
-        if outcome != "pass" or faults:
-            way = (outcome, faults, errors.get((case.case_id, draw)))
+        failures = frozenset(_failures(scores[draw], policy))
+        if outcome != "pass" or failures:
+            way = (outcome, failures, errors.get((case.case_id, draw)))
             ways.setdefault(way, Example(outcome, [], scores[draw])).draws.append(draw)
     if ways:
         ranked = sorted(ways.values(), key=lambda example: (_WORST_FIRST.index(example.outcome), -len(example.draws)))
@@ -249,7 +259,7 @@ def _choose(
     return CaseExamples([Example("pass", [weakest], scores[weakest])])
 
 
-def _faults(scores: list[Score], policy: Policy) -> Iterable[tuple[str, ...]]:
+def _failures(scores: list[Score], policy: Policy) -> Iterable[tuple[str, ...]]:
     """What went wrong in a draw, without the details in which two draws that failed alike would differ."""
     for score in scores:
         yield from ((miss.check, miss.expected, miss.param or "") for miss in score.misses)

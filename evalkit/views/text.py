@@ -1,10 +1,10 @@
-"""What the terminal says once a baseline is recorded."""
+"""This module has the words that every view shares, and the lines that end a command in the terminal."""
 
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from evalkit.records.run import Finding, Run, RunInfo
+from evalkit.records.run import Run, RunInfo
 from evalkit.records.verdict import Result, Status, Verdict
 from evalkit.records.wording import amount, counted, listed, shorten
 
@@ -15,7 +15,6 @@ HEADLINES: dict[Status, str] = {
     "inconclusive": "The judge drifted or changed, so its scores cannot be compared. This is not a regression.",
 }
 
-_LEVELS = ("blocked", "error", "inconclusive", "warning", "note")
 _UTC_TIME = re.compile(r"^([\d-]+)T(\d\d:\d\d)[\d:.]*(?:Z|\+00:00)$")
 _LINE_BREAKS = re.compile(r"[\t\n\r\u2028\u2029]+")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -55,11 +54,6 @@ def score_line(verdict: Verdict) -> str:
     return f"pass^{verdict.k} {amount(verdict.baseline_score)} before, {amount(verdict.score)} after"
 
 
-def ordered_findings(verdict: Verdict) -> list[Finding]:
-    """What decided the status first, then warnings, then notes."""
-    return sorted(verdict.findings, key=lambda finding: _LEVELS.index(finding.level))
-
-
 def caveats(info: RunInfo) -> list[str]:
     """What a reader must know before trusting the figures."""
     said = [
@@ -86,7 +80,7 @@ def closing_lines(result: Result) -> str:
 
 def _finding_lines(verdict: Verdict) -> Iterator[str]:
     # Notes say how far a pass can be trusted. Beside anything else they would bury the reason.
-    findings = [each for each in ordered_findings(verdict) if each.level != "note" or verdict.status == "pass"]
+    findings = [each for each in verdict.findings if each.level != "note" or verdict.status == "pass"]
     # Bad input is reported all at once, however much of it there is.
     shown = [finding for place, finding in enumerate(findings) if place < _MOST_FINDINGS or finding.level == "error"]
     for finding in shown:
@@ -116,6 +110,7 @@ def _facts(result: Result) -> Iterator[tuple[str, str]]:
 
 
 def baseline_lines(run: Run, passes: dict[str, tuple[int, int]], folder: Path) -> str:
+    """What the terminal says once a baseline is recorded. `passes` has each case's passes and draws."""
     flaky = [f"{case} ({passed} of {draws})" for case, (passed, draws) in passes.items() if 0 < passed < draws]
     failing = [case for case, (passed, _) in passes.items() if not passed]
     facts = {

@@ -13,7 +13,7 @@ from evalkit.records.trace import Message, Missing, ModelCall, ToolCall, Trace
 
 
 class Argument(NamedTuple):
-    """One argument of a call, by its dotted path, and whether a miss names it."""
+    """This is one argument of a call, by its dotted path. It is `marked` if a miss names it."""
 
     path: str
     value: str
@@ -21,7 +21,7 @@ class Argument(NamedTuple):
 
 
 class ShownCall(NamedTuple):
-    """A tool call as text. `number` counts the trace's calls from 1."""
+    """This is a tool call as text. `number` counts the trace's calls from 1."""
 
     number: int
     name: str
@@ -32,7 +32,7 @@ class ShownCall(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One part of a trace on the page: a message, a run of tool calls, or a place where something is missing.
+    """A part of a trace on the page is a message, a run of tool calls, or a place where something is missing.
 
     Attributes:
         kind: A message's role, `answer` for an only reply, `calls`, `missing_tool_calls` or `missing_reply`.

@@ -1,4 +1,4 @@
-"""The diff of a file's unsaved edits, and the buttons that save them."""
+"""These are the parts that every widget is built from. Their look is in static/widgets.css."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -61,7 +61,7 @@ def option(text: str, limit: int = 80) -> str:
 
 
 class Inputs:
-    """Controls that tell of the user's changes, but not of those made by `fill`."""
+    """This is a set of named controls that reports the user's changes, but not those made by `fill` or `offer`."""
 
     def __init__(self, controls: Mapping[str, w.ValueWidget], on_change: Callable[[str, Any], None]) -> None:
         self.controls = controls
@@ -98,7 +98,7 @@ class Inputs:
 
 
 class Notice:
-    """What the buttons beside it have to say. JupyterLab would put an exception where nobody sees it."""
+    """A notice shows what the buttons beside it did. JupyterLab would put their exceptions where nobody sees them."""
 
     def __init__(self) -> None:
         self.widget = html(look="ek-notice")
@@ -136,7 +136,7 @@ class Notice:
 
 
 class Edits(Protocol):
-    """Unsaved changes to one file."""
+    """These are the unsaved changes to one file."""
 
     file: EditedFile
 
@@ -148,7 +148,10 @@ class Edits(Protocol):
 
 
 class SaveBar:
-    """`on_change` is called once the file has been saved or read again."""
+    """A save bar shows the diff of a file's unsaved edits, and the buttons that save them.
+
+    `on_change` is called once the file has been saved or read again.
+    """
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""The ipywidgets that the notebooks show. Importing this package loads none of them, so a headless run stays fast."""
+"""Each notebook has a page here. Importing one loads no widget, so that a headless run stays fast."""

@@ -1,4 +1,4 @@
-"""The cells of author_cases.ipynb. Headless, they show the cases and their coverage, and load no widget."""
+"""This module has the cells of author_cases.ipynb."""
 
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,15 @@ _pages: dict[Path, "AuthorPage"] = {}
 
 
 class AuthorPage:
+    """This is the page for writing cases. Headless, it shows the cases and their coverage, and loads no widget.
+
+    Args:
+        suite: The suite's folder. None is the suite in the working directory, or else the example.
+        traces: Files of traces to try the cases on.
+        finds: The folder or the file that `evalkit discover` wrote. None is its default folder.
+        tools: The agent's tools, so that coverage lists those that no trace has called.
+    """
+
     def __init__(self, suite: object = None, *, traces: object = (), finds: object = None, tools: object = ()) -> None:
         check_parameters()
         self.authoring = Authoring(
@@ -33,6 +42,7 @@ class AuthorPage:
         _pages[self.authoring.folder] = self
 
     def editor(self) -> "w.Widget | None":
+        """The list of cases, and the form that edits and tries one."""
         if not is_headless():
             return self._editor.widget
         with redacting(self.authoring.folder) as redactor:
@@ -41,6 +51,7 @@ class AuthorPage:
         return None
 
     def finds(self) -> "w.Widget | None":
+        """The traces that have no case yet, and the buttons that make cases of them."""
         if self.authoring.finds and not is_headless():
             from evalkit.authoring.editor import FindPicker
 
@@ -53,7 +64,7 @@ class AuthorPage:
         return None
 
     def coverage(self) -> "w.Widget | None":
-        """It follows the edits, saved or not."""
+        """The tools and kinds of case that the suite covers. It follows the edits, saved or not."""
         if is_headless():
             show_html(styled(self._coverage_html()))
             return None

@@ -1,4 +1,4 @@
-"""The cells of gate.ipynb. Headless, they are the sections of the report, and load no widget."""
+"""This module has the cells of gate.ipynb."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +15,12 @@ if TYPE_CHECKING:
 
 
 class GatePage:
-    """`result` is the run on show. Run again replaces it, here and in every cell."""
+    """This is the page that shows one run. Headless, its cells are the sections of the report, and load no widget.
+
+    Args:
+        options: What Run again passes to the gate.
+        result: The run on show. Run again replaces it, here and in every cell.
+    """
 
     def __init__(self, options: GateOptions, result: GateResult) -> None:
         self.options, self.result = options, result
@@ -29,7 +34,7 @@ class GatePage:
         return RunAgain(self.result, self._run_again).widget
 
     def show(self, section: Callable[[Result], report.Section]) -> report.Section | None:
-        """For the sections that are one piece of HTML."""
+        """Show a `section` of `evalkit.views.report` that is all HTML, and keep it in step with the run on show."""
         if is_headless():
             return section(self.result)
         from IPython.display import display
@@ -42,6 +47,7 @@ class GatePage:
         return None
 
     def tuner(self) -> "w.Widget | report.Section":
+        """The tuner, or headless the figures of the distributions."""
         if is_headless():
             return report.distributions(self.result)
         from evalkit.tuning.session import Tuning

@@ -1,4 +1,4 @@
-"""The cells of judge_noise.ipynb that take input. Headless, they load no widget."""
+"""These are the cells of judge_noise.ipynb that take input. Headless, they load no widget."""
 
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def margins(study: NoiseStudy) -> "w.Widget | None":
-    """The shipped recording is not the user's judge, so its margins are not offered."""
+    """A button that saves the margins that `study` proposes. The example study gets none."""
     if is_headless() or study.suite is None:
         return None
     from evalkit.tuning.settings_edits import PolicyEdit, with_rule
@@ -27,7 +27,7 @@ def margins(study: NoiseStudy) -> "w.Widget | None":
 
 
 def labels(study: NoiseStudy) -> "w.Widget | None":
-    """Headless, the agreement with the labels that there are."""
+    """The labeller for the traces of `study`, or headless the agreement with the labels that there are."""
     if is_headless() or not any(noise.scored for noise in study.saved.judges.values()):
         study.show_agreement()
         return None

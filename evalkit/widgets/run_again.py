@@ -1,4 +1,4 @@
-"""How old the run on show is, and the button that replaces it."""
+"""This module has the gate page's Run again button."""
 
 import asyncio
 import io
@@ -14,7 +14,10 @@ from evalkit.views.widgets import Notice, html, panel, row
 
 
 class RunAgain:
-    """Make it in a cell, where the kernel's main loop is running."""
+    """This bar says how old the run on show is, and has the button that replaces it.
+
+    Make it in a cell, where the kernel's main loop is running.
+    """
 
     def __init__(self, result: GateResult, run: Callable[[], GateResult]) -> None:
         self._run, self._main_loop = run, asyncio.get_running_loop()
@@ -42,7 +45,7 @@ class RunAgain:
 
 
 class _ProgressLine(io.StringIO):
-    """The progress bar, which outside a cell has nowhere to go."""
+    """This stream shows the progress bar in a notice, because outside a cell it has nowhere to go."""
 
     def __init__(self, notice: Notice) -> None:
         super().__init__()

@@ -116,6 +116,8 @@ def test_a_variable_with_a_secret_name_is_redacted(name, monkeypatch):
         ("TOKENIZERS_PARALLELISM", "disabled"),
         ("GOOGLE_APPLICATION_CREDENTIALS", "/run/keys/shop.json"),
         ("DATABASE_URL", "postgres://db.internal/orders2024"),
+        ("EMAIL_SIGNATURE", "Kind regards"),
+        ("STOP_TOKENS", "<|im_end|>"),
         ("CONDA_BYPASS", "everything"),
     ],
 )
@@ -211,3 +213,16 @@ def test_an_error_that_leaves_a_run_has_lost_the_runs_secrets():
     with pytest.raises(InputError) as raised, redacting_settings(agent=agent):
         raise InputError("refused quince-medlar")
     assert str(raised.value) == "refused [REDACTED]"
+
+
+def test_a_secret_among_a_commands_arguments_is_redacted():
+    command = ["bot", "--api-key", "quince-medlar", "--token=damson-plum", "--no-auth", "--verbose", "assistant"]
+    with redacting_settings(agent=AgentSettings(command=command)):
+        assert redact(" ".join(command)) == "bot --api-key [REDACTED] --token=[REDACTED] --no-auth --verbose assistant"
+
+
+def test_each_of_many_secrets_is_redacted():
+    secrets = {f"KEY{number}": f"{number}-quince-medlar" for number in range(10, 50)}
+    with redacting_settings() as redactor:
+        redactor.learn(secrets)
+        assert {redactor.text(secret) for secret in secrets.values()} == {"[REDACTED]"}
