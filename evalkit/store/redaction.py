@@ -41,6 +41,7 @@ _KEY_SHAPES = {
 _WORD_START = r"(?:(?<![A-Za-z\d])|(?<=\\[nrt]))"
 _URL_PASSWORD = r"(?P<keep>://[^\s/:@\"']{0,200}:)[^\s/@\"']{1,200}(?=@)"
 _PLAIN_WORDS = re.compile(r"[a-z]{1,15}(?:[_-](?:[a-z]{1,15}|\d{1,4}))*")
+_AT_SIGN = ord("@")  # a number is found in bytes faster than bytes are
 _MOST_IN_A_SCAN = 64  # with more patterns, a scan cannot use SIMD and takes five times as long
 
 _encoder = msgspec.json.Encoder(enc_hook=repr)
@@ -163,7 +164,7 @@ class _Matcher:
         for scan in self._scans:
             if scan.find_matches_as_indexes(encoded):
                 return True
-        return b"@" in encoded and b"://" in encoded
+        return _AT_SIGN in encoded and b"://" in encoded
 
     def masked(self, text: str) -> str:
         return self._pattern.sub(lambda match: (match["keep"] or "") + MARK, text)
