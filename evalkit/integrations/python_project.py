@@ -87,16 +87,17 @@ class Project:
         """The version that it pins, or else one that it allows. None if evalkit runs on none of those."""
         if self._pin_file and (pinned := _VERSION.search(read_text(self._pin_file))):
             return pinned[0] if _is_supported(pinned[0]) else None
-        wanted = str(
-            self.setting("project", "requires-python")
-            or self.setting("tool", "poetry", "dependencies", "python")
-            or self._workspace.setting("project", "requires-python")
-            or ""
-        )
+        wanted = [
+            str(project.setting(*keys) or "")
+            for project in (self, self._workspace)
+            for keys in (("project", "requires-python"), ("tool", "poetry", "dependencies", "python"))
+        ]
         # A version without its last part gets the newest release of that line.
-        candidates = {name: name for name in _VERSION.findall(wanted) if name not in PYTHONS}
-        candidates = {name: f"{name}.99" for name in PYTHONS} | candidates
-        return next((name for name, full in candidates.items() if _is_supported(name) and _allows(wanted, full)), None)
+        for name in (*PYTHONS, *_VERSION.findall(" ".join(wanted))):
+            full = f"{name}.99" if name.count(".") == 1 else name
+            if _is_supported(name) and all(_allows(each, full) for each in wanted):
+                return name
+        return None
 
     def discovered(self) -> tuple[list[str], list[str]] | None:
         """The top-level packages, or else the modules, that setuptools finds by itself. None if it does not look."""

@@ -66,3 +66,14 @@ def test_kernel_of_a_killed_command_tears_down_and_exits(running_gate):
     os.kill(command.pid, signal.SIGKILL)
     wait_until(lambda: has_ended(kernel))
     assert (suite / "gone").exists()
+
+
+def test_kernel_lives_behind_a_redirector_as_in_a_windows_virtual_environment(make_suite, tmp_path):
+    redirector = tmp_path / "python"
+    redirector.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?\n')
+    redirector.chmod(0o755)
+    case = {"id": "a", "prompt": "hello", "assert": {"contains": "hello"}}
+    suite = make_suite([case], '[agent]\ncommand = ["cat"]\n')
+    script = f"import sys; sys.executable = {str(redirector)!r}; from evalkit.cli import main; main()"
+    assert subprocess.run([sys.executable, "-c", script, "gate", ".", "--out", "out"], cwd=suite).returncode == 0
+    assert (suite / "out/report.html").exists()

@@ -157,6 +157,12 @@ def test_the_python_is_one_that_the_project_allows(repository, monkeypatch, want
     assert install_steps(repository, suite)[0] == {"python-version": version}
 
 
+def test_a_workspace_member_gets_a_python_that_the_whole_workspace_allows(repository, monkeypatch):
+    files = {"pyproject.toml": PROJECT.replace("3.11", "3.13") + WORKSPACE, "services/bot/pyproject.toml": PROJECT}
+    suite = start_suite(repository, monkeypatch, "services/bot", files)
+    assert install_steps(repository, suite)[0] == {"python-version": "3.13"}
+
+
 def test_a_pinned_python_is_read_from_its_file_unless_a_checkout_would_lack_it(repository, monkeypatch):
     suite = start_suite(repository, monkeypatch, "bot", {"bot/requirements.txt": "", ".python-version": "3.13.1\n"})
     assert install_steps(repository, suite)[0] == {"python-version-file": ".python-version"}
