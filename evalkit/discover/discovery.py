@@ -146,7 +146,7 @@ class Discovery:
 
     def _draw(self, folder: RunFolder, *, resume: bool) -> Ledger:
         wanted = [(case, draw) for case in self.job.cases for draw in range(self.draws)]
-        with folder.claimed():
+        with folder.claimed("discover"):
             ledger = Ledger(self.job, folder, resume=resume)
             gather(ledger, lambda gatherer: gatherer.draw_each(wanted))
             ledger.findings = ledger.close().findings

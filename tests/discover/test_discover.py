@@ -7,6 +7,7 @@ from evalkit.discover.discovery import Discovery
 from evalkit.discover.finds import NOT_COVERED
 from evalkit.discover.groups import gists, leaders
 from evalkit.discover.inputs import read_prompts
+from evalkit.pipeline.gate import gate
 from evalkit.records.errors import EvalkitError, InputError
 from tests.fakes.production import trace, traffic
 
@@ -243,3 +244,11 @@ def test_a_finds_file_that_evalkit_did_not_write_is_refused_before_any_call(suit
     (tmp_path / "finds.jsonl").write_text('{"mine": 1}\n')
     done = run_evalkit("discover", suite, file_of(suite, ["Can I pay by cheque?"]), "--out", tmp_path)
     assert (done.returncode, (tmp_path / "finds.jsonl").read_text(), calls(suite)) == (2, '{"mine": 1}\n', [])
+
+
+def test_a_gates_saved_run_is_not_replaced(suite, tmp_path):
+    gate(suite, out=tmp_path / "gate")
+    before = (tmp_path / "gate/run.json").read_bytes()
+    with pytest.raises(InputError, match="evalkit gate"):
+        Discovery(suite, file_of(suite, ["Can I pay by cheque?"])).run(tmp_path / "gate")
+    assert (tmp_path / "gate/run.json").read_bytes() == before
