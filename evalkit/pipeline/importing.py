@@ -1,11 +1,11 @@
-"""Adds another tool's cases to a case file of ours."""
+"""The `import` verb, which adds another tool's cases to a case file of ours."""
 
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from evalkit.integrations.importers import convert_cases
 from evalkit.integrations.importers.draft import Note
-from evalkit.integrations.importers.reading import convert_cases
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.wording import counted, listed
@@ -18,7 +18,14 @@ MAX_NAMED_CASES = 5
 
 
 class Imported(NamedTuple):
-    """`notes` lists each thing that was left out or changed. `added` counts the cases that were new to `out`."""
+    """The result of an import. As text, it is the summary that the command prints.
+
+    Attributes:
+        cases: The cases that the file gave.
+        notes: Each thing that was left out or changed, with its `place`, `case_id` and `text`.
+        out: The case file that they were added to, if any.
+        added: How many of them were new to it.
+    """
 
     cases: list[Case]
     notes: list[Note]
@@ -42,9 +49,12 @@ class Imported(NamedTuple):
 
 
 def import_cases(path: Path | str, *, out: Path | str | None = None, prompt: str | None = None) -> Imported:
-    """Convert a promptfoo, DeepEval, ADK or AWS case file. With `out`, add the cases to those in that file.
+    """Convert a promptfoo, DeepEval, ADK or AWS case file.
 
-    `prompt` is a template, such as "{{name}} asks: {{question}}", for tests that are made of variables.
+    Args:
+        path: The other tool's file.
+        out: A case file to add the cases to. Without it, nothing is written.
+        prompt: A template, such as "{{name}} asks: {{question}}", for tests that are made of variables.
     """
     cases, notes = convert_cases(path, prompt=prompt)
     if out is None:

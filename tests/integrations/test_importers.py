@@ -43,7 +43,11 @@ def test_real_files_import_with_the_right_counts_and_load_again(shared, tmp_path
         ("{type: not-contains-all, value: [red, blue]}", "red", "blue\nred"),
         ("{type: starts-with, value: Dear}", "Dear Kit", "Hi\nDear Kit"),
         (r"{type: regex, value: '^\d+$'}", "42", "about\n42"),
+        (r"{type: regex, value: '^[$^]\d$'}", "$4", "$4\n"),
+        (r"{type: regex, value: '^\w+$'}", "cafe", "caf\u00e9"),
         ("{type: is-json}", "[1]", "one"),
+        ("{type: is-json}", "[1]", "```json\n[1]\n```"),
+        ("{type: is-json, value: 'required: [a]'}", '{"a": 1}', "{}"),
         ("{type: is-json, value: {type: number, minimum: 3}}", "3", "2"),
         ("{type: assert-set, assert: [{type: contains, value: '{{ q }}'}]}", "you said Hi", "{{ q }}"),
     ],
@@ -206,3 +210,150 @@ def test_command_writes_the_cases_and_lists_what_was_left_out(run_evalkit, tmp_p
     assert done.stdout.splitlines()[::3] == ["Imported 2 cases into cases.jsonl.", '  every case: left out "context"']
     assert [case.expected_trajectory for case in read_cases(tmp_path / "cases.jsonl")] == [["stock"], []]
     assert run_evalkit("import", "cases.jsonl", cwd=tmp_path).returncode == 2
+
+
+def promptfoo(convert, test, **config):
+    """Import the test beside another, so that there is a result even when it is left out."""
+    other = {"description": "other", "vars": {"q": "Bye"}, "options": {"disableDefaultAsserts": True}}
+    return convert("config.json", {"tests": [{"description": "mine", "vars": {"q": "Hi"}} | test, other], **config})
+
+
+@pytest.mark.parametrize(
+    ("text", "items"),
+    [
+        ('"1,000",one thousand', ["1,000", "one thousand"]),
+        (r' a ,, " b" , "say ""c""", "\"d\" \\ \n",', ["a", " b", 'say "c"', r'"d" \ \n']),
+        ('5" nail, x', ['5" nail', "x"]),
+        ('"open, x', None),
+    ],
+)
+def test_a_quoted_item_of_a_list_keeps_its_commas(convert, text, items):
+    asserts = promptfoo(convert, {"assert": [{"type": "contains-all", "value": text}]}).cases[0].asserts
+    assert (asserts and asserts.contains) == items
+
+
+A, B = ({"type": "contains", "value": each} for each in "ab")
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        {"threshold": 0.5, "assert": [A, B]},
+        {"threshold": 0.7, "assert": [A | {"weight": 3}, B]},
+        {"threshold": 0, "assert": [A]},
+        {"options": {"transform": "output.trim()"}, "assert": [A]},
+        {"options": {"postprocess": "output.trim()"}, "assert": [A]},
+        {"options": {"transformVars": "vars"}},
+        {"assertScoringFunction": "file://score.js"},
+        {"providerOutput": "a"},
+        {"provider": "echo"},
+        {"vars": {"q": "file://make.py"}},
+        {"vars": {"q": "{{ name | upper }}"}},
+        {"vars": "file://absent.yaml"},
+    ],
+)
+def test_a_test_that_would_mean_something_else_is_left_out_by_name(convert, test):
+    imported = promptfoo(convert, test)
+    assert [case.id for case in imported.cases] == ["other"]
+    assert 'left out a whole case, "mine"' in str(imported)
+
+
+@pytest.mark.parametrize(
+    ("test", "contains"),
+    [
+        ({"threshold": 0.6, "assert": [A, B]}, ["a", "b"]),
+        ({"assert": [A | {"weight": 0}, B]}, ["b"]),
+        ({"assert": [{"type": "assert-set", "threshold": 1, "assert": [A, B]}]}, ["a", "b"]),
+        ({"assert": [{"type": "assert-set", "threshold": 0.5, "assert": [A, B]}, B]}, ["b"]),
+        ({"assert": [{"type": "assert-set", "weight": 0, "assert": [A]}, B]}, ["b"]),
+    ],
+)
+def test_only_assertions_that_must_hold_become_checks(convert, test, contains):
+    assert promptfoo(convert, test).cases[0].asserts.contains == contains
+
+
+@pytest.mark.parametrize(
+    ("test", "prompts"),
+    [
+        ("{vars: {q: [a, b]}}", ["Say a", "Say b"]),
+        ("{vars: {q: [a, b]}, options: {disableVarExpansion: true}}", ["Say a,b"]),
+        ("{vars: {q: [1, 2]}}", ["Say 1,2"]),
+        ("{vars: {q: 'hi {{who}}', who: '{{name}}', name: Kit}}", ["Say hi Kit"]),
+        ("{vars: {q: 'file://q*.txt'}}", ["Say one", "Say two"]),
+        ("{vars: file://vars.yaml}", ["Say three"]),
+    ],
+)
+def test_variables_expand_as_in_promptfoo(convert, tmp_path, test, prompts):
+    for name, text in {"q1.txt": "one\n", "q2.txt": "two", "vars.yaml": "q: three"}.items():
+        (tmp_path / name).write_text(text)
+    imported = convert("config.yaml", f"prompts: ['Say {{{{q}}}}']\ntests: [{test}]")
+    assert [case.prompt for case in imported.cases] == prompts
+
+
+def test_defaults_values_and_scenarios_are_read_from_their_files(convert, tmp_path):
+    (tmp_path / "default.yaml").write_text("assert: [{type: is-json, value: file://schema.json}]")
+    (tmp_path / "schema.json").write_text('{"required": ["a"]}')
+    config = """
+        prompts: ['{{q}} in {{language}}']
+        defaultTest: file://default.yaml
+        scenarios:
+          - config: [{vars: {language: Danish, word: Hej}}, {vars: {language: Dutch, word: Hoi}}]
+            tests: [{vars: {q: Hi}, assert: [{type: contains, value: '{{word}}'}]}]
+    """
+    cases = convert("config.yaml", config).cases
+    assert [(case.prompt, case.asserts.contains) for case in cases] == [
+        ("Hi in Danish", ["Hej"]),
+        ("Hi in Dutch", ["Hoi"]),
+    ]
+    assert cases[1].asserts.json_schema == {"required": ["a"]}
+
+
+def test_the_special_columns_of_a_promptfoo_csv(convert):
+    text = """q,__prefix,__threshold,__expected1,__expected2,__config:__expected2:threshold
+One,Say: ,,trajectory:tool-used: stock,latency(1),2000
+Two,,0.5,contains: a,contains: b,
+Three,un,,iequals: x,,
+"""
+    one, three = convert("tests.csv", text).cases
+    assert (one.prompt, one.asserts.must_call, one.limits.latency_s) == ("Say: One", ["stock"], 2)
+    assert (three.prompt, three.asserts.equals) == ("unThree", "iequals: x")
+
+
+@pytest.mark.parametrize(
+    ("criteria", "tools", "trajectory", "judges"),
+    [
+        ({"tool_trajectory_avg_score": 1}, [], [], []),
+        ({"tool_trajectory_avg_score": {"matchType": "in-order"}}, [], None, ["Correctness"]),
+        (
+            {"tool_trajectory_avg_score": {"ignoreArgs": True}, "final_response_match_v2": 0.8},
+            "a",
+            ["a"],
+            ["Correctness"],
+        ),
+        ({"tool_trajectory_avg_score": 0}, "a", None, ["Correctness"]),
+        ({"response_match_score": 0.8}, "a", None, ["Correctness"]),
+    ],
+)
+def test_adk_checks_only_what_its_criteria_do(convert, tmp_path, criteria, tools, trajectory, judges):
+    (tmp_path / "test_config.json").write_text(json.dumps({"criteria": criteria}))
+    turn = {"query": "Hi", "reference": "Hello", "expected_tool_use": [{"tool_name": name} for name in tools]}
+    [case] = convert("a.test.json", [turn]).cases
+    assert (case.expected_trajectory, case.judges) == (trajectory, judges)
+
+
+def test_adk_keeps_a_cases_rubrics_and_leaves_out_one_that_needs_a_state(convert):
+    case = {"conversation": [{"userContent": {"parts": [{"text": "Hi"}]}}]}
+    rubrics = [{"rubricContent": {"textProperty": "Is polite"}}]
+    cases = [case | {"evalId": "a", "rubrics": rubrics}, case | {"evalId": "b", "sessionInput": {"state": {"n": 1}}}]
+    imported = convert("a.evalset.json", {"evalCases": cases})
+    assert [(each.id, each.rubric) for each in imported.cases] == [("a", "Is polite")]
+    assert 'left out a whole case, "b"' in str(imported)
+
+
+def test_cells_of_a_golden_keep_their_meaning(convert):
+    text = """input,expected_tools,tools_called,forbidden_tools,critical,expectations
+Hi,a;b,,"rm, drop",TRUE,"{""mustNot"": [""swear""]}"
+"""
+    [case] = convert("goldens.csv", text).cases
+    assert (case.trajectory_match, case.forbidden_tools, case.critical) == ("any_order", ["rm", "drop"], True)
+    assert case.rubric == "The answer must not: swear"

@@ -1,4 +1,4 @@
-"""A case being put together from another tool's, and the notes on what did not carry over."""
+"""A draft is a case being put together from another tool's test, with notes on what did not carry over."""
 
 import json
 import re
@@ -30,11 +30,21 @@ class Note(NamedTuple):
 
 
 class Converted(NamedTuple):
+    """What one file gave."""
+
     cases: list[Case]
     notes: list[Note]
 
 
 class Draft:
+    """A case in the making.
+
+    Attributes:
+        fields: Its keys so far, in our case format.
+        requirements: The lines of its rubric.
+        why_left_out: Set when the case would mean something other than the original test, so is not imported.
+    """
+
     def __init__(self, place: str, *, case_id: str | None = None, title: str | None = None) -> None:
         self.place = place
         self.case_id = case_id
@@ -43,6 +53,7 @@ class Draft:
         self.fields: Json = {}
         self.requirements: list[str] = []
         self.notes: list[str] = []
+        self.why_left_out: str | None = None
 
     def lose(self, what: str) -> None:
         self.notes.append(f"left out {what}")
@@ -68,24 +79,30 @@ class Draft:
 
 
 def finish(drafts: Iterable[Draft], notes: list[Note]) -> Converted:
+    """The drafts as cases with unique ids. Their notes are added to `notes`."""
     cases = []
     taken: dict[str, int] = {}
     for draft in drafts:
-        if not (draft.prompt and draft.prompt.strip()):
-            notes.append(Note(draft.place, "", "left out a whole case: it has no prompt as text"))
-            continue
-        case_id = _free_id(draft, draft.prompt, taken)
         try:
-            cases.append(parse_case(_plain({"id": case_id, "prompt": draft.prompt} | _with_a_check(draft))))
+            cases.append(_case(draft, taken))
         except InputError as error:
-            notes.append(Note(draft.place, "", f"left out a whole case: {error.problems[0]}"))
+            name = draft.case_id or draft.title or draft.prompt
+            which = f"a whole case, {quoted(name)}" if name else "a whole case"
+            notes.append(Note(draft.place, "", f"left out {which}: {error.problems[0]}"))
         else:
-            notes += [Note(draft.place, case_id, text) for text in draft.notes]
+            notes += [Note(draft.place, cases[-1].id, text) for text in draft.notes]
     return Converted(cases, notes)
 
 
 def quoted(value: Any) -> str:
     return shorten(redact(json.dumps(value, ensure_ascii=False)), MAX_QUOTED)
+
+
+def _case(draft: Draft, taken: dict[str, int]) -> Case:
+    if draft.why_left_out or not (draft.prompt and draft.prompt.strip()):
+        raise InputError(draft.why_left_out or "it has no prompt as text")
+    case_id = _free_id(draft, draft.prompt, taken)
+    return parse_case(_plain({"id": case_id, "prompt": draft.prompt} | _with_a_check(draft)))
 
 
 def _plain(fields: Json) -> Any:
