@@ -18,9 +18,8 @@ from evalkit.records.policy import Rule, reaches
 from evalkit.records.run import Cost, Finding
 from evalkit.records.score import JudgeIdentity
 from evalkit.records.trace import Trace
-from evalkit.stats.drift import DriftTest
 from evalkit.stats.estimates import Z_95
-from evalkit.stats.noise import Repeats, flip_rate, pooled_variance, sd_interval, sd_of_mean
+from evalkit.stats.noise import DriftTest, Repeats, flip_rate, pooled_variance, sd_interval, sd_of_mean
 from evalkit.store.documents import read_document, write_document
 from evalkit.store.run_folder import REPORT, claimed, default_out, is_ours, owner_of_report
 

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from evalkit.leakage.signs import leakage_findings
 from evalkit.policy import decide
-from evalkit.policy.padding import padding_findings
 from evalkit.records.run import Run
 from evalkit.records.trace import FrozenTrace, Trace
 from evalkit.records.verdict import Result, Status, Verdict
@@ -58,9 +57,8 @@ class GateResult(Result):
 
 def conclude(job: Job, run: Run, traces: Iterable[Trace], folder: RunFolder | None) -> GateResult:
     baseline, policy = job.suite.baseline, job.suite.settings.policy
-    found = padding_findings(run, baseline, policy, job.suite.added)
-    if job.name and run.draws:
-        found += map(redacted, leakage_findings(job.suite, run, policy))
+    run = replace(run, added=sorted({*run.added, *job.suite.added}))
+    found = map(redacted, leakage_findings(job.suite, run, policy) if job.name and run.draws else ())
     run = replace(run, findings=[*run.findings, *(each for each in found if each not in run.findings)])
     verdict = decide(run, baseline, policy)
     return GateResult(

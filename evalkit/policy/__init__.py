@@ -1,22 +1,25 @@
 """Pure functions from scores, a baseline and rules to a verdict, the next draws, and a policy's error rates.
 
-rules, terms            the policy and the baseline, restated on a list of cases
-sheet, observed         draws as arrays, and their totals for each case
-limits, ruling          the decision, on those totals, for one run or thousands
-planning                the next calls of a live run
-hearing, verdict        one real run decided; case_findings, rule_results and gaps put it into words
-imitation, rates        simulated runs through the same decision; suggestion and forecast build on them
+rules, reference        the policy and the baseline, restated on a list of cases
+score_table             draws as arrays, and their totals for each case
+means, decision         what blocks, from those totals, for one run or thousands
+plan                    the next calls of a live run
+reasons                 the status of one real run, with typed reasons
+explain, verdict        those reasons in words, and the verdict that holds them
+simulation, rates       simulated runs through the same decision
 """
 
-from evalkit.policy.baselines import baseline_entries, lowered_cases
-from evalkit.policy.explain_missing import preflight
-from evalkit.policy.forecast import PlannedCalls, planned_calls
+from typing import TYPE_CHECKING
+
+from evalkit.policy.decision import lowered_cases
 from evalkit.policy.plan import Plan, Repeat, plan_next
-from evalkit.policy.rates import ErrorRates, error_rates, trade_off
+from evalkit.policy.reference import baseline_entries
 from evalkit.policy.rules import untrusted_judges
-from evalkit.policy.simulation import Drop
-from evalkit.policy.suggestion import suggest
-from evalkit.policy.verdict import decide, draw_outcomes
+from evalkit.policy.verdict import decide, draw_outcomes, preflight
+
+if TYPE_CHECKING:
+    from evalkit.policy.rates import ErrorRates, PlannedCalls, error_rates, planned_calls, suggest, trade_off
+    from evalkit.policy.simulation import Drop
 
 __all__ = [
     "Drop",
@@ -36,3 +39,12 @@ __all__ = [
     "trade_off",
     "untrusted_judges",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The simulator's names are loaded on first use, because a gate needs none of them."""
+    if name not in __all__:
+        raise AttributeError(f"module 'evalkit.policy' has no attribute {name!r}")
+    import evalkit.policy.rates as rates
+
+    return getattr(rates, name)

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.policy.decision import Terms, rule_on, standing
+from evalkit.policy.decision import assess
+from evalkit.policy.means import check_mean
+from evalkit.policy.reference import Reference
 from evalkit.policy.rules import CAREFUL_DRAWS, RESCORES
-from evalkit.policy.score_table import Observed, Tally
+from evalkit.policy.score_table import RunScores, Totals
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import named_judges
 from evalkit.records.policy import Policy
@@ -29,7 +31,13 @@ class Repeat(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """`draws` says how many more each case needs, and `round` what to stamp on them. Falsy when nothing is left."""
+    """The calls to make next. It is false when none is left.
+
+    Attributes:
+        draws: How many more draws each case needs, by id.
+        repeats: The draws to score again.
+        round: The round to record on the new draws, or None if their number is fixed.
+    """
 
     draws: dict[str, int] = field(default_factory=dict)
     repeats: list[Repeat] = field(default_factory=list)
@@ -46,51 +54,53 @@ def plan_next(run: Run, baseline: Baseline | None, policy: Policy) -> Plan:
     """
     if not run.cases or not (run.info.live or named_judges(run.cases)):
         return Plan()
-    terms = Terms.of_run(run, baseline, policy)
-    seen = Observed(run, terms.rules)
-    rescoring = _repeats(seen, seen.hard_misses, range(1, RESCORES + 1))
-    if run.info.live and (owed := draws_owed(terms, seen)).any():
-        return Plan(_by_case(terms, owed), rescoring, seen.last_round if terms.draws_adaptively else None)
+    reference = Reference.of_run(run, baseline, policy)
+    drawn = RunScores(run, reference.rules)
+    rescoring = _repeats(drawn, drawn.hard_misses, range(1, RESCORES + 1))
+    if run.info.live and (owed := draws_owed(reference, drawn)).any():
+        return Plan(_by_case(reference, owed), rescoring, drawn.last_round if reference.draws_adaptively else None)
     if rescoring:
         return Plan(repeats=rescoring)
-    totals = seen.totals()
-    if run.info.live and terms.draws_adaptively:
-        wanted = rule_on(terms, totals, seen.last_round).next_draws
+    totals = drawn.totals()
+    if run.info.live and reference.draws_adaptively:
+        wanted = assess(reference, totals, drawn.last_round).next_draws
         if wanted.any():
-            return Plan(_by_case(terms, wanted), round=seen.last_round + 1)
-    return Plan(repeats=_repeats(seen, {name: seen.scored_rows(name) for name in near_misses(terms, totals)}, [1]))
+            return Plan(_by_case(reference, wanted), round=drawn.last_round + 1)
+    return Plan(
+        repeats=_repeats(drawn, {name: drawn.scored_rows(name) for name in near_misses(reference, totals)}, [1])
+    )
 
 
-def draws_owed(terms: Terms, seen: Observed) -> Counts:
+def draws_owed(reference: Reference, drawn: RunScores) -> Counts:
     """The draws that the run's last round still lacks."""
-    before = seen.last_round - 1
-    due = rule_on(terms, seen.totals(before), before).next_draws if before else _first_round(terms, seen)
-    owed: Counts = np.maximum(due - seen.count(seen.rounds == seen.last_round), 0)
+    before = drawn.last_round - 1
+    due = assess(reference, drawn.totals(before), before).next_draws if before else _first_round(reference, drawn)
+    owed: Counts = np.maximum(due - drawn.count(drawn.rounds == drawn.last_round), 0)
     return owed
 
 
-def _first_round(terms: Terms, seen: Observed) -> Counts:
-    first, crashes = terms.first_draws, seen.count(seen.sheet.crashed)
-    due: Counts = first + np.minimum(crashes, REDRAWS) * terms.rules.under_hard_rule
-    if crashes.any() and not seen.answered.any() and first.sum() < CAREFUL_DRAWS:
+def _first_round(reference: Reference, drawn: RunScores) -> Counts:
+    first, crashes = reference.first_draws, drawn.count(drawn.table.crashed)
+    due: Counts = first + np.minimum(crashes, REDRAWS) * reference.rules.under_hard_rule
+    if crashes.any() and not drawn.answered.any() and first.sum() < CAREFUL_DRAWS:
         due = np.maximum(due, CAREFUL_DRAWS)  # one or two crashes do not show that the agent never answers
     return due
 
 
-def near_misses(terms: Terms, totals: Tally) -> list[str]:
+def near_misses(reference: Reference, totals: Totals) -> list[str]:
     """The judges to ask once more, because their mean missed by no more than their margin."""
-    return [name for name in terms.blocking_means if standing(terms, name, totals.sums[name]).near_miss]
+    return [name for name in reference.blocking_means if check_mean(reference, name, totals.sums[name]).near_miss]
 
 
-def _by_case(terms: Terms, counts: Counts) -> dict[str, int]:
-    return {case_id: count for case_id, count in zip(terms.rules.ids, counts.tolist(), strict=True) if count}
+def _by_case(reference: Reference, counts: Counts) -> dict[str, int]:
+    return {case_id: count for case_id, count in zip(reference.rules.ids, counts.tolist(), strict=True) if count}
 
 
-def _repeats(seen: Observed, rows_by_judge: dict[str, list[int]], numbers: Sequence[int]) -> list[Repeat]:
+def _repeats(drawn: RunScores, rows_by_judge: dict[str, list[int]], numbers: Sequence[int]) -> list[Repeat]:
     return [
-        Repeat(seen.draws[row].case_id, seen.draws[row].draw, judge, number)
+        Repeat(drawn.draws[row].case_id, drawn.draws[row].draw, judge, number)
         for judge, rows in rows_by_judge.items()
         for row in rows
         for number in numbers
-        if number not in seen.repeats[judge].get(row, {})
+        if number not in drawn.repeats[judge].get(row, {})
     ]

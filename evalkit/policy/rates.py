@@ -1,40 +1,56 @@
-"""A policy's error rates: simulated runs, built from the baseline, go through the real decision. No model is called."""
+"""What a policy can be expected to do: its error rates, the calls it makes, and thresholds that meet a given rate."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
-from threadpoolctl import threadpool_limits
 
-from evalkit.policy.decision import Terms, rule_on
-from evalkit.policy.explain_missing import preflight
-from evalkit.policy.rules import Rules
+from evalkit.policy.decision import draws_for_a_mean
+from evalkit.policy.plan import REDRAWS
+from evalkit.policy.reference import Reference
+from evalkit.policy.rules import (
+    CAREFUL_DRAWS,
+    RESCORES,
+    Rules,
+)
 from evalkit.policy.score_table import violations
-from evalkit.policy.simulation import Drop, Imitation, Runs
+from evalkit.policy.simulation import Drop, Simulated, SimulatedAgent, simulate, usual_runs
+from evalkit.policy.verdict import preflight
 from evalkit.records.baseline import Baseline
-from evalkit.records.case import Case
+from evalkit.records.case import Case, named_judges
 from evalkit.records.errors import InputError
-from evalkit.records.policy import COST, Policy
+from evalkit.records.policy import COST, Policy, Rule
 from evalkit.records.run import Run, RunInfo
+from evalkit.records.score import CHECKS
 from evalkit.records.wording import counted
-from evalkit.stats.estimates import Floats, ratio
+from evalkit.stats.estimates import (
+    Counts,
+    Floats,
+    estimate,
+    ratio,
+)
 from evalkit.stats.ratchet import ROUNDS
 
 ONE_CASE_BREAKS = Drop()
-_CELLS = 200_000  # runs times cases that are simulated at once
-_MOST_RUNS, _FEWEST_RUNS = 2_000, 100
+_WIDTHS = (2.0, 2.5, 3.0, 4.0, 6.0, 10.0)  # a delta, in standard errors of the change between two unchanged runs
+_LOWEST_RATE = 0.001
 
 
 @dataclass(frozen=True, kw_only=True)
 class ErrorRates:
-    """Shares are of `runs` simulated runs. `false_blocks_by_rule` has each part of the policy that blocked.
+    """How a policy did on simulated runs. Calls and money leave out rescoring and the canary, and None is unknown.
 
-    Calls and money are for an average run of the unchanged agent, before rescoring and the canary; None is unknown.
-    `caveats` say what makes these figures less than the whole story.
+    Attributes:
+        false_blocks: The share of an unchanged agent's runs that were blocked.
+        catches: The share of runs that were blocked after the drop.
+        false_blocks_by_rule: `false_blocks` for each part of the policy that blocked.
+        agent_calls, judge_calls, agent_usd, judge_usd: What an average run of the unchanged agent takes.
+        runs: How many runs each share is of.
+        caveats: What these figures leave out.
     """
 
     false_blocks: float
@@ -49,12 +65,19 @@ class ErrorRates:
 
 
 @dataclass(frozen=True)
-class Simulated:
-    """The share of runs that were blocked, the same for each part of the policy, and each case's mean draws."""
+class PlannedCalls:
+    """The calls that a live run will make, not counting retries or the canary.
 
-    blocked: float
-    by_rule: dict[str, float]
-    draws: Floats
+    The least is for a run in which every draw passes at once, and the usual is the mean for an unchanged agent.
+    The most is a bound that supposes every round is needed and every hard judge's score is rescored.
+    """
+
+    least_agent_calls: int
+    usual_agent_calls: int
+    most_agent_calls: int
+    least_judge_calls: int
+    usual_judge_calls: int
+    most_judge_calls: int
 
 
 def error_rates(
@@ -67,22 +90,32 @@ def error_rates(
     runs: int | None = None,
     usd_per_judge_call: float | None = None,
 ) -> ErrorRates:
-    """How often the whole policy blocks an unchanged agent, how often it catches `drop`, and what a run costs."""
-    terms = terms_to_simulate(cases, baseline, policy)
+    """How often the whole policy blocks an unchanged agent, how often it catches `drop`, and what a run costs.
+
+    Args:
+        cases: The suite's cases.
+        baseline: The baseline that the simulated agent is modelled on.
+        policy: The rules to apply.
+        drop: How the agent gets worse.
+        seed: The seed of the simulation.
+        runs: How many runs to simulate. By default it is up to 2,000, and fewer for a large suite.
+        usd_per_judge_call: The price of a judge call, without which `judge_usd` is None.
+    """
+    reference = _reference_to_simulate(cases, baseline, policy)
     runs = runs or usual_runs(cases)
-    imitation = Imitation(terms)
-    dropped, unchanged = simulate(imitation, drop, runs, seed), simulate(imitation, None, runs, seed)
-    judge_calls = float(unchanged.draws @ judge_calls_a_draw(terms))
+    agent = SimulatedAgent(reference)
+    dropped, unchanged = simulate(agent, drop, runs, seed), simulate(agent, None, runs, seed)
+    judge_calls = float(unchanged.draws @ _judge_calls_a_draw(reference))
     return ErrorRates(
         false_blocks=unchanged.blocked,
         catches=dropped.blocked,
         false_blocks_by_rule=unchanged.by_rule,
         agent_calls=float(unchanged.draws.sum()),
         judge_calls=judge_calls,
-        agent_usd=_agent_usd(terms, unchanged.draws),
+        agent_usd=_agent_usd(reference, unchanged.draws),
         judge_usd=None if usd_per_judge_call is None else judge_calls * usd_per_judge_call,
         runs=runs,
-        caveats=_caveats(terms),
+        caveats=_caveats(reference),
     )
 
 
@@ -95,77 +128,151 @@ def trade_off(
     seed: int = 0,
     false_block_rates: Sequence[float] = (0.005, 0.01, 0.02, 0.05, 0.1),
 ) -> list[tuple[Policy, ErrorRates]]:
-    """The policy under the evidence ratchet at each false-block rate, and last under the strict ratchet."""
+    """The policy under the evidence ratchet at each false-block rate, and last under the strict ratchet.
+
+    Args:
+        cases: The suite's cases.
+        baseline: The baseline that the simulated agent is modelled on.
+        policy: The rules to apply.
+        drop: How the agent gets worse.
+        seed: The seed of the simulation.
+        false_block_rates: The rates to try.
+    """
     policies = [replace(policy, ratchet="evidence", false_block_rate=rate) for rate in false_block_rates]
     policies.append(replace(policy, ratchet="strict"))
     runs = usual_runs(cases) // 2
     return [(one, error_rates(cases, baseline, one, drop=drop, seed=seed, runs=runs)) for one in policies]
 
 
-def terms_to_simulate(cases: Sequence[Case], baseline: Baseline | None, policy: Policy) -> Terms:
-    terms = Terms(Rules(cases, policy), baseline)
-    if not terms.has_entry.any():
-        raise InputError("Error rates come from the baseline, which has none of these cases. Run `evalkit baseline`.")
-    return terms
+def suggest(
+    cases: Sequence[Case], baseline: Baseline | None, policy: Policy, *, false_block_rate: float = 0.02, seed: int = 0
+) -> Policy:
+    """The policy with the tightest floors and deltas found to meet `false_block_rate`, in simulation.
 
+    Hard rules, cost and latency stay as they are. The ratchet's own rate is lowered if it leaves no room.
 
-def usual_runs(cases: Sequence[Case]) -> int:
-    return min(max(_CELLS // max(len(cases), 1), _FEWEST_RUNS), _MOST_RUNS)
+    Args:
+        cases: The suite's cases.
+        baseline: The baseline that the simulated agent is modelled on.
+        policy: The rules to start from.
+        false_block_rate: The most that all rules together may block of an unchanged agent's runs.
+        seed: The seed of the simulation.
+    """
+    reference = _reference_to_simulate(cases, baseline, policy)
 
+    def unchanged(trial: Policy) -> Simulated:
+        return simulate(SimulatedAgent(_reference_to_simulate(cases, baseline, trial)), None, usual_runs(cases), seed)
 
-def simulate(imitation: Imitation, drop: Drop | None, runs: int, seed: int) -> Simulated:
-    with threadpool_limits(1, "blas"):  # the matrices are small, so further threads would only spin
-        return _play(imitation, drop, runs, seed)
-
-
-def _play(imitation: Imitation, drop: Drop | None, runs: int, seed: int) -> Simulated:
-    """Takes each run through its rounds, as `plan_next` and `decide` would."""
-    terms, rng = imitation.terms, np.random.default_rng(seed)
-    blocked, by_rule, draws = 0, Counter[str](), np.zeros(len(terms.has_entry))
-    batch = max(_CELLS // len(draws), 1)
-    for start in range(0, runs, batch):
-        going = np.arange(min(batch, runs - start))
-        agent = Runs(imitation, len(going), drop, rng)
-        totals = agent.draw(going, np.tile(terms.first_draws, (len(going), 1)))
-        for round in range(1, ROUNDS + 1):
-            ruling = rule_on(terms, totals, round if terms.draws_adaptively else None)
-            more = np.asarray(ruling.next_draws.any(-1))
-            blocks = {name: flags[~more] for name, flags in ruling.blocks.items()}
-            blocked += int(np.any(list(blocks.values()), axis=0).sum())
-            by_rule.update({name: int(flags.sum()) for name, flags in blocks.items()})
-            draws += totals.draws[~more].sum(0)
-            if not more.any():
-                break
-            going = going[more]
-            totals = totals.of_runs(more).then(agent.draw(going, ruling.next_draws[more]), terms.rules)
-    return Simulated(
-        blocked / runs, {name: count / runs for name, count in by_rule.most_common() if count}, draws / runs
+    ratchet_rate = max(min(policy.false_block_rate, false_block_rate), _LOWEST_RATE)
+    for rate in (ratchet_rate, max(ratchet_rate / 2, _LOWEST_RATE), max(ratchet_rate / 4, _LOWEST_RATE)):
+        for width in _WIDTHS:
+            tried = dict(_rules_of_width(reference, width))
+            trial = replace(policy, false_block_rate=rate, rules=policy.rules | tried)
+            found = unchanged(trial)
+            if found.blocked <= false_block_rate:
+                return trial
+            if not tried.keys() & found.by_rule.keys():
+                break  # wider thresholds cannot help
+    cause, share = next(iter(found.by_rule.items()))
+    raise InputError(
+        f"No floors and deltas can meet a false-block rate of {false_block_rate:.1%}: an unchanged agent is blocked in "
+        f"{share:.1%} of runs by the {cause} alone. Relax that, make the agent steadier, or choose a higher rate."
     )
 
 
-def judge_calls_a_draw(terms: Terms) -> Floats:
-    main, calls = terms.main, np.zeros(len(terms.has_entry))
-    for name in terms.rules.judges:
-        calls += np.where(terms.has_entry, ratio(main.sums[name].count, main.draws), terms.rules.uses[name])
+def planned_calls(
+    cases: Sequence[Case], baseline: Baseline | None, policy: Policy, *, no_judges: bool = False
+) -> PlannedCalls:
+    reference = Reference(Rules(cases, policy, named_judges(cases) if no_judges else ()), baseline)
+    least, most = reference.first_draws, _most_draws(reference)
+    usual: Floats = least.astype(np.float64)
+    if reference.draws_adaptively and reference.has_entry.any():
+        usual = simulate(SimulatedAgent(reference), None, usual_runs(cases) // 4, seed=0).draws
+    for_ratchet = reference.ratchet.most_draws() if reference.draws_adaptively and reference.ratchet else 0
+    judges, most_scores = _scores_a_draw(reference)
+    return PlannedCalls(
+        least_agent_calls=int(least.sum()),
+        usual_agent_calls=round(float(usual.sum())),
+        most_agent_calls=int(most.sum()) + for_ratchet,
+        least_judge_calls=int(least @ judges),
+        usual_judge_calls=round(max(float(usual @ _judge_calls_a_draw(reference)), int(least @ judges))),
+        most_judge_calls=int(most @ most_scores + for_ratchet * most_scores.max(initial=0)),
+    )
+
+
+def _most_draws(reference: Reference) -> Counts:
+    """The most draws of each case, leaving out those that the ratchet asks for after the first round."""
+    most: Counts = reference.first_draws + REDRAWS * reference.rules.under_hard_rule
+    if reference.first_draws.sum() < CAREFUL_DRAWS:
+        most = np.maximum(most, CAREFUL_DRAWS)
+    if reference.draws_adaptively and reference.blocking_means:
+        has_mean = np.any([reference.rules.uses[name] for name in reference.blocking_means], axis=0)
+        most += has_mean * sum(map(draws_for_a_mean, range(1, ROUNDS)))
+    return most
+
+
+def _scores_a_draw(reference: Reference) -> tuple[Counts, Counts]:
+    """The judge calls for a passing draw of each case, with no repeats and with all that it can get."""
+    rules = reference.rules
+    first, repeats = np.zeros_like(reference.first_draws), np.zeros_like(reference.first_draws)
+    for name in rules.judges:
+        may_rerun = name in reference.blocking_means and reference.policy.rule(name).on_miss == "rerun"
+        first += rules.uses[name]
+        repeats += rules.uses[name] * np.where(rules.is_hard(name), RESCORES, may_rerun)
+    return first, first + repeats
+
+
+def _rules_of_width(reference: Reference, width: float) -> Iterator[tuple[str, Rule]]:
+    """Each evaluator's rule with a delta of `width` standard errors, and a floor two deltas under the baseline.
+
+    The delta stops a sudden fall, and the floor a slide of small steps.
+    """
+    for name in [CHECKS, *reference.rules.judges]:
+        sums, rule = reference.totals.sums[name], reference.policy.rule(name)
+        if reference.policy.is_hard(name) or not sums.count.any():
+            continue
+        on_main = estimate(sums, reference.rules.weights, sums.variances)
+        run_over_baseline = ratio(reference.totals.draws, reference.first_draws)
+        in_a_run = estimate(sums, reference.rules.weights, sums.variances * run_over_baseline)
+        delta = (
+            math.ceil(round(100 * max(width * math.hypot(on_main.error, in_a_run.error), rule.margin, 0.01), 6)) / 100
+        )
+        floor = math.floor(round(100 * (float(on_main.mean) - 2 * delta), 6)) / 100
+        yield name, replace(rule, floor=floor if floor > 0 else None, delta=min(delta, 1.0))
+
+
+def _reference_to_simulate(cases: Sequence[Case], baseline: Baseline | None, policy: Policy) -> Reference:
+    reference = Reference(Rules(cases, policy), baseline)
+    if not reference.has_entry.any():
+        raise InputError("Error rates come from the baseline, which has none of these cases. Run `evalkit baseline`.")
+    return reference
+
+
+def _judge_calls_a_draw(reference: Reference) -> Floats:
+    baseline, calls = reference.totals, np.zeros(len(reference.has_entry))
+    for name in reference.rules.judges:
+        calls += np.where(
+            reference.has_entry, ratio(baseline.sums[name].count, baseline.draws), reference.rules.uses[name]
+        )
     return calls
 
 
-def _agent_usd(terms: Terms, draws: Floats) -> float | None:
-    cost = terms.main.sums[COST]
+def _agent_usd(reference: Reference, draws: Floats) -> float | None:
+    cost = reference.totals.sums[COST]
     return float(draws @ cost.means) if (cost.count > 0).all() else None
 
 
-def _caveats(terms: Terms) -> list[str]:
-    live = Run(info=RunInfo(live=True), cases=list(terms.rules.cases))
-    caveats = [finding.message for finding in preflight(live, terms.baseline, terms.policy)]
-    if new := int((~terms.has_entry).sum()):
+def _caveats(reference: Reference) -> list[str]:
+    live = Run(info=RunInfo(live=True), cases=list(reference.rules.cases))
+    caveats = [finding.message for finding in preflight(live, reference.baseline, reference.policy)]
+    if new := int((~reference.has_entry).sum()):
         caveats.append(f"With no baseline entry, {counted(new, 'case')} can only be assumed to pass every draw.")
-    draws = int(np.median(terms.main.known[terms.has_entry]))
+    draws = int(np.median(reference.totals.known[reference.has_entry]))
     if draws < 5:
         caveats.append(f"A baseline of {counted(draws, 'draw')} a case hides much of the agent's noise.")
-    if any(violations(terms.main_sheet, terms.rules, name).any() for name in terms.rules.hard_lines):
+    if any(violations(reference.table, reference.rules, name).any() for name in reference.rules.hard_thresholds):
         caveats.append("Main itself broke a hard rule. Every such miss is assumed to stand, even if it is rescored.")
-    elif terms.rules.under_hard_rule.any() and terms.main.fails.any():
-        clean = counted(int(terms.main.known[terms.rules.under_hard_rule].sum()), "draw")
+    elif reference.rules.under_hard_rule.any() and reference.totals.fails.any():
+        clean = counted(int(reference.totals.known[reference.rules.under_hard_rule].sum()), "draw")
         caveats.append(f"Main kept the hard rules in all {clean}. A rarer miss would add false blocks.")
     return caveats

@@ -1,19 +1,33 @@
-"""A simulated agent that behaves as the baseline says main does, or as it would after a drop."""
+"""Simulated runs of an agent that behaves as its baseline says, or as it would after a drop. No model is called."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
-from evalkit.policy.decision import Terms
-from evalkit.policy.score_table import Sheet, Tally, grade, tally
+from evalkit.policy.decision import assess
+from evalkit.policy.reference import Reference
+from evalkit.policy.score_table import ScoreTable, Totals, outcomes_of, totals_of
+from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.policy import USAGE
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
-from evalkit.stats.estimates import Counts, Flags, Floats, ratio, sample_true_rates
+from evalkit.stats.estimates import (
+    Counts,
+    Flags,
+    Floats,
+    ratio,
+    sample_true_rates,
+)
+from evalkit.stats.ratchet import ROUNDS
 
+_CELLS = 200_000  # runs times cases that are simulated at once
+_MOST_RUNS, _FEWEST_RUNS = 2_000, 100
+_RULE_NAMES = {"hard_rule_broken": "hard rules", "new_case_failed": "new cases", "regression": "ratchet"}
 _RELIABLE = 0.9
 
 
@@ -21,8 +35,10 @@ _RELIABLE = 0.9
 class Drop:
     """A way of getting worse. The default is one reliable case that never passes again.
 
-    `cases` is a number of cases, picked among those that are reliable on main, or their ids, or None for all.
-    Each loses the share `by` of its passes. With `judge`, that judge's mean on them falls by `by` instead.
+    Attributes:
+        cases: A number of cases, picked among those that are reliable in the baseline; or their ids; or None for all.
+        by: The share of its passes that each of them loses.
+        judge: If given, this judge's mean on those cases falls by `by` instead.
     """
 
     cases: int | Sequence[str] | None = 1
@@ -30,8 +46,54 @@ class Drop:
     judge: str | None = None
 
 
+@dataclass(frozen=True)
+class Simulated:
+    """A simulation's result: the share of runs blocked, in all and by rule, and each case's mean draws."""
+
+    blocked: float
+    by_rule: dict[str, float]
+    draws: Floats
+
+
+def usual_runs(cases: Sequence[Case]) -> int:
+    return min(max(_CELLS // max(len(cases), 1), _FEWEST_RUNS), _MOST_RUNS)
+
+
+def simulate(agent: SimulatedAgent, drop: Drop | None, runs: int, seed: int) -> Simulated:
+    with threadpool_limits(1, "blas"):  # the matrices are small, so further threads would only spin
+        return _play(agent, drop, runs, seed)
+
+
+def _play(agent: SimulatedAgent, drop: Drop | None, runs: int, seed: int) -> Simulated:
+    """Takes each run through its rounds, as `plan_next` and `decide` would."""
+    reference, rng = agent.reference, np.random.default_rng(seed)
+    blocked, by_rule, draws = 0, Counter[str](), np.zeros(len(reference.has_entry))
+    batch = max(_CELLS // len(draws), 1)
+    for start in range(0, runs, batch):
+        going = np.arange(min(batch, runs - start))
+        batch_runs = Runs(agent, len(going), drop, rng)
+        totals = batch_runs.draw(going, np.tile(reference.first_draws, (len(going), 1)))
+        for round in range(1, ROUNDS + 1):
+            assessment = assess(reference, totals, round if reference.draws_adaptively else None)
+            more = np.asarray(assessment.next_draws.any(-1))
+            blocks: dict[str, Flags] = {}
+            for block, flags in assessment.blocks.items():
+                name = block.evaluator or _RULE_NAMES[block.code]
+                blocks[name] = flags[~more] | blocks.get(name, False)
+            blocked += int(np.any(list(assessment.blocks.values()), axis=0)[~more].sum())
+            by_rule.update({name: int(flags.sum()) for name, flags in blocks.items()})
+            draws += totals.draws[~more].sum(0)
+            if not more.any():
+                break
+            going = going[more]
+            totals = totals.of_runs(more).then(batch_runs.draw(going, assessment.next_draws[more]), reference.rules)
+    return Simulated(
+        blocked / runs, {name: count / runs for name, count in by_rule.most_common() if count}, draws / runs
+    )
+
+
 class Pools:
-    """For each case, the rows of a sheet that its draws may copy."""
+    """For each case, the rows of a table that its draws may copy."""
 
     def __init__(self, rows_of_cases: list[Counts]) -> None:
         # Cases that borrow share one array, which is stored once.
@@ -46,41 +108,42 @@ class Pools:
         return rows
 
 
-class Imitation:
-    """Each draw passes with the case's true rate, then copies the scores of a baseline draw that went the same way.
+class SimulatedAgent:
+    """An agent modelled on a baseline.
 
+    Each draw passes with the case's true rate, then copies the scores of a baseline draw that went the same way.
     Copying whole draws keeps what goes together, such as two judges that dislike the same answer.
     """
 
-    def __init__(self, terms: Terms) -> None:
-        self.terms, rules = terms, terms.rules
-        sheet, grades = terms.main_sheet, grade(terms.main_sheet, rules)
-        needed = dict.fromkeys([*rules.pass_lines, *rules.hard_lines, *terms.blocking_means])
+    def __init__(self, reference: Reference) -> None:
+        self.reference, rules = reference, reference.rules
+        table, outcomes = reference.table, outcomes_of(reference.table, rules)
+        needed = dict.fromkeys([*rules.pass_thresholds, *rules.hard_thresholds, *reference.blocking_means])
         passing, failing = self._stand_ins()
-        self.values = {name: np.concatenate([sheet.values[name], passing[name], failing[name]]) for name in needed}
+        self.values = {name: np.concatenate([table.values[name], passing[name], failing[name]]) for name in needed}
 
         cases = np.arange(len(rules.cases))
-        stand_in = len(sheet.case) + cases[:, None]
-        own_passes, own_fails = self._rows_by_case(grades.passed), self._rows_by_case(grades.failed)
+        stand_in = len(table.case) + cases[:, None]
+        own_passes, own_fails = self._rows_by_case(outcomes.passed), self._rows_by_case(outcomes.failed)
         borrowed = self._fails_of_like_cases(own_fails)
         self.passes = Pools([_first_with_rows(own_passes[case], stand_in[case]) for case in cases])
         self.fails = Pools([_first_with_rows(own_fails[c], borrowed[c], stand_in[c] + len(cases)) for c in cases])
         self.own_rows = Pools([_first_with_rows(np.append(own_passes[c], own_fails[c]), stand_in[c]) for c in cases])
 
-        # The true rate covers the doubt about passing. This is the doubt about the level of the passing draws.
-        passed = tally(sheet.take(grades.passed), rules, terms.blocking_means).sums
+        # The mean score of a case's passing draws is itself an estimate. Each run shifts it by its standard error.
+        passed = totals_of(table.take(outcomes.passed), rules, reference.blocking_means).sums
         self.level_errors = {
-            name: ratio(np.sqrt(sums.variances * sums.count), terms.main.sums[name].count)
+            name: ratio(np.sqrt(sums.variances * sums.count), reference.totals.sums[name].count)
             for name, sums in passed.items()
         }
 
     def _stand_ins(self) -> tuple[dict[str, Floats], dict[str, Floats]]:
         """A passing and a failing draw for each case, for when the baseline has none to copy."""
-        rules, main = self.terms.rules, self.terms.main
+        rules, baseline = self.reference.rules, self.reference.totals
         passing = {name: np.where(uses, 1.0, np.nan) for name, uses in rules.uses.items()}
-        passing |= {name: np.where(main.sums[name].count > 0, main.sums[name].means, np.nan) for name in USAGE}
+        passing |= {name: np.where(baseline.sums[name].count > 0, baseline.sums[name].means, np.nan) for name in USAGE}
         failing = {name: values.copy() for name, values in passing.items()}
-        is_hard = {name: rules.is_hard(name) for name in rules.pass_lines}
+        is_hard = {name: rules.is_hard(name) for name in rules.pass_thresholds}
         for index, case in enumerate(rules.cases):
             ways = [CHECKS] * case.has_code_checks + [name for name in case.judge_names if name in is_hard]
             # It breaks a hard rule only if it has no other way to fail.
@@ -93,12 +156,12 @@ class Imitation:
 
     def _rows_by_case(self, marked: Flags) -> list[Counts]:
         rows = np.flatnonzero(marked)
-        ends = np.searchsorted(self.terms.main_sheet.case[rows], np.arange(1, len(self.terms.rules.cases)))
+        ends = np.searchsorted(self.reference.table.case[rows], np.arange(1, len(self.reference.rules.cases)))
         return np.split(rows, ends)
 
     def _fails_of_like_cases(self, own_fails: list[Counts]) -> list[Counts]:
         """A case that never failed on main fails as the cases with the same judges did."""
-        kinds = [frozenset(case.judge_names) for case in self.terms.rules.cases]
+        kinds = [frozenset(case.judge_names) for case in self.reference.rules.cases]
         found: dict[frozenset[str], list[Counts]] = {}
         for kind, rows in zip(kinds, own_fails, strict=True):
             found.setdefault(kind, []).append(rows)
@@ -107,50 +170,52 @@ class Imitation:
 
 
 class Runs:
-    """Many independent runs of an imitation. Each has its own guess at the truth behind the baseline."""
+    """Many independent runs of a simulated agent. Each samples its own true pass rates from the posterior."""
 
-    def __init__(self, imitation: Imitation, count: int, drop: Drop | None, rng: np.random.Generator) -> None:
-        self._imitation, self._drop, self._rng = imitation, drop, rng
-        terms = self._terms = imitation.terms
-        self._rates = np.ones((count, len(terms.has_entry)))
+    def __init__(self, agent: SimulatedAgent, count: int, drop: Drop | None, rng: np.random.Generator) -> None:
+        self._agent, self._drop, self._rng = agent, drop, rng
+        reference = self._reference = agent.reference
+        self._rates = np.ones((count, len(reference.has_entry)))
         # People make a case hard because it is steady, so the other cases say little about it.
-        for kind in (terms.rules.wholly_hard, ~terms.rules.wholly_hard):
-            alike = kind & terms.has_entry
-            self._rates[:, alike] = sample_true_rates(terms.main.passes[alike], terms.main.known[alike], count, rng)
-        self._levels = {name: rng.normal(0, error, self._rates.shape) for name, error in imitation.level_errors.items()}
-        self._hit = _cases_hit(terms, drop, count, rng) if drop else np.zeros(self._rates.shape, dtype=bool)
+        for kind in (reference.rules.wholly_hard, ~reference.rules.wholly_hard):
+            alike = kind & reference.has_entry
+            self._rates[:, alike] = sample_true_rates(
+                reference.totals.passes[alike], reference.totals.known[alike], count, rng
+            )
+        self._levels = {name: rng.normal(0, error, self._rates.shape) for name, error in agent.level_errors.items()}
+        self._hit = _cases_hit(reference, drop, count, rng) if drop else np.zeros(self._rates.shape, dtype=bool)
         if drop and drop.judge is None:
             self._rates[self._hit] *= 1 - drop.by
 
-    def draw(self, runs: Counts, draws: Counts) -> Tally:
+    def draw(self, runs: Counts, draws: Counts) -> Totals:
         """One round of the given runs, with `draws` shaped (runs, cases)."""
-        imitation, rng = self._imitation, self._rng
+        agent, rng = self._agent, self._rng
         position, case = np.divmod(np.repeat(np.arange(draws.size), draws.ravel()), draws.shape[1])
         run, luck = runs[position], rng.random(len(case))
-        rows = imitation.passes.pick(case, luck)
+        rows = agent.passes.pick(case, luck)
         failed = rng.random(len(case)) >= self._rates[run, case]
-        rows[failed] = imitation.fails.pick(case[failed], luck[failed])
+        rows[failed] = agent.fails.pick(case[failed], luck[failed])
         values = {
-            name: column[imitation.own_rows.pick(case, luck) if name in USAGE else rows]
-            for name, column in imitation.values.items()
+            name: column[agent.own_rows.pick(case, luck) if name in USAGE else rows]
+            for name, column in agent.values.items()
         }
         values[FORBIDDEN_TOOLS] = np.ones(len(case))
         if self._drop and self._drop.judge in values:
             self._lower(values[self._drop.judge], self._hit[run, case], self._drop.judge, self._drop.by)
 
         nothing = np.zeros(len(case), dtype=bool)
-        sheet = Sheet(case, nothing, values, dict.fromkeys(values, nothing))
-        totals = tally(sheet, self._terms.rules, self._terms.blocking_means, position, len(runs))
+        table = ScoreTable(case, nothing, values, dict.fromkeys(values, nothing))
+        totals = totals_of(table, self._reference.rules, self._reference.blocking_means, position, len(runs))
         sums = {}
         for name, copied in totals.sums.items():
-            # Copies of a few draws vary less than fresh draws would, by the variance of their level.
-            unseen = rng.normal(0, ratio(imitation.level_errors[name], np.sqrt(draws)))
+            # Resampling a few draws understates the variance of fresh ones, so the difference is added as noise.
+            unseen = rng.normal(0, ratio(agent.level_errors[name], np.sqrt(draws)))
             sums[name] = copied.shifted(self._levels[name][runs] + unseen)
         return replace(totals, sums=sums)
 
     def _lower(self, scores: Floats, hit: Flags, judge: str, by: float) -> None:
         """A judge that only ever says yes or no says no more often. Any other scores each draw lower."""
-        on_main = self._terms.main_sheet.values[judge]
+        on_main = self._reference.table.values[judge]
         on_main = on_main[~np.isnan(on_main)]
         if on_main.size and np.isin(on_main, (0, 1)).all():
             scores[hit] *= self._rng.random(hit.sum()) * on_main.mean() >= by
@@ -158,8 +223,8 @@ class Runs:
             scores[hit] = np.maximum(scores[hit] - by, 0)
 
 
-def _cases_hit(terms: Terms, drop: Drop, runs: int, rng: np.random.Generator) -> Flags:
-    rules = terms.rules
+def _cases_hit(reference: Reference, drop: Drop, runs: int, rng: np.random.Generator) -> Flags:
+    rules = reference.rules
     if not 0 < drop.by <= 1:
         raise InputError(f"A drop is by more than 0 and at most 1, not {drop.by}.")
     if drop.judge is not None and drop.judge not in rules.judges:
@@ -174,7 +239,7 @@ def _cases_hit(terms: Terms, drop: Drop, runs: int, rng: np.random.Generator) ->
         return np.tile(np.isin(rules.ids, ids), (runs, 1))
     if drop.cases < 1:
         raise InputError(f"A drop needs at least one case, not {drop.cases}.")
-    reliability = np.minimum(ratio(terms.main.passes, terms.main.known), _RELIABLE) + eligible
+    reliability = np.minimum(ratio(reference.totals.passes, reference.totals.known), _RELIABLE) + eligible
     order = np.argsort(rng.random((runs, len(eligible))) * 1e-6 - reliability, axis=1)
     hit = np.zeros(order.shape, dtype=bool)
     np.put_along_axis(hit, order[:, : drop.cases], True, axis=1)

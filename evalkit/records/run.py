@@ -7,6 +7,8 @@ from evalkit.records.case import Case
 from evalkit.records.score import JudgeIdentity, Score
 from evalkit.records.trace import Draw
 
+Level = Literal["blocked", "error", "inconclusive", "warning", "note"]
+
 
 class Finding(Record, frozen=True, kw_only=True):
     """One thing the user should know, in a plain sentence, and what to do about it.
@@ -21,7 +23,7 @@ class Finding(Record, frozen=True, kw_only=True):
     """
 
     code: str = ""
-    level: Literal["blocked", "error", "inconclusive", "warning", "note"]
+    level: Level
     message: str
     remedy: str = ""
     case_ids: list[str] = []
@@ -95,6 +97,7 @@ class Run(Record, frozen=True, kw_only=True):
     findings: list[Finding] = []
     cost: Cost = Cost()
     fingerprints: dict[str, str] = {}
+    added: list[str] = []  # the cases that the change under test added to the suite
 
     def fingerprint(self, case: Case) -> str:
         """The case's fingerprint as it ran. Redacting a prompt afterwards must not make the case look edited."""

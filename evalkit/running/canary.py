@@ -15,7 +15,7 @@ from evalkit.records.policy import Policy, reaches
 from evalkit.records.run import CanaryGroup, Finding
 from evalkit.records.score import Score
 from evalkit.records.trace import FrozenTrace, Trace
-from evalkit.stats.drift import FEWEST_FROZEN_CALLS, MOST_CALLS, DriftTest
+from evalkit.stats.noise import FEWEST_FROZEN_CALLS, MOST_CALLS, DriftTest
 from evalkit.store.redaction import current_redactor
 
 Scorer = Callable[[str, Case, Trace, int], Awaitable[Score]]

@@ -1,4 +1,4 @@
-"""A mean over cases, and how much it would move if the same cases were drawn again.
+"""Estimates from draws: means over cases with their standard errors, intervals, pass^k and true pass rates.
 
 The last axis of every array is the cases. Any axes before it are separate runs.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -81,7 +82,7 @@ def sample_true_rates(passes: Counts, draws: Counts, samples: int, rng: np.rando
 
 
 def _likelihood(passes: Counts, draws: Counts) -> Floats:
-    """Of each record at each rate, scaled so that a long record does not underflow."""
+    """The likelihood of each case's counts at each rate, scaled so that a long record does not underflow."""
     chances = np.log(np.maximum([_RATES, 1 - _RATES], 1e-300))
     logs = np.stack([passes, draws - passes], axis=1) @ chances
     likelihood: Floats = np.exp(logs - logs.max(axis=1, keepdims=True))
@@ -93,47 +94,57 @@ _ROUNDING = 1e-12  # equal values leave this share of their sum of squares behin
 
 @dataclass(frozen=True)
 class Sums:
-    """One evaluator's values, summed for each case. `missing` counts those that should be there and are not."""
+    """One evaluator's values, summed for each case.
+
+    `missing` counts the values that should be there and are not, and `skipped` the draws that were not due one.
+    """
 
     count: Floats
     total: Floats
     squares: Floats
     missing: Floats
+    skipped: Floats
 
-    @property
+    @cached_property
     def means(self) -> Floats:
         """0 for a case with no value, which every mean gives no weight."""
         return ratio(self.total, self.count)
 
-    @property
+    @cached_property
     def variances(self) -> Floats:
         """The variance between draws of each case; 0 where there are too few to tell."""
-        spread = self.squares - self.total * self.means
-        varies = (self.count >= 2) & (spread > _ROUNDING * self.squares)
-        return ratio(spread, np.where(varies, self.count - 1, 0))
+        deviations = self.squares - self.total * self.means
+        varies = (self.count >= 2) & (deviations > _ROUNDING * self.squares)
+        return ratio(deviations, np.where(varies, self.count - 1, 0))
+
+    @property
+    def _columns(self) -> tuple[Floats, ...]:
+        return self.count, self.total, self.squares, self.missing, self.skipped
 
     def plus(self, other: Sums, weight: Floats) -> Sums:
-        return Sums(
-            self.count + weight * other.count,
-            self.total + weight * other.total,
-            self.squares + weight * other.squares,
-            self.missing + weight * other.missing,
-        )
+        return Sums(*(own + weight * more for own, more in zip(self._columns, other._columns, strict=True)))
 
     def filled(self, value: float) -> Sums:
         """As if every missing value had been `value`."""
         if not self.missing.any():
             return self
         total, squares = self.total + value * self.missing, self.squares + value**2 * self.missing
-        return Sums(self.count + self.missing, total, squares, np.zeros_like(self.missing))
+        return Sums(self.count + self.missing, total, squares, np.zeros_like(self.missing), self.skipped)
+
+    def with_skipped_as_zero(self) -> Sums:
+        return Sums(self.count + self.skipped, self.total, self.squares, self.missing, np.zeros_like(self.skipped))
 
     def shifted(self, step: Floats) -> Sums:
         """As if `step` had been added to every value."""
         squares = self.squares + 2 * step * self.total + step**2 * self.count
-        return Sums(self.count, self.total + step * self.count, squares, self.missing)
+        return Sums(self.count, self.total + step * self.count, squares, self.missing, self.skipped)
+
+    def of_cases(self, cases: Flags) -> Sums:
+        """As if only the marked cases had been drawn."""
+        return Sums(*(column * cases for column in self._columns))
 
     def of_runs(self, runs: Flags) -> Sums:
-        return Sums(self.count[runs], self.total[runs], self.squares[runs], self.missing[runs])
+        return Sums(*(column[runs] for column in self._columns))
 
 
 @dataclass(frozen=True)
@@ -159,10 +170,15 @@ def estimate(sums: Sums, weights: Floats, variances: Floats) -> Estimate:
     return Estimate(mean, ratio(np.sqrt((weights**2 * ratio(variances, sums.count)).sum(-1)), whole))
 
 
+def mean_of(sums: Sums, weights: Floats) -> Floats:
+    """The mean of the cases' means, or NaN if no case has a value."""
+    return estimate(sums, weights, np.zeros_like(weights)).mean
+
+
 def draw_variances(sums: Sums, before: Sums, *, proportional: bool) -> Floats:
     """The variance of one draw of each case, judged by this run or by the earlier one, whichever saw more.
 
-    A case drawn once has no spread of its own. It is measured against its earlier mean, moved as the whole suite
+    A case drawn once has no variance of its own. It is measured against its earlier mean, moved as the whole suite
     moved (by a factor if `proportional`, else by a step), so that a real change is not taken for noise.
     """
     scored = sums.count > 0

@@ -12,24 +12,24 @@ from numpy.typing import ArrayLike
 
 from evalkit.stats.estimates import Counts, Flags, Floats
 from evalkit.stats.ratchet_model import (
-    BETS,
-    ONE_LOOK_STAKES,
-    STAKES,
+    ALTERNATIVES,
+    ONE_LOOK_WEIGHTS,
     TINY,
-    Bets,
-    Weighing,
-    as_on_main,
+    WEIGHTS,
+    Evidence,
+    EvidenceModel,
     fall,
     likelihood,
+    passes_to_match,
 )
 
 ROUNDS = 5
 
 # These numbers trade draws against catches; tests/benchmarks/gate_rules.py shows both.
-_IS_BROAD = np.array([bet.share > 0 for bet in BETS])
+_IS_BROAD = np.array([alternative.share > 0 for alternative in ALTERNATIVES])
 _PRICES = np.where(_IS_BROAD, 0.065, 0.108)
 _FIRST_ROUND_DISCOUNT = 0.64  # so that one round is often enough
-_HURRY = 3  # in the last round, a run that is almost surely worse gets 1 + this many times the draws
+_HURRY = 3  # late rounds of a run that looks worse get up to 1 + _HURRY times the usual draws
 _ROUND_UP_FROM = 0.3
 _SMALLEST_SUITE = 4  # a smaller one is cheap anyway, and spends as if it had this many cases
 _MOST_A_CASE = 12  # in one round
@@ -38,37 +38,37 @@ _MOST_A_CASE = 12  # in one round
 class Planner:
     """Plans the draws of runs against one baseline."""
 
-    def __init__(self, bets: Bets) -> None:
-        self._bets = bets
-        information = _information(bets)
+    def __init__(self, model: EvidenceModel) -> None:
+        self._model = model
+        information = _information(model)
         # Where most cases are flaky a broad fall shows slowly, so draws for it are made cheaper.
-        pace = np.average(information, axis=0, weights=bets.sizes) / information.max(0).clip(TINY)
+        pace = np.average(information, axis=0, weights=model.sizes) / information.max(0).clip(TINY)
         prices = _PRICES * np.where(_IS_BROAD, pace.clip(0.25), 1)
-        # Suspicion is shared among the cases. Scaling it back keeps the draws a case alike at every suite size.
-        self._worth = (information * max(len(bets.group), _SMALLEST_SUITE) / prices)[bets.group]
-        # How far one more draw lowers the log of a suspicion. A broad fall is cleared by all the cases together.
-        together = np.maximum(bets.sizes @ (information * bets.fall_chances**2), 0.1)
-        self._clearing = np.where(_IS_BROAD, together, np.maximum(information, 0.2))[bets.group]
-        can_fall = int(bets.sizes @ (bets.passes > 0))
+        # The cases share the probability of a fall. Scaling it back keeps their draws alike at any suite size.
+        self._worth = (information * max(len(model.group), _SMALLEST_SUITE) / prices)[model.group]
+        # How far one more draw lowers the log of that probability. All the cases together rule out a broad fall.
+        together = np.maximum(model.sizes @ (information * model.fall_chances**2), 0.1)
+        self._clearing = np.where(_IS_BROAD, together, np.maximum(information, 0.2))[model.group]
+        can_fall = int(model.sizes @ (model.passes > 0))
         self.most_a_round = min(_MOST_A_CASE * can_fall, 3 * can_fall + 120)  # bounds the bill of a large suite
 
     @cached_property
     def first_draws(self) -> Counts:
         """Every case is drawn, and one that mostly passed is drawn twice, so that one lucky pass cannot clear it."""
-        bets, nothing = self._bets, np.zeros((1, len(self._bets.group)), np.int64)
-        least = np.where(2 * bets.passes > bets.draws, 2, 1)[bets.group]
-        draws: Counts = np.maximum(self.next_draws(bets.weigh(nothing, nothing), round=0)[0], least)
+        model, nothing = self._model, np.zeros((1, len(self._model.group)), np.int64)
+        least = np.where(2 * model.passes > model.draws, 2, 1)[model.group]
+        draws: Counts = np.maximum(self.next_draws(model.evidence(nothing, nothing), round=0)[0], least)
         return draws
 
-    def next_draws(self, weighing: Weighing, round: int) -> Counts:
+    def next_draws(self, evidence: Evidence, round: int) -> Counts:
         """The draws to make after a round, by [run, case]."""
         if round >= ROUNDS:
-            return np.zeros(weighing.suspicion.shape[:-1], np.int64)
-        doubt = np.exp(-np.logaddexp(0, -weighing.log_evidence))[:, None]  # the chance of a regression, from even odds
+            return np.zeros(evidence.fall_probability.shape[:-1], np.int64)
+        doubt = np.exp(-np.logaddexp(0, -evidence.log_e_value))[:, None]  # the chance of a regression, from even odds
         worth = self._worth if round else self._worth / _FIRST_ROUND_DISCOUNT
-        over_price = weighing.suspicion * doubt[..., None] * worth
+        over_price = evidence.fall_probability * doubt[..., None] * worth
         wanted = (np.log(np.maximum(over_price, 1)) / self._clearing).max(-1)
-        # Convicting takes more draws than clearing, and there are fewer and fewer rounds to do it in.
+        # Confirming a fall takes more draws than ruling it out, and there are fewer and fewer rounds to do it in.
         wanted *= 1 + _HURRY * doubt**2 * round / (ROUNDS - 1)
         wanted = np.minimum(np.ceil(wanted - _ROUND_UP_FROM), _MOST_A_CASE).astype(np.int64)
         total = np.maximum(wanted.sum(-1, keepdims=True), 1)
@@ -76,37 +76,37 @@ class Planner:
         return draws
 
 
-def _information(bets: Bets) -> Floats:
-    """How well one draw tells a fall from no change (twice the Bhattacharyya distance), by [group, bet]."""
-    same, fallen = bets.rates[:, None], bets.fallen_rates
+def _information(model: EvidenceModel) -> Floats:
+    """How well one draw tells a fall from no change (twice the Bhattacharyya distance), by [group, alternative]."""
+    same, fallen = model.rates[:, None], model.fallen_rates
     overlap = np.sqrt(same * fallen) + np.sqrt((1 - same) * (1 - fallen))
-    return np.where(bets.passes[:, None] > 0, -2 * np.log(overlap), 0)
+    return np.where(model.passes[:, None] > 0, -2 * np.log(overlap), 0)
 
 
-# Evidence blocks from 1 + line / false_block_rate on. Fair bets reach 1 / rate in at most that share of runs, but
-# only winnings that creep up to the line come near that bound. Five looks leave room for a lower line, and one look
-# for a lower one still. Very few draws, on either side, move the evidence in steps that can land just over the line.
-# tests/benchmarks/gate_rules_sweep.py measures what these lines really let through.
-_LINE = 0.3
-_ONE_LOOK_LINE = 0.17
-_ONE_DRAW_LINE = 0.5  # for one draw a case, or a run that is only one pass short
+# A run is blocked from an e-value of 1 + threshold / false_block_rate. Ville's inequality would ask for 1 / rate, but
+# that bound is tight only with unlimited looks: five allow a lower threshold, and one a lower one still. With very few
+# draws on either side the e-value moves in large steps, so the threshold is raised again.
+# tests/benchmarks/gate_rules_sweep.py measures the false blocks that these values give.
+_THRESHOLD = 0.3
+_ONE_LOOK_THRESHOLD = 0.17
+_ONE_DRAW_THRESHOLD = 0.5  # for one draw a case, or a run that is only one pass short
 _THIN_BASELINE_FACTOR = 1.75
-# A spread is set aside when it explains the baseline more than this / false_block_rate times worse than the best.
+# A prior is dropped if the best one makes the baseline over _IMPLAUSIBLE / false_block_rate times as likely.
 _IMPLAUSIBLE = 1.2
-# A case is blamed from this share of the top suspicion on.
+# A case is blamed from this share of the highest fall probability on.
 _BLAMED_FROM = 0.96
 
 _DRAWS_IF_NOTHING_PASSED = 3
 _THIN_BELOW = 5
 _MOST_DRAWS_NEEDED = 30
-_MOST_DRAWS_WEIGHED = 200
+_MOST_DRAWS_COUNTED = 200
 _DROPS = np.array([1, 2, 3, 5, 7, *range(10, 101, 5)]) / 100
 _RULED_OUT = 0.1
 
 
 @dataclass(frozen=True)
 class Look:
-    """`blocked` and `settled` have one value a run; `blame` and `next_draws` one a case."""
+    """The ratchet's finding after a round. `blocked` and `settled` have one value a run, the others one a case."""
 
     blocked: Flags
     settled: Flags
@@ -123,7 +123,7 @@ class BlindSpot:
 
 
 class Ratchet:
-    """Holds runs to one baseline, in which every case has at least one draw."""
+    """The evidence ratchet for one baseline, in which every case has at least one draw."""
 
     def __init__(
         self,
@@ -135,8 +135,8 @@ class Ratchet:
     ) -> None:
         self._passes, self._draws = _counts(baseline_passes, baseline_draws)
         self._min_draws, self._rate = min_draws, false_block_rate
-        self._bets = Bets(self._passes, self._draws, max_misfit=np.log(_IMPLAUSIBLE / false_block_rate))
-        self._planner = Planner(self._bets)
+        self._model = EvidenceModel(self._passes, self._draws, max_misfit=np.log(_IMPLAUSIBLE / false_block_rate))
+        self._planner = Planner(self._model)
 
     @cached_property
     def thin(self) -> bool:
@@ -154,51 +154,74 @@ class Ratchet:
 
     def look(self, passes: ArrayLike, draws: ArrayLike, round: int) -> Look:
         """Decide on the cumulative counts after a round, from 1 to ROUNDS. The first settled look is final."""
-        return self._look(*_counts(passes, draws), round, STAKES, _LINE)
+        return self._look(*_counts(passes, draws), round, WEIGHTS, _THRESHOLD)
 
     def decide_fixed(self, passes: ArrayLike, draws: ArrayLike) -> Look:
         """Decide once, on recorded traces or a fixed number of draws."""
         passes, draws = _counts(passes, draws)
-        passes_short = np.maximum(as_on_main(draws, self._passes, self._draws) - passes, 0).sum(-1)
-        line = np.where((draws.mean(-1) < 2) | (passes_short < 2), _ONE_DRAW_LINE, _ONE_LOOK_LINE)
-        # Neither a thin baseline nor one draw can convict a single case, so more on that bet would only add risk.
-        stakes = STAKES if self.thin or draws.mean() < 2 else ONE_LOOK_STAKES
+        passes_short = np.maximum(passes_to_match(draws, self._passes, self._draws) - passes, 0).sum(-1)
+        threshold = np.where((draws.mean(-1) < 2) | (passes_short < 2), _ONE_DRAW_THRESHOLD, _ONE_LOOK_THRESHOLD)
+        # A thin baseline or a single draw cannot show that one case fell, so that alternative gets no extra weight.
+        weights = WEIGHTS if self.thin or draws.mean() < 2 else ONE_LOOK_WEIGHTS
         if self.thin:
-            net_loss = _log_evidence_of_net_loss(passes, draws, self._passes, self._draws)
-            return self._look(passes, draws, ROUNDS, stakes, line, proven=net_loss >= -np.log(self._rate))
-        return self._look(passes, draws, ROUNDS, stakes, line)
+            net_loss = _log_e_value_of_net_loss(passes, draws, self._passes, self._draws)
+            return self._look(passes, draws, ROUNDS, weights, threshold, proven=net_loss >= -np.log(self._rate))
+        return self._look(passes, draws, ROUNDS, weights, threshold)
 
-    def draws_needed(self) -> int | None:
-        """The fewest fixed draws a case at which failing all of them blocks; None if no number does."""
-        nothing = np.zeros_like(self._passes)
-        tried = range(1, _MOST_DRAWS_NEEDED + 1)
-        return next((draws for draws in tried if self.decide_fixed(nothing, draws).blocked), None)
+    def can_block(self, failing: ArrayLike, draws: ArrayLike | None) -> bool:
+        """Whether it blocks if the marked cases fail every draw and the others do as in the baseline.
+
+        `draws` are the fixed draws of each case, or None for adaptive ones.
+        """
+
+        def passes(draws: ArrayLike) -> Counts:
+            return np.where(failing, 0, passes_to_match(draws, self._passes, self._draws))
+
+        if draws is not None:
+            return bool(self.decide_fixed(passes(draws), draws).blocked)
+        made = self.first_draws()
+        for round in range(1, ROUNDS + 1):
+            look = self.look(passes(made), made, round)
+            if look.settled:
+                break
+            made = made + look.next_draws
+        return bool(look.blocked)
+
+    def draws_needed(self, failing: ArrayLike = True) -> int | None:
+        """The fewest fixed draws a case with which `can_block` holds, or None if no number will do."""
+        return next((draws for draws in range(1, _MOST_DRAWS_NEEDED + 1) if self.can_block(failing, draws)), None)
 
     def blind_spot(self, passes: ArrayLike, draws: ArrayLike) -> BlindSpot:
         """The smallest drops that one run rules out, by being ten times likelier without them."""
-        bets, (passes, draws) = self._bets, _counts(passes, draws)
+        model, (passes, draws) = self._model, _counts(passes, draws)
         if not self._passes.any():
             return BlindSpot(0.0, 0.0)
-        shape = (len(bets.sizes), draws.max() + 1, draws.max() + 1)
-        keys = np.ravel_multi_index((bets.group, passes, draws), shape)[self._passes > 0]
+        shape = (len(model.sizes), draws.max() + 1, draws.max() + 1)
+        keys = np.ravel_multi_index((model.group, passes, draws), shape)[self._passes > 0]
         states, sizes = np.unique(keys, return_counts=True)
         group, passes, draws = np.unravel_index(states, shape)
-        chances, beliefs = likelihood(passes, draws), bets.beliefs[group]
-        ratios = ((beliefs @ fall(1 - _DROPS) * chances).sum(-1) + TINY) / ((beliefs * chances).sum(-1) + TINY)
-        reliable = bets.rates[group] >= 0.9 * bets.rates[group].max()
+        chances, posteriors = likelihood(passes, draws), model.posteriors[group]
+        ratios = ((posteriors @ fall(1 - _DROPS) * chances).sum(-1) + TINY) / ((posteriors * chances).sum(-1) + TINY)
+        reliable = model.rates[group] >= 0.9 * model.rates[group].max()
         one_case = np.average(ratios, axis=1, weights=sizes * reliable)
         return BlindSpot(_first_ruled_out(np.log(one_case)), _first_ruled_out(np.log(ratios) @ sizes))
 
     def _look(
-        self, passes: Counts, draws: Counts, round: int, stakes: Floats, line: ArrayLike, proven: ArrayLike = False
+        self,
+        passes: Counts,
+        draws: Counts,
+        round: int,
+        weights: Floats,
+        threshold: ArrayLike,
+        proven: ArrayLike = False,
     ) -> Look:
         shape = passes.shape
         passes, draws = passes.reshape(-1, shape[-1]), draws.reshape(-1, shape[-1])
-        weighing = self._bets.weigh(passes, draws, stakes)
-        line = np.ravel(line) * (_THIN_BASELINE_FACTOR if self.thin else 1)
-        blocked = (weighing.log_evidence >= np.log1p(line / self._rate)) | np.ravel(proven)
-        fell = blocked[:, None] & (passes < as_on_main(draws, self._passes, self._draws))
-        more = self._planner.next_draws(weighing, round)
+        evidence = self._model.evidence(passes, draws, weights)
+        threshold = np.ravel(threshold) * (_THIN_BASELINE_FACTOR if self.thin else 1)
+        blocked = (evidence.log_e_value >= np.log1p(threshold / self._rate)) | np.ravel(proven)
+        fell = blocked[:, None] & (passes < passes_to_match(draws, self._passes, self._draws))
+        more = self._planner.next_draws(evidence, round)
         if round < ROUNDS:
             # Among flaky cases one draw shows so little that a run in which nothing passed could look not worth more.
             nothing_passed = ~passes.any(-1, keepdims=True) & ~more.any(-1, keepdims=True)
@@ -207,7 +230,7 @@ class Ratchet:
         return Look(
             blocked=blocked.reshape(shape[:-1]),
             settled=(more == 0).all(-1).reshape(shape[:-1]),
-            blame=_most_suspect(weighing, fell).reshape(shape),
+            blame=_most_likely_fallen(evidence, fell).reshape(shape),
             next_draws=more.reshape(shape),
         )
 
@@ -215,29 +238,29 @@ class Ratchet:
 def _counts(passes: ArrayLike, draws: ArrayLike) -> tuple[Counts, Counts]:
     """Very many draws are scaled down: the tables grow with them, and the grid of rates can tell no more."""
     passes, draws = np.broadcast_arrays(passes, draws)
-    scale = _MOST_DRAWS_WEIGHED / np.maximum(draws, _MOST_DRAWS_WEIGHED)
+    scale = _MOST_DRAWS_COUNTED / np.maximum(draws, _MOST_DRAWS_COUNTED)
     return np.rint(passes * scale).astype(np.int64), np.rint(draws * scale).astype(np.int64)
 
 
-def _log_evidence_of_net_loss(passes: Counts, draws: Counts, main_passes: Counts, main_draws: Counts) -> Floats:
+def _log_e_value_of_net_loss(passes: Counts, draws: Counts, baseline_passes: Counts, baseline_draws: Counts) -> Floats:
     """How surely the run has fewer than its share of both sides' passes: Bennett's bound on a Mantel-Haenszel sum.
 
-    Against a thin baseline an unchanged agent loses many cases by chance, and gains as many. The bets ignore gains,
-    so they cannot see that these are missing. This can, and it needs no spread.
+    Against a thin baseline an unchanged agent loses many cases by chance, and gains as many. The e-value ignores gains,
+    so it cannot see that these are missing. This can, and it needs no prior.
     """
-    total = draws + main_draws
-    pooled = (passes + main_passes) / total
+    total = draws + baseline_draws
+    pooled = (passes + baseline_passes) / total
     shortfall = (draws * pooled - passes).sum(-1, keepdims=True)
-    variance = (pooled * (1 - pooled) * draws * main_draws / np.maximum(total - 1, 1)).sum(-1, keepdims=True)
+    variance = (pooled * (1 - pooled) * draws * baseline_draws / np.maximum(total - 1, 1)).sum(-1, keepdims=True)
     tilts = np.array([0.25, 0.5, 1])
-    log_evidence: Floats = (tilts * shortfall - (np.expm1(tilts) - tilts) * variance).max(-1)
-    return log_evidence
+    log_e_value: Floats = (tilts * shortfall - (np.expm1(tilts) - tilts) * variance).max(-1)
+    return log_e_value
 
 
-def _most_suspect(weighing: Weighing, fell: Flags) -> Flags:
-    """Of the cases that fell, the likeliest culprit and those about as likely."""
-    suspicion = np.einsum("rcb,rcb->rc", weighing.suspicion, weighing.payouts > 1) * fell
-    blame: Flags = fell & (suspicion >= _BLAMED_FROM * suspicion.max(-1, keepdims=True))
+def _most_likely_fallen(evidence: Evidence, fell: Flags) -> Flags:
+    """Of the cases that fell, the one most likely to have regressed and those about as likely."""
+    fall_probability = np.einsum("rcb,rcb->rc", evidence.fall_probability, evidence.case_e_values > 1) * fell
+    blame: Flags = fell & (fall_probability >= _BLAMED_FROM * fall_probability.max(-1, keepdims=True))
     return blame
 
 

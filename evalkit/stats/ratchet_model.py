@@ -1,8 +1,8 @@
-"""Evidence as the winnings of fair bets that the agent got worse.
+"""The e-value that an agent got worse than its baseline.
 
-A stake of 1 is split among a few kinds of regression. Each bet pays the likelihood ratio of its regression against
-no change, so an unchanged agent pays back 1 on average and seldom much more. The bets are settled under every
-plausible spread, and the evidence is the least that they win.
+An e-value is a statistic whose mean is 1 if nothing changed, so a large one is evidence of a change. This one is a
+weighted mixture of likelihood ratios, one for each of a few kinds of regression. It is worked out under every prior
+on the cases' pass rates that fits the baseline, and the smallest result is used.
 """
 
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ _TIGHTNESSES = np.array([1, 8, 64])
 _SIDE_HUMP_RATES = np.array([0.3, 0.6, 0.8, 0.93])
 _SIDE_HUMP_TIGHTNESS = 24
 _FIT_STEPS = 10
-# Made-up cases added to every fit, so that a small suite is not taken at its word.
+# Pseudo-counts that regularise the fit of a small suite.
 _CASES_OF_START_SHAPE = 2.0
 _CASES_OF_ANY_RATE = 1.0
 # Each fit is also tried lower down, as if this many of the baseline's passes had been luck.
@@ -35,18 +35,20 @@ _MISFIT_STEP = 0.7
 
 
 @dataclass(frozen=True)
-class Spreads:
-    """Spreads from the best-fitting on. `misfit` is the log of how many times worse each explains the baseline.
+class Priors:
+    """Distributions of true pass rates over the suite, best fit first.
 
-    `beliefs[group, spread]` is the distribution of one case's true rate, given its group's baseline counts.
+    `misfit` is the log of how many times worse each explains the baseline.
+
+    `posteriors[group, prior]` is the distribution of one case's true rate, given its group's baseline counts.
     """
 
     misfit: Floats
-    beliefs: Floats
+    posteriors: Floats
 
 
-def fit_spreads(passes: Counts, draws: Counts, sizes: Counts, *, max_misfit: float) -> Spreads:
-    """The plausible spreads, for groups of `sizes` cases that each passed `passes` of `draws`."""
+def fit_priors(passes: Counts, draws: Counts, sizes: Counts, *, max_misfit: float) -> Priors:
+    """The plausible priors, for groups of `sizes` cases that each passed `passes` of `draws`."""
     chances = likelihood(passes, draws)
     mean = float(np.average(passes / draws, weights=sizes))
     luck_of_all = fall(np.exp(-_LUCKY_PASSES / max(passes @ sizes, 1)))
@@ -54,13 +56,13 @@ def fit_spreads(passes: Counts, draws: Counts, sizes: Counts, *, max_misfit: flo
     luck_of_the_flaky[:, -1] = _ALWAYS
     humps = _fit(_one_hump(mean), chances, sizes) @ luck_of_all
     spikes = _fit(_hump_and_spike(mean), chances, sizes) @ luck_of_the_flaky
-    spreads = np.hstack([humps, spikes])  # [luck, shape, rate]
+    priors = np.hstack([humps, spikes])  # [luck, shape, rate]
 
-    fit = np.log(spreads @ chances.T + TINY) @ sizes
+    fit = np.log(priors @ chances.T + TINY) @ sizes
     misfit = fit.max() - fit
     plausible = (misfit <= max_misfit) & _worth_keeping(misfit)
     order = np.argsort(misfit[plausible], kind="stable")
-    return Spreads(misfit[plausible][order], _normalised(chances[:, None] * spreads[plausible][order]))
+    return Priors(misfit[plausible][order], _normalised(chances[:, None] * priors[plausible][order]))
 
 
 def likelihood(passes: ArrayLike, draws: ArrayLike) -> Floats:
@@ -109,10 +111,10 @@ def _hump_and_spike(mean: float) -> Floats:
 
 def _fit(shapes: Floats, chances: Floats, sizes: Counts) -> Floats:
     """Expectation-maximisation: share each case among the rates that explain it, and add the shares up."""
-    made_up = _CASES_OF_START_SHAPE * shapes + _CASES_OF_ANY_RATE / len(RATES)
-    cases = made_up + sizes.sum() * shapes
+    pseudo_counts = _CASES_OF_START_SHAPE * shapes + _CASES_OF_ANY_RATE / len(RATES)
+    cases = pseudo_counts + sizes.sum() * shapes
     for _ in range(_FIT_STEPS):
-        cases = made_up + cases * ((sizes / (cases @ chances.T)) @ chances)
+        cases = pseudo_counts + cases * ((sizes / (cases @ chances.T)) @ chances)
     return _normalised(cases)
 
 
@@ -128,79 +130,86 @@ def _normalised(weights: Floats) -> Floats:
     return shares
 
 
-class Bet(NamedTuple):
-    """That about `cases` cases fell, or else a `share` of all. `kept` maps the share of passes left to its chance."""
+class Alternative(NamedTuple):
+    """A kind of regression: about `cases` cases fell, or else a `share` of all.
+
+    `kept` maps the share of its passes that a fallen case keeps to the chance of that.
+    """
 
     kept: dict[float, float]
     cases: int = 0
     share: float = 0.0
 
 
-BETS = (
-    Bet({0.02: 0.7, 0.3: 0.2, 0.6: 0.1}, cases=1),
-    Bet({0.3: 0.15, 0.6: 0.85}, cases=3),
-    Bet({0.3: 0.3, 0.6: 0.7}, share=0.25),
-    Bet({0.6: 1}, share=1),
-    Bet({0.85: 1}, share=1),
-    Bet({0.95: 1}, share=1),
+ALTERNATIVES = (
+    Alternative({0.02: 0.7, 0.3: 0.2, 0.6: 0.1}, cases=1),
+    Alternative({0.3: 0.15, 0.6: 0.85}, cases=3),
+    Alternative({0.3: 0.3, 0.6: 0.7}, share=0.25),
+    Alternative({0.6: 1}, share=1),
+    Alternative({0.85: 1}, share=1),
+    Alternative({0.95: 1}, share=1),
 )
-# One stake for each bet. Further rounds convict a single broken case cheaply; without them, that bet needs more.
-STAKES = np.array([0.14, 0.28, 0.04, 0.04, 0.47, 0.03])
-ONE_LOOK_STAKES = np.array([0.35, 0.25, 0.04, 0.03, 0.30, 0.03])
-_FALLS = np.array([np.tensordot(list(bet.kept.values()), fall(list(bet.kept)), 1) for bet in BETS])
+# The weight of each alternative. Further rounds confirm one broken case cheaply; without them, it needs more weight.
+WEIGHTS = np.array([0.14, 0.28, 0.04, 0.04, 0.47, 0.03])
+ONE_LOOK_WEIGHTS = np.array([0.35, 0.25, 0.04, 0.03, 0.30, 0.03])
+_FALLS = np.array(
+    [np.tensordot(list(alternative.kept.values()), fall(list(alternative.kept)), 1) for alternative in ALTERNATIVES]
+)
 
 
 @dataclass(frozen=True)
-class Weighing:
-    """The evidence in each run, and by [run, case, bet] where it comes from under the best-fitting spread.
+class Evidence:
+    """The log e-value of each run, and by [run, case, alternative] its sources under the best-fitting prior.
 
-    `suspicion` is the chance that the case fell in the bet's way, if the agent got worse at all. `payouts` is what
-    the case alone pays: above 1, its own draws point to that fall.
+    `fall_probability` is the posterior probability that the case fell in that way, given that the agent got worse.
+    `case_e_values` are those of the case alone: above 1, its own draws point to that fall.
     """
 
-    log_evidence: Floats
-    suspicion: Floats
-    payouts: Floats
+    log_e_value: Floats
+    fall_probability: Floats
+    case_e_values: Floats
 
 
-class Bets:
-    """The bets against one baseline. Cases with equal baseline counts form a group, and are worked out once."""
+class EvidenceModel:
+    """The e-values against one baseline. Cases with equal baseline counts form a group, and are worked out once."""
 
     def __init__(self, passes: Counts, draws: Counts, *, max_misfit: float) -> None:
         width = draws.max() + 1
         keys, self.group, self.sizes = np.unique(passes * width + draws, return_inverse=True, return_counts=True)
         self.passes, self.draws = np.divmod(keys, width)
-        self.spreads = fit_spreads(self.passes, self.draws, self.sizes, max_misfit=max_misfit)
-        self.beliefs = self.spreads.beliefs[:, 0]
-        self.rates = self.beliefs @ RATES
-        self.fallen_rates = self.beliefs @ (_FALLS @ RATES).T
+        self.priors = fit_priors(self.passes, self.draws, self.sizes, max_misfit=max_misfit)
+        self.posteriors = self.priors.posteriors[:, 0]
+        self.rates = self.posteriors @ RATES
+        self.fallen_rates = self.posteriors @ (_FALLS @ RATES).T
 
-        # A bet on a few cases goes mostly on the reliable ones, where a fall can be seen.
+        # A fall in a few cases is looked for mostly in the reliable ones, where a fall can be seen.
         pick = self.rates**2 / (self.rates**2 @ self.sizes)
-        self.fall_chances = np.transpose([np.minimum(bet.cases * pick, 0.5) + bet.share for bet in BETS])
+        self.fall_chances = np.transpose(
+            [np.minimum(alternative.cases * pick, 0.5) + alternative.share for alternative in ALTERNATIVES]
+        )
         self._nobody_fell = np.prod((1 - self.fall_chances) ** self.sizes[:, None], axis=0)
         self._tables: dict[tuple[int, int], Floats] = {}
-        self._fallen_beliefs = np.tensordot(self.spreads.beliefs, _FALLS, (2, 1))
+        self._fallen_posteriors = np.tensordot(self.priors.posteriors, _FALLS, (2, 1))
 
-    def weigh(self, passes: Counts, draws: Counts, stakes: Floats = STAKES) -> Weighing:
+    def evidence(self, passes: Counts, draws: Counts, weights: Floats = WEIGHTS) -> Evidence:
         """The evidence in counts of shape [run, case]."""
-        state, group, payouts = self._look_up(passes, draws)
+        state, group, case_e_values = self._look_up(passes, draws)
         chances = self.fall_chances[group, None]
-        mixed = 1 - chances + chances * payouts
+        mixed = 1 - chances + chances * case_e_values
         log_products = np.tensordot(_tally(state, len(group)), np.log(mixed), 1)
 
         # A product covers every set of fallen cases. The empty set is no regression, so it is taken out.
         scale = np.maximum(log_products.max(-1, keepdims=True), 0)
-        products, stakes = np.exp(log_products - scale), stakes / (1 - self._nobody_fell)
-        won = np.maximum((products - self._nobody_fell * np.exp(-scale)) @ stakes, 1e-12)
-        log_evidence = np.log(won) + scale[..., 0] + self.spreads.misfit
+        products, weights = np.exp(log_products - scale), weights / (1 - self._nobody_fell)
+        mixture = np.maximum((products - self._nobody_fell * np.exp(-scale)) @ weights, 1e-12)
+        log_e_value = np.log(mixture) + scale[..., 0] + self.priors.misfit
 
-        bet_is_right = stakes * products[:, :1] / won[:, :1, None]
-        case_fell = (chances * payouts / mixed)[:, 0]
-        return Weighing(log_evidence.min(-1), bet_is_right * case_fell[state], payouts[state, 0])
+        alternative_posterior = weights * products[:, :1] / mixture[:, :1, None]
+        case_fell = (chances * case_e_values / mixed)[:, 0]
+        return Evidence(log_e_value.min(-1), alternative_posterior * case_fell[state], case_e_values[state, 0])
 
     def _look_up(self, passes: Counts, draws: Counts) -> tuple[Counts, Counts, Floats]:
-        """Each case's state, a number for its (group, draws, passes); then each state's group and payouts."""
+        """Each case's state, a number for its (group, draws, passes); then each state's group and case_e_values."""
         width = draws.max() + 1
         pairs, pair = _distinct(self.group * width + draws)
         states, state = _distinct(pair * width + passes)
@@ -209,20 +218,20 @@ class Bets:
         return state, group, np.array([table[row] for table, row in zip(tables, states % width, strict=True)])
 
     def _table(self, group: int, draws: int) -> Floats:
-        """What one case pays, by [passes, spread, bet]."""
+        """One case's e-values, by [passes, prior, alternative]."""
         if (group, draws) not in self._tables:
-            unchanged = (binomial(draws) @ self.spreads.beliefs[group].T)[..., None] + TINY
-            fallen = binomial(draws) @ self._fallen_beliefs[group].reshape(-1, len(RATES)).T + TINY
-            ratios = fallen.reshape(draws + 1, -1, len(BETS)) / unchanged
-            # Beating main pays the same as matching it, so a gain excuses nothing. Fewer passes never pay less.
-            enough = as_on_main(draws, self.passes[group], self.draws[group])
+            unchanged = (binomial(draws) @ self.priors.posteriors[group].T)[..., None] + TINY
+            fallen = binomial(draws) @ self._fallen_posteriors[group].reshape(-1, len(RATES)).T + TINY
+            ratios = fallen.reshape(draws + 1, -1, len(ALTERNATIVES)) / unchanged
+            # Beating the baseline counts as matching it, so a gain excuses nothing. Fewer passes never count less.
+            enough = passes_to_match(draws, self.passes[group], self.draws[group])
             ratios[enough:] = ratios[enough]
             ratios = np.maximum.accumulate(ratios[::-1])[::-1]
-            self._tables[group, draws] = ratios / (unchanged * ratios).sum(0)  # fair again
+            self._tables[group, draws] = ratios / (unchanged * ratios).sum(0)  # restores a mean of 1
         return self._tables[group, draws]
 
 
-def as_on_main(draws: ArrayLike, baseline_passes: Counts, baseline_draws: Counts) -> Counts:
+def passes_to_match(draws: ArrayLike, baseline_passes: Counts, baseline_draws: Counts) -> Counts:
     """The fewest passes in `draws` that match the baseline's rate."""
     passes: Counts = np.ceil(np.multiply(draws, baseline_passes) / baseline_draws).astype(np.int64)
     return passes

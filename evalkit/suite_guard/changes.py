@@ -9,8 +9,9 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import fields, replace
 
-from evalkit.policy.baselines import lowered_cases
-from evalkit.policy.decision import Terms, measure, standing
+from evalkit.policy.decision import lowered_cases
+from evalkit.policy.means import check_mean, means_of
+from evalkit.policy.reference import Reference
 from evalkit.policy.rules import CAREFUL_DRAWS, Rules
 from evalkit.records.baseline import Baseline, BaselineEntry
 from evalkit.records.case import Asserts, Case, Limits, named_judges
@@ -203,9 +204,9 @@ def _lowered_entries(old: Suite, new: Suite) -> Iterator[str]:
     before = Baseline(cases={case_id: entry for case_id, entry in entries.items() if entry})
     after = Baseline(cases=new.baseline.cases if new.baseline else {})
     rules = Rules(cases, policy)
-    was, now = Terms(rules, before), Terms(rules, after)
+    was, now = Reference(rules, before), Reference(rules, after)
     lowered = set(lowered_cases(after, before, cases, policy)) if (was.has_entry & now.has_entry).any() else set()
-    counts = np.stack([was.main.passes, was.main.known, now.main.passes, now.main.known], axis=1).tolist()
+    counts = np.stack([was.totals.passes, was.totals.known, now.totals.passes, now.totals.known], axis=1).tolist()
     for case, (old_passes, old_draws, passes, draws) in zip(cases, counts, strict=True):
         entry = f'the baseline of case "{case.id}"'
         if case.id in lowered:
@@ -230,9 +231,9 @@ def _restated(baseline: Baseline | None, old: Case, new: Case, policy: Policy) -
     return replace(entry, fingerprint=new.fingerprint, judges=entry.judges | added)
 
 
-def _lowered_means(was: Terms, now: Terms) -> Iterator[str]:
+def _lowered_means(was: Reference, now: Reference) -> Iterator[str]:
     for name in was.blocking_means:
-        if standing(was, name, now.main.sums[name]).delta.missed:
-            means = measure(was, name, now.main.sums[name])
+        if check_mean(was, name, now.totals.sums[name]).delta.missed:
+            means = means_of(was, name, now.totals.sums[name])
             moved = _moved(f"the baseline's mean {name}", f"{means.baseline.mean:.3g}", f"{means.paired.mean:.3g}")
             yield f"{moved}, which is more than its delta"

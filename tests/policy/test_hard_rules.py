@@ -20,7 +20,7 @@ TEN = "1" * 10
 def test_one_failed_check_blocks_whatever_the_baseline(hard, rules, named):
     baseline = baseline_of({"a": "1100000000"}, [hard])
     verdict = decide(recorded({"a": "1111111110"}, [hard]), baseline, Policy(rules=rules))
-    assert (verdict.status, verdict.regressed) == ("blocked", ["a"])
+    assert (verdict.status, verdict.regressed) == ("blocked", [])
     assert verdict.reasons[0].startswith(f"a broke a hard rule ({named}) on 1 of 10 draws. Draw 9 failed must_match")
 
 

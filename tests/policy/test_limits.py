@@ -174,7 +174,7 @@ def test_a_hard_ceiling_holds_for_each_draw():
     run = recorded(all_pass(3), CASES, usage=lambda *where: {"latency_s": 31 if where == ("b", 1) else 1})
     verdict = decide(run, None, Policy(rules={"latency": Rule(ceiling=30, on_miss="hard")}))
     assert verdict.regressed == ["b"]
-    assert "Draw 1 had a latency of 31 s, over the ceiling of 30 s." in verdict.reasons[0]
+    assert "Draw 1 had a latency of 31.00 s, over the ceiling of 30.00 s." in verdict.reasons[0]
 
 
 def test_an_unrecorded_cost_is_an_error_only_under_a_rule_of_the_users():

@@ -5,7 +5,7 @@ from evalkit.stats.estimates import Sums, draw_variances, estimate
 
 
 def sums_of(*cases):
-    columns = [(len(values), sum(values), sum(value**2 for value in values), 0) for values in cases]
+    columns = [(len(values), sum(values), sum(value**2 for value in values), 0, 0) for values in cases]
     return Sums(*np.array(columns, dtype=float).T)
 
 

@@ -1,0 +1,131 @@
+"""The baseline as the decision reads it, and a run turned into a baseline."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property, lru_cache
+from math import isnan
+from operator import attrgetter
+
+import numpy as np
+
+from evalkit.policy.rules import CAREFUL_DRAWS, Rules, rules_of_run
+from evalkit.policy.score_table import RunScores, ScoreTable, totals_of
+from evalkit.records.baseline import Baseline, BaselineEntry
+from evalkit.records.case import Case, named_judges
+from evalkit.records.policy import COST, LATENCY, Policy
+from evalkit.records.run import Run
+from evalkit.records.score import CHECKS
+from evalkit.stats.estimates import Counts, Flags
+from evalkit.stats.ratchet import Ratchet
+
+_STORED_DIGITS = 6
+
+
+class Reference:
+    """What a run is held to: the rules, and the baseline restated on the same cases.
+
+    Attributes:
+        table: The baseline's draws. A case that is new or was edited has none.
+        totals: That table summed for each case.
+        has_entry: The cases that have draws in it.
+        added: The cases that the change under test added to the suite.
+        blocking_means: The evaluators whose mean has a floor, ceiling or delta that can block.
+    """
+
+    def __init__(
+        self,
+        rules: Rules,
+        baseline: Baseline | None,
+        fingerprint: Callable[[Case], str] = attrgetter("fingerprint"),
+        added: Collection[str] = (),
+    ) -> None:
+        self.rules, self.policy, self.baseline = rules, rules.policy, baseline
+        entries = baseline.cases if baseline else {}
+        self.table = baseline_table([_current(entries, case, fingerprint) for case in rules.cases], rules)
+        self.totals = totals_of(self.table, rules, list(rules.uses))
+        self.has_entry = self.totals.known > 0
+        self.added: Flags = np.array([case_id in added for case_id in rules.ids], dtype=bool)
+        self.blocking_means = [name for name in rules.uses if rules.can_block_on_mean(name)]
+
+    @classmethod
+    def of_run(cls, run: Run, baseline: Baseline | None, policy: Policy) -> "Reference":
+        return cls(rules_of_run(run, baseline, policy), baseline, run.fingerprint, set(run.added))
+
+    @property
+    def draws_adaptively(self) -> bool:
+        return self.policy.draws == "auto" and self.policy.ratchet == "evidence"
+
+    @cached_property
+    def ratchet(self) -> Ratchet | None:
+        """The evidence ratchet over the cases that have an entry, if the policy uses it and there are any."""
+        if self.policy.ratchet != "evidence" or not self.has_entry.any():
+            return None
+        counts = (self.totals.passes, self.totals.known, self._least_draws)
+        return _ratchet(*(tuple(column[self.has_entry].tolist()) for column in counts), self.policy.false_block_rate)
+
+    @cached_property
+    def first_draws(self) -> Counts:
+        """The draws of each case that a live run starts with. Only an adaptive run makes more."""
+        draws = np.maximum(self._least_draws, CAREFUL_DRAWS if self.policy.draws == "auto" else self.policy.draws)
+        if self.draws_adaptively and self.ratchet:
+            draws[self.has_entry] = self.ratchet.first_draws()
+        return draws
+
+    @property
+    def _least_draws(self) -> Counts:
+        return np.where(self.rules.under_hard_rule, CAREFUL_DRAWS, 1)
+
+
+@lru_cache(maxsize=8)
+def _ratchet(passes: tuple[int, ...], draws: tuple[int, ...], least: tuple[int, ...], rate: float) -> Ratchet:
+    """A cached ratchet, since fitting one is slow and a run asks for the same one at every round."""
+    return Ratchet(passes, draws, false_block_rate=rate, min_draws=least)
+
+
+def _current(entries: dict[str, BaselineEntry], case: Case, fingerprint: Callable[[Case], str]) -> BaselineEntry | None:
+    entry = entries.get(case.id)
+    return entry if entry and entry.fingerprint == fingerprint(case) else None
+
+
+def baseline_table(entries: Sequence[BaselineEntry | None], rules: Rules) -> ScoreTable:
+    """The entries' draws, one entry or None for each of the rules' cases."""
+    present = [entry for entry in entries if entry]
+    case = np.repeat(np.arange(len(entries)), [len(entry.checks) if entry else 0 for entry in entries])
+    values = {name: np.array([v for entry in present for v in _column(entry, name)], float) for name in rules.uses}
+    missing = {name: np.zeros(len(case), dtype=bool) for name in rules.uses}
+    for name in rules.judges:
+        missing[name] = np.isnan(values[name]) & rules.uses[name][case] & (values[CHECKS] == 1)
+    return ScoreTable(case, np.zeros(len(case), dtype=bool), values, missing)
+
+
+def _column(entry: BaselineEntry, evaluator: str) -> Sequence[float | None]:
+    """One value for each draw, whatever the length of the list that was stored."""
+    if evaluator == CHECKS:
+        return entry.checks
+    usage = {COST: entry.cost_usd, LATENCY: entry.latency_s}
+    stored = usage[evaluator] if evaluator in usage else entry.judges.get(evaluator, [])
+    return stored[: len(entry.checks)] + [None] * (len(entry.checks) - len(stored))
+
+
+def baseline_entries(run: Run) -> dict[str, BaselineEntry]:
+    """A run as baseline entries. A draw whose code checks have no result is left out, as is a case with no other."""
+    rules = Rules(run.cases, Policy(), named_judges(run.cases) if run.info.no_judges else ())
+    table = RunScores(run, rules).table
+    table = table.take(~np.isnan(table.values[CHECKS]))
+    starts = np.searchsorted(table.case, np.arange(len(run.cases) + 1)).tolist()
+    columns = {name: [None if isnan(v) else v for v in values.tolist()] for name, values in table.values.items()}
+
+    def amounts(values: list[float | None]) -> list[float | None]:
+        rounded = [None if value is None else float(f"{value:.{_STORED_DIGITS}g}") for value in values]
+        return rounded if any(value is not None for value in rounded) else []
+
+    entries = {}
+    for case, start, stop in zip(run.cases, starts, starts[1:], strict=False):
+        if start < stop:
+            entries[case.id] = BaselineEntry(
+                fingerprint=run.fingerprint(case),
+                checks=[1 if value else 0 for value in columns[CHECKS][start:stop]],
+                judges={name: columns[name][start:stop] for name in case.judge_names if name in columns},
+                cost_usd=amounts(columns[COST][start:stop]),
+                latency_s=amounts(columns[LATENCY][start:stop]),
+            )
+    return entries
