@@ -1,4 +1,4 @@
-"""The file that discovery is given: prompts to try, or traces that have already happened."""
+"""Discovery's input is read here: prompts to try, or traces that have already happened."""
 
 from contextlib import suppress
 from itertools import islice
@@ -23,7 +23,7 @@ _DECIDING_VALUES = 3
 
 
 def read_prompts(path: Path) -> list[str] | None:
-    """None if the path holds traces."""
+    """The prompts in a text, CSV or JSON file, or None if the path holds traces."""
     if path.is_dir():
         return None
     if path.suffix.lower() in (".csv", ".tsv"):

@@ -160,7 +160,7 @@ _SYNONYMS = {
     "json_schema": ("schema",),
     "reference": ("expected_output", "expected_answer", "expected_response", "ground_truth"),
 }
-_LONG_VALUES = {str: "a long text", list: "a long list", dict: "a large table"}
+_LONG_VALUES: dict[type, str] = {str: "a long text", list: "a long list", dict: "a large table"}
 _PLAIN_WORDS = {
     "str": "text in quotes",
     "int": "a whole number",

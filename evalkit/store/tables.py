@@ -26,7 +26,8 @@ def read_csv_rows(path: Path | str, known_columns: Iterable[str]) -> list[tuple[
     csv.field_size_limit(MAX_TEXT_BYTES)
     found, delimiter, title_rows = max((_header(text, each, known) for each in _DELIMITERS), key=lambda best: best[0])
     if not found:
-        raise InputError(f"{path}: no header row; the first row should name columns such as {', '.join(sorted(known))}")
+        names = ", ".join(sorted(known))
+        raise InputError(f"{path}: no header row; the first row, below any title, should name columns such as {names}")
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
     rows, line = [], 1
     try:

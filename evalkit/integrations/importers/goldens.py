@@ -31,7 +31,7 @@ ADK_RUBRICS = ("rubric_based_final_response_quality_v1", "rubric_based_tool_use_
 
 
 def is_golden(value: Any) -> bool:
-    return bool(_filled(value).keys() & {*PROMPT, "turns"})
+    return not {*PROMPT, "turns"}.isdisjoint(map(_snake_case, as_object(value)))
 
 
 def read_golden(row: Row) -> Draft:

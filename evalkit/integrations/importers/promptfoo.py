@@ -201,7 +201,7 @@ class Config:
 
     def _prompt_texts(self, prompt: Any) -> list[str]:
         text = as_text(at(prompt, "raw") or at(prompt, "id") or prompt) or ""
-        texts = []
+        texts: list[str] = []
         for file in files_beside(self.path, text, TEXT_SUFFIXES):
             content = read_text(file)
             parts = (
