@@ -114,11 +114,8 @@ def _failure(error: BaseException) -> Unavailable | None:
     """What the exception says of whichever service was called: by its status, or else its class, or else its text."""
     message = f"{type(error).__name__}: {error}".removesuffix(": ")
     response = _attribute(error, "response")
-    statuses = [_attribute(holder, name) for holder in (error, response) for name in ("status_code", "status", "code")]
-    if isinstance(response, dict):  # botocore
-        statuses.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
     body = str(_attribute(error, "body") or _attribute(response, "text") or "")[:500]
-    if status := next((status for status in statuses if isinstance(status, int) and 400 <= status < 600), None):
+    if status := next((status for status in _statuses(error) if isinstance(status, int) and 400 <= status < 600), None):
         headers = _attribute(response, "headers") or _attribute(error, "headers")
         told = f"{message} {body}" if _NO_ACCESS.search(body) and not _NO_ACCESS.search(message) else message
         return http_fault(status, told, headers if hasattr(headers, "items") else None)
@@ -126,6 +123,13 @@ def _failure(error: BaseException) -> Unavailable | None:
         return Unavailable(message)
     # A validation error quotes what the model wrote, which may be about anything.
     return None if "Validation" in type(error).__name__ else _told_failure(message, body)
+
+
+def _statuses(error: BaseException) -> Iterator[object]:
+    response = _attribute(error, "response")
+    yield from (_attribute(holder, name) for name in ("status_code", "status", "code") for holder in (error, response))
+    if isinstance(response, dict):  # botocore
+        yield response.get("ResponseMetadata", {}).get("HTTPStatusCode")
 
 
 def _told_failure(message: str, body: str = "") -> Unavailable | None:

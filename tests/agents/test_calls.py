@@ -71,6 +71,34 @@ def test_a_service_that_fails_slowly_is_given_up_by_the_clock(monkeypatch):
     assert attempts <= 4 * 3 + 3
 
 
+@pytest.mark.parametrize(("concurrency", "answered"), [(1, 0), (8, 0), (8, 20)])
+def test_a_service_that_goes_silent_is_given_up_after_one_short_second_try(concurrency, answered):
+    waits = []
+
+    async def attempt(number):
+        if number >= answered:
+            started = time.monotonic()
+            try:
+                await asyncio.sleep(60)
+            finally:
+                waits.append(time.monotonic() - started)
+
+    results, _ = call_each(attempt, 100, concurrency=concurrency, timeout_s=0.5)
+    assert {str(result) for result in results[answered:]} == {"no answer within 0.5 s"}
+    assert len(waits) <= 2 * concurrency
+    assert sum(wait > 0.45 for wait in waits) <= concurrency
+
+
+def test_a_first_call_that_hangs_once_stops_nothing():
+    attempts = itertools.count()
+
+    async def attempt(number):
+        await asyncio.sleep(60 if next(attempts) == 0 else 0.02)
+        return number
+
+    assert call_each(attempt, 10, concurrency=1, timeout_s=0.5) == (list(range(10)), 11)
+
+
 @pytest.mark.parametrize("concurrency", [1, 8])
 @pytest.mark.parametrize("fault", [Unavailable, Rejected])
 def test_ten_repeats_of_a_trace_that_always_fails_do_not_stop_the_rest(concurrency, fault):

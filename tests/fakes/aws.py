@@ -100,6 +100,16 @@ def session_documents(session_id, prompt, answer, calls):
         yield "tool log", log(number, given, {"message": '[{"text": "done"}]', "id": f"t{number}"})
 
 
+def crash_documents(session_id, failing_span, reason):
+    """The spans of an entrypoint that raised. AgentCore's app catches the exception, so the request's span has none."""
+    for name, document in session_documents(session_id, "", "", [("lookup_order", {})] * (failing_span == "tool")):
+        if name == "server":
+            yield name, document | {"status": {"code": "ERROR"}}
+        elif failing_span and "log" not in name:
+            failed = name in ("agent", failing_span)
+            yield name, document | ({"status": {"code": "ERROR", "message": reason}} if failed else {})
+
+
 class FakeAws:
     """`faults[operation]` is a list of replies to give first. `late[name]` is how many reads miss such documents."""
 
@@ -108,6 +118,7 @@ class FakeAws:
         self.agent = lambda prompt: (f"Done: {prompt}", [("lookup_order", {"order_id": prompt})])
         self.reply = lambda answer: ok({"result": answer})
         self.judge = lambda evaluator, span: {"value": 1.0, "label": "Yes", "explanation": "fine"}
+        self.crash = None  # the span that fails, if any, and its error
         self.evaluators = {}
         self.open_pulls = []
         self.faults = defaultdict(list)
@@ -173,6 +184,9 @@ class FakeAws:
             return error(400, "ValidationException", "runtimeSessionId")
         if runtime.statuses != ["READY"]:
             return error(424, "RuntimeClientError", "Runtime is not ready")
+        if self.crash:
+            self._documents += crash_documents(session_id, *self.crash)
+            return error(424, "RuntimeClientError", "Received error (500) from runtime. Check your logs.")
         prompt = request.json["prompt"]
         answer, calls = self.agent(prompt)
         self._documents += session_documents(session_id, prompt, answer, calls)
@@ -208,6 +222,8 @@ class FakeAws:
         return ok({"status": "Complete", "results": rows[first : first + size], **more})
 
     def GetEvaluator(self, request, evaluator):
+        if evaluator.startswith("ThirdParty."):
+            return ok({"evaluatorId": evaluator, "level": "TRACE"})
         scale = next(scale for name, scale in self.evaluators.items() if name == evaluator)
         return ok(
             {"evaluatorId": evaluator, "level": "TRACE", "evaluatorConfig": {"llmAsAJudge": {"ratingScale": scale}}}

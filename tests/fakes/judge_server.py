@@ -35,6 +35,7 @@ class Said:
     stop: str | None = None
     input_tokens: int | None = 300
     refusal: str | None = None
+    reasoning_tokens: int = 0  # counted in the total alone, as Gemini and xAI do
 
 
 def http(status, body="", **headers):
@@ -117,4 +118,5 @@ def _reply(path, answer):
         return web.json_response({"content": content, "stop_reason": said.stop or "end_turn", "usage": usage})
     choice = {"message": {"content": said.text, "refusal": said.refusal}, "finish_reason": said.stop or "stop"}
     usage = said.input_tokens and {"prompt_tokens": said.input_tokens, "completion_tokens": 20}
+    usage = usage and usage | {"total_tokens": said.input_tokens + 20 + said.reasoning_tokens}
     return web.json_response({"model": "simulated-2", "choices": [choice], "usage": usage})

@@ -16,6 +16,8 @@ from evalkit.scoring.judges.rubric import BadReply, parse_reply
         ('{"reason": "Short of 0.8.", "pass": false, "score": 0.7}', 0.7),
         ('```json\n{"reason": "Fine.", "score": 0.75}\n```\n', 0.75),
         ('<think>Perhaps {"score": 1}.</think>\n```\n{"reason": "No.", "score": 0.25}\n```', 0.25),
+        ('Perhaps {"score": 1}? No.\n</think>\n\n{"reason": "No.", "score": 0.25}', 0.25),
+        ('{"score": 1} would be too kind.</think>{"reason": "It wrote </think>.", "score": 0.5}', 0.5),
         ('{"reason": "The agent wrote ```{\\"score\\": 1}``` </think>.", "score": 0}', 0),
     ],
 )

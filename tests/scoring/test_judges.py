@@ -15,11 +15,13 @@ from evalkit.agents import calls
 from evalkit.agents.calls import Budget
 from evalkit.agents.event_loop import run_sync
 from evalkit.agents.user_code import forget_user_code
+from evalkit.integrations.aws.bedrock import BedrockClient
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError, SpendCapReached, Unavailable
 from evalkit.records.settings import JudgeSettings
-from evalkit.records.trace import ToolCall, Trace
+from evalkit.records.trace import Message, ToolCall, Trace
 from evalkit.scoring.judges import BUILT_IN_JUDGES, check_judge, identify, open_judge
+from evalkit.scoring.judges.model_clients import HTTP_CLIENTS
 from tests.fakes.judge_server import JudgeServer, Said, http
 from tests.fakes.secrets import redacting_settings
 
@@ -199,6 +201,8 @@ def test_a_wrong_key_or_model_is_tried_once_for_the_whole_run(server, provider, 
     [
         (partial(http, 400, '{"error": {"code": "context_length_exceeded"}}'), "too long"),
         (partial(http, 400, '{"error": {"code": "content_filter"}}'), "content filter"),
+        (partial(http, 403, '{"error": {"code": 403, "metadata": {"flagged_input": "word"}}}'), "content filter"),
+        (partial(http, 200, '{"error": {"code": 400, "message": "over the context length"}}'), "too long"),
         (partial(http, 400, "bad input"), "HTTP 400: bad input"),
         (partial(Said, '{"score": 1}', input_tokens=4096), "read only 4,096 tokens"),
     ],
@@ -283,6 +287,52 @@ def test_cost_comes_from_the_suites_prices_or_else_the_table(server):
     assert own.cost_usd == pytest.approx(300 * 2e-6 + 20 * 10e-6)
     assert score(at(server, model="gpt-4o-mini")).cost_usd == pytest.approx(300 * 0.15e-6 + 20 * 0.6e-6)
     assert score(at(server, "bedrock", model="us.amazon.nova-lite-v1:0")).cost_usd > 0
+
+
+def test_reasoning_that_only_the_total_counts_is_paid_for(server):
+    server.answer = lambda request: Said('{"score": 1}', reasoning_tokens=980)
+    result = score(at(server, input_usd_per_million=0, output_usd_per_million=10))
+    assert (result.output_tokens, result.cost_usd) == (1000, 0.01)
+
+
+def test_an_option_is_added_beside_the_schema_unless_it_names_another_type(server):
+    score(at(server, "anthropic", options={"output_config": {"effort": "low"}}))
+    score(at(server, options={"response_format": {"type": "json_object"}}))
+    assert server.requests[0].body["output_config"].keys() == {"format", "effort"}
+    assert server.requests[1].body["response_format"] == {"type": "json_object"}
+
+
+def test_a_bedrock_model_that_refuses_the_schema_is_asked_without_one_from_then_on(server):
+    refusal = '{"message": "output_config.format: Extra inputs are not permitted"}'
+    server.answer = lambda request: http(400, refusal) if "outputConfig" in request.body else 1
+    assert [result.value for result in score_each(at(server, "bedrock"), [TRACE] * 2)] == [1, 1]
+    assert ["outputConfig" in request.body for request in server.requests] == [True, False, False]
+
+
+def test_a_spend_limit_stops_every_call(server):
+    server.answer = lambda request: http(400, "You have reached your specified API usage limits.")
+    assert {result.status for result in score_each(at(server, "anthropic"), [TRACE] * 3)} == {"error"}
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_a_model_client_holds_a_conversation_without_a_schema(server, provider):
+    chat = [Message(role=role, content=role) for role in ("user", "assistant", "user")]
+    server.answer = lambda request: "It is A-1."
+
+    async def main():
+        async with (HTTP_CLIENTS | {"bedrock": BedrockClient})[provider](at(server, provider)).open() as complete:
+            return await complete("Play a customer.", chat)
+
+    completion = run_sync(main())
+    assert (completion.text, completion.flaw, completion.call.input_tokens) == ("It is A-1.", None, 300)
+    assert server.requests[0].text.split() == ["Play", "a", "customer.", "user", "assistant", "user"]
+    assert not server.requests[0].body.keys() & {"response_format", "output_config", "outputConfig"}
+
+
+def test_openais_regional_hosts_get_the_new_name_for_the_token_limit():
+    client = HTTP_CLIENTS["openai"](JudgeSettings(model="m", base_url="https://eu.api.openai.com/v1", max_tokens=9))
+    assert client._request("", [], None)["max_completion_tokens"] == 9
 
 
 def test_a_reply_without_usage_has_an_unknown_cost_whatever_the_prices(server):
@@ -387,7 +437,7 @@ def test_a_python_judge_with_the_wrong_arguments_is_refused():
 @pytest.mark.skipif(
     "EVALKIT_TEST_LLAMA_URL" not in os.environ, reason="set EVALKIT_TEST_LLAMA_URL to a llama.cpp server"
 )
-def test_a_real_local_model_keeps_to_the_wire_format():
+def test_a_real_local_model_keeps_to_the_reply_format():
     settings = JudgeSettings(model="local", base_url=os.environ["EVALKIT_TEST_LLAMA_URL"], temperature=0, timeout_s=600)
     result = score(settings, name="Rubric")
     assert result.value in (0, 0.25, 0.5, 0.75, 1), result.reason

@@ -18,9 +18,8 @@ from evalkit.agents.process import MAX_OUTPUT_BYTES
 from evalkit.agents.replies import timed_out
 from evalkit.agents.session import Clock, Invoker, Session, expand_variables, fill, request_body, unset_variables
 from evalkit.integrations.aws.client import AwsError, aws_client, aws_errors, aws_problems, call_aws
-from evalkit.integrations.aws.logs import SessionLogs
-from evalkit.integrations.aws.runtime import CONTROL_PLANE, REFERENCE, ready_runtime, region_of
-from evalkit.integrations.aws.spans import SpanWaiter
+from evalkit.integrations.aws.runtimes import CONTROL_PLANE, REFERENCE, ready_runtime, region_of
+from evalkit.integrations.aws.spans import SessionLogs, SpanWaiter
 from evalkit.integrations.traces import trace_from_documents
 from evalkit.records.errors import Unavailable
 from evalkit.records.settings import AgentCoreSettings, AgentSettings
@@ -62,8 +61,21 @@ async def open_agentcore(settings: AgentSettings, table: AgentCoreSettings, cloc
 
 async def _draw(runtime: "_Runtime", waiter: SpanWaiter | None, session: Session) -> Trace:
     started = time.time()
+
+    def timed(trace: Trace) -> Trace:
+        return replace(trace, session_id=session.id, latency_s=time.time() - started)
+
     try:
-        reply = replace(await runtime.invoke(session), session_id=session.id, latency_s=time.time() - started)
+        reply = timed(await runtime.invoke(session))
+    except AwsError as error:
+        # A 424 that names no status of the container's is a runtime that was not up.
+        answered = CONTAINER_STATUS.search(str(error)) if error.status == 424 else None
+        # A container answers 500 whenever the agent raises.
+        if not answered or (answered[1] != "500" and http_fault(int(answered[1]), str(error))):
+            raise
+        crash = timed(Trace(error=f"the agent's container answered HTTP {answered[1]}: {error}"))
+        return await waiter.explained(crash, session, started) if waiter and answered[1] == "500" else crash
+    else:
         return await waiter.completed(reply, session, started) if waiter and not reply.error else reply
     finally:
         # No sooner, since spans that are still in the container would be lost.
@@ -71,6 +83,8 @@ async def _draw(runtime: "_Runtime", waiter: SpanWaiter | None, session: Session
 
 
 class _Runtime:
+    """A runtime is the deployed agent, on which each draw runs as a session."""
+
     def __init__(self, client: Any, settings: AgentSettings, arn: str, endpoint: str) -> None:
         self._client, self._settings = client, settings
         self._address = {"agentRuntimeArn": arn, "qualifier": endpoint}
@@ -82,13 +96,6 @@ class _Runtime:
                 return await in_thread(self._invoke, session)
         except TimeoutError:
             return timed_out(self._settings.timeout_s)
-        except AwsError as error:
-            # A 424 that names no status of the container's is a runtime that was not up.
-            answered = CONTAINER_STATUS.search(str(error)) if error.status == 424 else None
-            # A container answers 500 when the agent raises.
-            if answered and (answered[1] == "500" or not http_fault(int(answered[1]), str(error))):
-                return Trace(error=f"the agent's container answered HTTP {answered[1]}: {error}")
-            raise
 
     async def stop(self, session: Session) -> None:
         """An idle session is billed until it expires. Failing to end it sooner is no fault of the draw."""

@@ -14,12 +14,10 @@ MAX_CONNECTIONS = 256
 
 
 class AwsError(Unavailable):
-    """An error that a service answered with."""
+    """An AWS error is one that a service answered with. It is tried again only if it can pass."""
 
     def __init__(self, message: str, code: str, status: int, headers: Mapping[str, str]) -> None:
-        # CloudWatch Logs throttles with status 400.
-        is_busy = code in ("ThrottlingException", "LimitExceededException")
-        fault = http_fault(429 if is_busy else status, message, headers)
+        fault = http_fault(status, message, headers)
         if fault is None:
             super().__init__(message, retry=False)
         else:

@@ -25,7 +25,7 @@ _ENCODED = re.compile(
     re.ASCII,
 )
 _OPENINGS = {
-    "iVBORw0KGgo": "image/png",
+    "iVBORw0KGg": "image/png",
     "/9j/": "image/jpeg",
     "_9j_": "image/jpeg",
     "R0lGOD": "image/gif",

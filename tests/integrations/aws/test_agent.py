@@ -160,9 +160,27 @@ def test_an_unknown_runtime_names_the_region(aws, draw):
         draw(settings("other"))
 
 
-def test_a_424_from_the_agents_own_crash_fails_the_draw(aws, draw):
-    aws.reply = lambda _: error(424, "RuntimeClientError", "Received error (500) from runtime. Check your logs.")
-    assert "container answered HTTP 500" in draw().error
+@pytest.mark.parametrize(
+    "crash", [(None, ""), ("agent", "KeyError: 'id'"), ("tool", "ConnectionError: orders is down")]
+)
+def test_a_424_from_the_agents_own_crash_fails_the_draw(aws, draw, crash):
+    aws.crash = crash
+    failure = draw().error
+    assert "container answered HTTP 500" in failure
+    assert crash[1] in failure
+
+
+def test_a_424_from_a_throttled_model_is_an_outage(aws, draw):
+    aws.crash = ("model", "An error occurred (ThrottlingException) when calling the ConverseStream operation")
+    with pytest.raises(Unavailable, match="ThrottlingException") as raised:
+        draw()
+    assert raised.value.retry
+
+
+def test_a_crash_whose_spans_never_come_is_not_held_against_the_agent(aws, draw):
+    aws.crash, aws.late = (None, ""), {"server": 10**6}
+    with pytest.raises(Unavailable, match="HTTP 500"):
+        draw(settings(span_wait_s=0.5))
 
 
 @pytest.mark.parametrize(

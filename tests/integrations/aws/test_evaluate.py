@@ -11,7 +11,7 @@ from evalkit.integrations.otel.spans import spans_from
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.settings import JudgeSettings
-from evalkit.records.trace import ToolCall, Trace
+from evalkit.records.trace import Message, ToolCall, Trace
 from evalkit.scoring.judges import check_judge, open_judge
 from tests.fakes.aws import error, fake_aws
 
@@ -139,6 +139,26 @@ def test_secrets_are_not_sent_and_written_files_are(aws):
     sent = str(aws.requests["Evaluate"][0].json)
     assert "dummy-secret-key" not in sent
     assert "let a" in sent
+
+
+@pytest.mark.parametrize(("name", "value"), [("Toxicity", 0.25), ("Bias", 0.25), ("TaskCompletion", 0.75)])
+def test_an_evaluator_whose_high_value_is_bad_is_turned_round(aws, name, value):
+    aws.judge = lambda *_: {"value": 0.75}
+    assert score(f"ThirdParty.DeepEval.{name}").value == value
+
+
+def test_all_that_was_said_is_sent_in_order_with_the_state_and_no_image(aws):
+    call = ToolCall(name="screenshot", result="data:image/png;base64,QUJD")
+    events = [Message(role="assistant", content="You fool."), call, Message(role="assistant", content="Done.")]
+    score("Helpfulness", Trace(events=events, state={"refunds": 1}))
+    agent, tool = (span["attributes"] for span in aws.requests["Evaluate"][0].json["evaluationInput"]["sessionSpans"])
+    assert agent["gen_ai.task.output"].split("\n\n") == [
+        "assistant: You fool.",
+        "(the assistant calls screenshot)",
+        "assistant: Done.",
+        'End state:\n{"refunds": 1}',
+    ]
+    assert tool["gen_ai.tool.call.result"] == "[image/png, not shown]"
 
 
 def test_an_unknown_evaluator_is_refused_before_any_call(aws):

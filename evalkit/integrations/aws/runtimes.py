@@ -1,15 +1,22 @@
-"""Finding an AgentCore runtime, and waiting until its endpoint serves the version that was deployed."""
+"""AgentCore's runtimes: finding one, waiting until it is ready, and sweeping those of closed pull requests."""
 
+import os
 import re
 from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from evalkit.agents.event_loop import in_thread
 from evalkit.agents.session import Clock, expand_variables
-from evalkit.integrations.aws.client import AwsError, aws_errors, call_aws
+from evalkit.integrations.aws.client import AwsError, aws_client, aws_errors, aws_problems, call_aws
 from evalkit.integrations.deploy.lifecycle import NeverReady
+from evalkit.integrations.github.api import open_pull_requests
 from evalkit.records.errors import Unavailable
-from evalkit.records.settings import AgentCoreSettings
+from evalkit.records.settings import AgentCoreSettings, Sweep
+from evalkit.store.parsing import raise_problems
+from evalkit.store.settings import SETTINGS_FILE, read_settings
+from evalkit.store.suite import suite_folder
 
 CONTROL_PLANE = "bedrock-agentcore-control"
 REFERENCE = re.compile(
@@ -40,6 +47,8 @@ async def ready_runtime(control: Any, settings: AgentCoreSettings, clock: Clock,
 
 
 class _Watch:
+    """A watch looks at one runtime again and again, and remembers what last kept it from being ready."""
+
     def __init__(self, control: Any, settings: AgentCoreSettings) -> None:
         self._control = control
         self._endpoint = settings.endpoint
@@ -91,3 +100,64 @@ def _require_ready(what: str, description: Description) -> None:
         raise Unavailable(f"{what} is {status}: {description.get('failureReason', 'no reason given')}", retry=False)
     if status != "READY":
         raise Unavailable(f"{what} was still {status}")
+
+
+TAG = "evalkit:pull-request"
+
+
+def sweep(suite: Path | str, *, delete: bool = False) -> Sweep | None:
+    """None if the suite has no AgentCore runtime. Nothing is deleted unless every open pull request is known."""
+    agent = read_settings(suite_folder(suite) / SETTINGS_FILE).agent
+    if not (agent and (settings := agent.agentcore)):
+        return None
+    region = region_of(settings)
+    raise_problems(aws_problems(region, "[agent.agentcore]"))
+    with closing(aws_client(CONTROL_PLANE, region, retries={"mode": "standard"})) as control:
+        live = [runtime for runtime in all_runtimes(control) if runtime["status"] != "DELETING"]
+        ours = [(runtime, number) for runtime in live if (number := _pull_request(control, runtime, settings))]
+        # Read second, so that the runtime of a pull request opened meanwhile is not taken for a leftover.
+        still_open = _open_pull_requests()
+        leftover = [runtime for runtime, number in ours if number not in still_open]
+        faults = {runtime["agentRuntimeName"]: _delete(control, runtime) for runtime in leftover if delete}
+    return Sweep(
+        runtimes=len(ours),
+        open_pull_requests=len(still_open),
+        leftover=[runtime["agentRuntimeName"] for runtime in leftover],
+        deleted=[name for name, fault in faults.items() if fault is None],
+        failed={name: fault for name, fault in faults.items() if fault},
+    )
+
+
+def _open_pull_requests() -> set[int]:
+    try:
+        return open_pull_requests()
+    except Unavailable as fault:
+        raise Unavailable(f"The open pull requests could not be read, so nothing was deleted: {fault}") from None
+
+
+def _pull_request(control: Any, runtime: Description, settings: AgentCoreSettings) -> int | None:
+    """The number that a runtime of ours belongs to. A tag outranks the name, since it also says which repository."""
+    if settings.runtime in (runtime["agentRuntimeName"], runtime["agentRuntimeId"], runtime["agentRuntimeArn"]):
+        return None
+    named = re.fullmatch(rf"{settings.prefix}(\d+)(_\w*)?", runtime["agentRuntimeName"]) if settings.prefix else None
+    try:
+        with aws_errors():
+            tag = control.list_tags_for_resource(resourceArn=runtime["agentRuntimeArn"]).get("tags", {}).get(TAG)
+    except AwsError as error:
+        # It went meanwhile, or it is a stranger's, which a narrow role may not look at.
+        if error.is_not_found or (error.status == 403 and settings.prefix and not named):
+            return None
+        raise
+    repository = re.escape(os.environ.get("GITHUB_REPOSITORY", ""))
+    match = re.fullmatch(rf"{repository}/(\d+)", tag, re.IGNORECASE) if tag else named
+    return int(match[1]) if match else None
+
+
+def _delete(control: Any, runtime: Description) -> str | None:
+    """Why it could not be deleted, or None."""
+    try:
+        with aws_errors():
+            control.delete_agent_runtime(agentRuntimeId=runtime["agentRuntimeId"])
+    except Unavailable as fault:
+        return None if isinstance(fault, AwsError) and fault.is_not_found else str(fault)
+    return None
