@@ -1,4 +1,4 @@
-"""The body of an HTTP reply, whole or streamed, as a trace."""
+"""This module reads the body of an HTTP reply, whole or streamed, as a trace."""
 
 import json
 import re
@@ -10,29 +10,46 @@ import jmespath
 from jmespath.exceptions import JMESPathError
 from jmespath.parser import ParsedResult
 
+from evalkit.agents.chat import cut_off
+from evalkit.agents.messages import cut_off_reason, is_cut_off
 from evalkit.agents.outages import is_outage
 from evalkit.agents.process import MAX_OUTPUT_BYTES, with_tail
 from evalkit.agents.replies import (
     DocumentReader,
+    answered,
     foreign_trace,
     is_own_trace,
     json_documents,
+    merged,
+    trace_from_answer,
     trace_from_fields,
     trace_from_text,
+    unanswered,
     unreadable,
 )
+from evalkit.agents.streams import failure_in, is_stream, trace_from_stream
+from evalkit.agents.values import as_object, at, objects_in
 from evalkit.records.base import written
 from evalkit.records.errors import InputError
 from evalkit.records.settings import AgentSettings
 from evalkit.records.trace import Trace
 from evalkit.store.parsing import parse_json
 
+DONE = "[DONE]"
 TOO_LARGE = Trace(error=f"the reply is larger than {MAX_OUTPUT_BYTES // 2**20} MiB")
-# The text in a streamed chunk of OpenAI's chat, of its Responses, and of Anthropic.
-CHUNK_TEXT = (
-    "choices[0].delta.content || (type == 'response.output_text.delta' && delta)"
-    " || (type == 'content_block_delta' && delta.text)"
-)
+# Version 4 of the Vercel AI SDK streams lines of a code and a JSON value.
+VERCEL_LINE = re.compile(r'([0-9a-k]):(["\[{].*)')
+VERCEL_CODES = {
+    "0": "text-delta",
+    "3": "error",
+    "9": "tool-call",
+    "a": "tool-result",
+    "b": "tool-input-start",
+    "c": "tool-input-delta",
+    "d": "finish",
+    "e": "finish-step",
+    "f": "start-step",
+}
 
 
 def trace_from_body(body: bytes, content_type: str, settings: AgentSettings, read: DocumentReader) -> Trace:
@@ -41,16 +58,16 @@ def trace_from_body(body: bytes, content_type: str, settings: AgentSettings, rea
     header["Content-Type"] = content_type
     try:
         text = body.decode(header.get_content_charset("utf-8"), errors="replace").removeprefix("\ufeff")
-        if header.get_content_type() == "text/event-stream":
-            return _from_stream(_decoded(list(_event_data(text))), settings)
-        if settings.answer or settings.tool_calls:
-            documents = json_documents(text.strip())
-            return (
-                _from_stream(documents, settings) if len(documents) > 1 else _from_json(documents, text, settings, read)
-            )
-        answer = _parsed(text) if "json" in content_type else None
-        return Trace(output=answer) if isinstance(answer, str) else trace_from_text(text, read)
-    except (JMESPathError, LookupError) as error:
+        if header.get_content_type() == "text/event-stream" or re.match(r"(?:event: ?\S+\s+)?data: ?\{", text):
+            data = list(_event_data(text)) or ([text] if failure_in(_parsed(text)) else [])
+            return _from_stream(_decoded([each for each in data if each != DONE]), settings, has_ended=DONE in data)
+        if events := _vercel_events(text):
+            return trace_from_stream(events)
+        documents = json_documents(text.strip())
+        if len(documents) > 1 and (settings.answer or settings.tool_calls or is_stream(documents)):
+            return _from_stream(documents, settings)
+        return _from_whole(documents, text, "json" in content_type, settings, read)
+    except (JMESPathError, LookupError, InputError) as error:
         return unreadable(error)
 
 
@@ -59,41 +76,80 @@ def compile_path(path: str) -> ParsedResult:
     return jmespath.compile(re.sub(r"(?:^|\.)(-?\d+)(?=\.|$)", r"[\1]", path.removeprefix("$.")))
 
 
-def _from_json(documents: list[Any], text: str, settings: AgentSettings, read: DocumentReader) -> Trace:
+def _from_whole(documents: list[Any], text: str, is_json: bool, settings: AgentSettings, read: DocumentReader) -> Trace:
+    whole = _parsed(text)
+    if is_own_trace(whole) and isinstance(whole.get("error"), str) and whole["error"]:
+        return trace_from_fields({"unavailable": is_outage(whole["error"]), **whole})
+    has_paths = bool(settings.answer or settings.tool_calls)
+    if failure := failure_in(whole, is_envelope=has_paths or is_own_trace(whole)):
+        return failure
+    if has_paths:
+        return _by_paths(documents[0] if documents else None, text, settings, read)
+    if is_json and isinstance(whole, str):
+        return trace_from_answer(whole)
+    if len(documents) > 1 and (failure := failure_in(documents[-1])) and _parsed(text.strip().rpartition("\n")[2]):
+        return failure
+    return trace_from_text(text, read)
+
+
+def _by_paths(document: Any, text: str, settings: AgentSettings, read: DocumentReader) -> Trace:
     path = settings.answer or "output"
-    document = documents[0] if documents else None
     answer = compile_path(path).search(document)
     if answer is None:
         return Trace(error=with_tail(f'the reply has nothing at answer = "{path}"', text))
     if isinstance(answer, list) and (conversation := foreign_trace([answer], read)):
         return conversation
-    known = documents[0] if is_own_trace(document) else {}
+    known = document if is_own_trace(document) else {}
     calls = {"tool_calls": compile_path(settings.tool_calls).search(document)} if settings.tool_calls else {}
-    return trace_from_fields({**known, "output": answer, **calls})
+    trace = trace_from_fields({**known, "output": answer, **calls})
+    choices = objects_in(at(document, "choices") or at(document, "candidates"))
+    reason = cut_off(choices[0] if choices else as_object(document) | {"status": _status(document)})
+    return unanswered(trace, cut_off_reason(reason)) if reason and trace.output is not None else trace
 
 
-def _from_stream(events: list[Any], settings: AgentSettings) -> Trace:
-    objects = [event for event in events if isinstance(event, dict)]
-    if failure := next((event for event in objects if _is_failure(event)), None):
-        reason = written(failure)
-        return Trace(error=with_tail("the stream reported an error", reason), unavailable=is_outage(reason))
-    if settings.answer:
-        pieces = _found(objects, settings.answer)
-    elif objects and is_own_trace(objects[-1]) and ("tool_calls" in objects[-1] or len(events) == 1):
-        return trace_from_fields(objects[-1])
-    else:
-        pieces = [event for event in events if isinstance(event, str)] or _found(objects, CHUNK_TEXT)
-    if not pieces:
+def _status(document: Any) -> Any:
+    """A server's own `status` may be about anything, such as an order."""
+    return at(document, "status") if at(document, "object") == "response" else None
+
+
+def _from_stream(events: list[Any], settings: AgentSettings, *, has_ended: bool = False) -> Trace:
+    objects = objects_in(events)
+    if failure := next(filter(None, map(failure_in, objects)), None):
+        return failure
+    last = objects[-1] if objects else {}
+    if not settings.answer and is_own_trace(last) and ("tool_calls" in last or len(events) == 1):
+        return trace_from_fields(last)
+    pieces = _found(objects, settings.answer) if settings.answer else []
+    calls = _calls(objects, settings.tool_calls) if settings.tool_calls else None
+    if not is_stream(objects):
+        if pieces := pieces if settings.answer else [event for event in events if isinstance(event, str)]:
+            return trace_from_fields({"output": "".join(map(written, pieces)), "tool_calls": calls})
         message = "no event of the stream holds an answer; set [agent] answer to its path in an event"
         return Trace(error=with_tail(message, "\n".join(map(written, events[-3:]))))
-    calls = _calls(objects, settings.tool_calls) if settings.tool_calls else None
-    return trace_from_fields({"output": "".join(map(written, pieces)), "tool_calls": calls})
+    # The events that a path picks are understood, whatever their shape.
+    paths = [path for path in (settings.answer, settings.tool_calls) if path]
+    rest = [event for event in events if is_stream([event]) or not any(_found([event], path) for path in paths)]
+    trace = trace_from_stream(rest, has_ended=has_ended)
+    if pieces and not is_cut_off(trace):
+        trace = answered(trace, "".join(map(written, pieces)))
+    # A path into a known stream's own calls finds only their pieces.
+    if calls is not None and (not trace.known_calls or (len(rest) < len(events) and calls)):
+        trace = merged(trace_from_fields({"tool_calls": calls}), trace)
+    return trace
 
 
-def _is_failure(event: dict[str, Any]) -> bool:
-    """An error that a tool reported along the way is no failure of the draw."""
-    is_bare = event.keys() <= {"error", "error_type", "message", "code", "detail"}
-    return event.get("type") == "error" or (is_bare and bool(event.get("error")))
+def _vercel_events(text: str) -> list[Any]:
+    """The lines of a version 4 data stream as the events of later versions. Any other text gives none."""
+    if not VERCEL_LINE.match(text):
+        return []
+    events = []
+    for line in text.strip().split("\n"):
+        if not (match := VERCEL_LINE.fullmatch(line)):
+            break
+        if kind := VERCEL_CODES.get(match[1]):
+            value = _parsed(match[2])
+            events.append((value if isinstance(value, dict) else {"text": value}) | {"type": kind})
+    return events if is_stream(events) or any(map(failure_in, events)) else []
 
 
 def _found(documents: list[Any], path: str) -> list[Any]:
@@ -113,7 +169,7 @@ def _event_data(text: str) -> Iterator[str]:
         data = "\n".join(lines)
         if ("event", "error") in fields:
             yield json.dumps({"error": data or "no reason given"})
-        elif lines and data != "[DONE]":
+        elif lines:
             yield data
 
 

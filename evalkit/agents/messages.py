@@ -1,12 +1,15 @@
-"""A conversation, as a list of chat messages, read as one trace."""
+"""A transcript collects the events of one draw. Every reader writes to one, starting with that of chat messages."""
 
+import re
 from collections import defaultdict, deque
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, Literal
 
-from msgspec import Struct
 from msgspec.structs import replace
 
+from evalkit.agents.chat import ChatMessage, Outcome, Request, Unread, message_fields, read_message, unread
+from evalkit.agents.plain import plain
 from evalkit.agents.values import (
     Json,
     as_amount,
@@ -14,190 +17,130 @@ from evalkit.agents.values import (
     as_list,
     as_name,
     as_object,
-    as_text,
     at,
-    decoded,
     first,
     known_sum,
     objects_in,
 )
 from evalkit.records.errors import InputError
-from evalkit.records.trace import ToolCall, Trace
+from evalkit.records.trace import Event, Message, Missing, ModelCall, ToolCall, Trace
 
-CHAT_ROLES = ("system", "user", "assistant", "tool")
-OTHER_ROLE_NAMES = {"human": "user", "ai": "assistant", "model": "assistant", "function": "tool", "developer": "system"}
-LANGCHAIN_TYPES = ("human", "ai", "system", "tool")
-TEXT_TYPES = (None, "text", "input_text", "output_text", "refusal")
-CALL_TYPES = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_call", "server_tool_call", "tool-call")
-CALL_ITEMS = (
-    "function_call",
-    "custom_tool_call",
-    "mcp_call",
-    "web_search_call",
-    "file_search_call",
-    "tool_search_call",
-    "code_interpreter_call",
-    "image_generation_call",
-    "computer_call",
-    "shell_call",
-    "local_shell_call",
-    "apply_patch_call",
+# Some chat templates put the opening tag in the prompt, so that the reply has only the closing one.
+REASONING = re.compile(r"(?:\s*<(think|thinking)>.*?</\1>\s*)+|(?:(?!<think>).)*?\n</think>\n\s*", re.DOTALL)
+OPENS_REASONING = re.compile(r"\s*<think(?:ing)?>")
+CUT_OFF = "the reply was cut off"
+
+USAGE_KEYS = ("usage", "usage_metadata", "usageMetadata")
+INPUT_KEYS = ("input_tokens", "prompt_tokens", "inputTokens", "promptTokens", "promptTokenCount", "prompt_token_count")
+OUTPUT_KEYS = (
+    *("output_tokens", "completion_tokens", "outputTokens", "completionTokens"),
+    *("candidatesTokenCount", "candidates_token_count"),
 )
-OUTCOME_SUFFIXES = ("tool_result", "tool_call_response", "tool-result", "_call_output")
-# Bedrock and Gemini have no `type`: a part's one key says what it is.
-CALL_KEYS = ("toolUse", "function_call", "functionCall")
-OUTCOME_KEYS = ("toolResult", "function_response", "functionResponse")
-ID_KEYS = ("call_id", "tool_call_id", "tool_use_id", "toolUseId", "toolCallId", "id")
+TOTAL_KEYS = ("total_tokens", "totalTokens", "totalTokenCount", "total_token_count")
+# Anthropic and Bedrock count these beside the input tokens. The others count cached tokens among them.
+CACHE_READ_KEYS = ("cache_read_input_tokens", "cacheReadInputTokens")
+CACHE_WRITE_KEYS = ("cache_creation_input_tokens", "cacheWriteInputTokens")
+CACHED_KEYS = ("cached_tokens", "cached_input_tokens", "cachedInputTokens", "cachedContentTokenCount", "cache_read")
+DETAIL_KEYS = ("prompt_tokens_details", "input_tokens_details", "input_token_details")
 
 
-class Request(Struct):
-    """A tool call that a model asked for."""
+class Transcript:
+    """A transcript is the events of one draw as they are read, with each outcome matched to its call."""
 
-    id: str | None
-    name: str
-    arguments: Any
-
-
-class Outcome(Struct):
-    """What a tool gave back."""
-
-    id: str | None
-    name: str | None
-    result: Any
-    error: str | bool | None = None
-
-
-Part = str | Request | Outcome
-
-
-class Message(Struct):
-    """`continues` marks a Responses item, which is one of several that a single reply may hold."""
-
-    role: str
-    parts: list[Part]
-    continues: bool = False
-
-    @property
-    def requests(self) -> list[Request]:
-        return [part for part in self.parts if isinstance(part, Request)]
-
-    @property
-    def outcomes(self) -> list[Outcome]:
-        return [part for part in self.parts if isinstance(part, Outcome)]
-
-    @property
-    def text(self) -> str | None:
-        """What it says after its last tool call or result; words before a call only announce it."""
-        closing: list[str] = []
-        for part in self.parts:
-            if isinstance(part, str):
-                closing.append(part)
-            else:
-                closing.clear()
-        return ("" if self.role == "assistant" else "\n").join(closing) if closing else None
-
-
-def read_messages(values: Any) -> list[Message]:
-    """The messages in a list, leaving out whatever is not one."""
-    return [message for value in as_list(values) if (message := read_message(value))]
-
-
-def read_message(value: Any) -> Message | None:
-    fields = as_object(value)
-    if "lc" in fields or fields.keys() in ({"type", "data"}, {"kwargs"}):
-        fields = as_object(first(fields, "kwargs", "data"))
-    kind = as_text(fields.get("type")) or ""
-    role = as_text(fields.get("role")) or (kind if kind in LANGCHAIN_TYPES and "content" in fields else None)
-    if role is None:
-        return _responses_item(kind, fields)
-    role = OTHER_ROLE_NAMES.get(role.lower(), role.lower())
-    parts = read_parts(first(fields, "parts", "content", "contents", "refusal"))
-    if role == "tool" and all(isinstance(part, str) for part in parts):
-        return Message(role, [read_outcome(fields)])
-    calls = objects_in(decoded(fields.get("tool_calls"))) or objects_in([fields.get("function_call")])
-    if calls:
-        parts = [part for part in parts if not isinstance(part, Request)] + [read_request(call) for call in calls]
-    return Message(role, parts)
-
-
-def read_parts(content: Any) -> list[Part]:
-    blocks = content if isinstance(content, list) else [content]
-    return [part for block in blocks if (part := _part(block)) is not None]
-
-
-def read_request(fields: Json) -> Request:
-    function = as_object(first(fields, "function", "custom")) or fields
-    name = as_name(first(function, "name", "toolName", "tool_name")) or ""
-    arguments = first(function, "arguments", "input", "args", "action", "server_tool_call")
-    return Request(as_name(first(fields, *ID_KEYS)), name, {} if arguments == "" else decoded(arguments))
-
-
-def read_outcome(fields: Json) -> Outcome:
-    result = first(fields, "content", "output", "response", "result", "parts", "contents", "server_tool_call_response")
-    failed = fields.get("is_error") is True or fields.get("status") in ("error", "failed")
-    error = as_text(fields.get("error")) or failed or None
-    return Outcome(as_name(first(fields, *ID_KEYS)), as_name(fields.get("name")), plain_result(result), error)
-
-
-def plain_result(result: Any) -> Any:
-    """A result made only of text blocks as its text, and any other as it is."""
-    texts = [_block_text(block) for block in as_list(result) if as_object(block).keys() <= {"type", "text", "content"}]
-    if texts and len(texts) == len(result) and None not in texts:
-        return "\n".join(filter(None, texts))
-    return result
-
-
-def _part(block: Any) -> Part | None:
-    if not isinstance(block, dict):
-        return as_text(block)
-    kind = as_text(block.get("type")) or ""
-    if kind in CALL_TYPES:
-        return read_request(block)
-    if kind.endswith(OUTCOME_SUFFIXES):
-        return read_outcome(block)
-    if call := as_object(first(block, *CALL_KEYS)):
-        return read_request(call)
-    if outcome := as_object(first(block, *OUTCOME_KEYS)):
-        return read_outcome(outcome)
-    return _block_text(block)
-
-
-def _block_text(block: Any) -> str | None:
-    if at(block, "type") not in TEXT_TYPES or at(block, "thought"):
-        return None
-    return as_text(first(as_object(block), "text", "content", "refusal"))
-
-
-def _responses_item(kind: str, fields: Json) -> Message | None:
-    if kind.endswith("_call_output"):
-        return Message("tool", [read_outcome(fields)])
-    if kind not in CALL_ITEMS:
-        return None
-    request = read_request({"name": kind.removesuffix("_call"), **fields})
-    if kind == "function_call" or fields.get("call_id"):
-        return Message("assistant", [request], continues=True)
-    # The provider ran this tool itself, so the item holds the outcome too.
-    return Message("assistant", [request, read_outcome(fields)])
-
-
-class CallLog:
     def __init__(self) -> None:
-        self.calls: list[ToolCall] = []
+        self._events: list[Event] = []
         self._steps: dict[Hashable, int] = {}
         self._waiting: defaultdict[str | None, deque[int]] = defaultdict(deque)
+        self._calls: dict[int, ToolCall] = {}
         self._answered: set[int] = set()
+        self._group = 0
+        self._continues = False
+        # How the turn ends unless the assistant goes on: with an empty reply, or with one that is missing.
+        self._ending: Event | None = None
+        self._pending_call: int | None = None
+
+    def add(self, message: ChatMessage, group: Hashable = None) -> None:
+        """Add a whole message. `group` says which calls were issued together, where the messages do not."""
+        self._group += not (self._continues and message.continues)
+        self._continues = message.continues
+        parts = [part for part in message.parts if not isinstance(part, Unread)]
+        for is_text, run in groupby(parts or [""], lambda part: isinstance(part, str)):
+            if is_text:
+                self._add_words(message, [str(part) for part in run])
+                continue
+            for part in run:
+                if isinstance(part, Request):
+                    self.request(part, ("message", self._group) if group is None else group)
+                elif isinstance(part, Outcome):
+                    self.answer(part)
+                    self._group += 1
+        if message.role in ("system", "user", "tool"):
+            return
+        self.skip(message.unread)
+        if message.unread and not any(parts):
+            self.miss("reply", message.unread[0].reason)
+        if message.cut_off:
+            self._ending = Missing(part="reply", reason=cut_off_reason(message.cut_off))
+            self._pending_call = None
+
+    def _add_words(self, message: ChatMessage, texts: list[str]) -> None:
+        if message.role == "assistant":
+            if any(texts) or not (message.requests or message.outcomes):
+                self.say("".join(texts))
+        elif message.role in ("user", "system"):
+            self.hear("\n".join(texts), "user" if message.role == "user" else "system")
+        elif message.role != "tool" and any(texts):
+            self.skip([Unread(f"role {message.role}", may_be_reply=True)])
+
+    def hear(self, text: str | None, role: Literal["user", "system"] = "user") -> None:
+        """Add what the agent was told. A message from the user ends the turn before it."""
+        if text:
+            if role == "user":
+                self._end_turn()
+            self._events.append(Message(role=role, content=text))
+
+    def say(self, text: str) -> None:
+        """Add the assistant's words, without the reasoning that leads them."""
+        answer = without_reasoning(text)
+        self._ending = self._pending_call = None
+        if answer is None:
+            self._ending = Missing(part="reply", reason=cut_off_reason("its reasoning never ends"))
+        elif answer:
+            self._events.append(Message(role="assistant", content=answer))
+        else:
+            self._ending = Message(role="assistant", content="")
+
+    def use(self, call: ModelCall | None) -> None:
+        if call:
+            self._events.append(call)
+
+    def miss(self, part: Literal["tool_calls", "reply"], reason: str) -> None:
+        missing = Missing(part=part, reason=reason)
+        if missing not in self._events[-2:]:
+            self._events.append(missing)
+        if part == "reply":
+            self._ending = self._pending_call = None
+
+    def skip(self, parts: list[Unread]) -> None:
+        """Mark the place of what could not be read."""
+        for part in parts:
+            self.miss("tool_calls", part.reason)
+            if part.may_be_reply:
+                self.miss("reply", part.reason)
 
     def request(self, request: Request, group: Hashable, outcome: Outcome | None = None) -> None:
         """Add a call, with its outcome if that is known already. Calls with equal `group` were issued together."""
         step = self._steps.setdefault(group, len(self._steps))
-        index = len(self.calls)
+        index = len(self._events)
         for key in {request.id, request.name, None}:
             waiting = self._waiting[key]
             # Ids get reused, and an outcome never belongs to an earlier step's call when a later one fits.
-            if waiting and self.calls[waiting[-1]].step != step:
+            if waiting and self._calls[waiting[-1]].step != step:
                 waiting.clear()
             waiting.append(index)
-        self.calls.append(ToolCall(name=request.name, arguments=request.arguments, step=step))
+        self._calls[index] = ToolCall(name=request.name, arguments=request.arguments, step=step)
+        self._events.append(self._calls[index])
+        self._ending, self._pending_call = None, index
         if outcome:
             self._finish(index, outcome)
 
@@ -211,11 +154,28 @@ class CallLog:
 
     def _finish(self, index: int, outcome: Outcome) -> None:
         self._answered.add(index)
-        self.calls[index] = replace(self.calls[index], result=outcome.result, error=outcome.error)
+        self._events[index] = replace(self._calls[index], result=outcome.result, error=outcome.error)
 
-    @property
-    def last_is_waiting(self) -> bool:
-        return bool(self.calls) and len(self.calls) - 1 not in self._answered
+    def close(self, reply: str) -> None:
+        """End with the reply that the source states, whose words may have been added already."""
+        last = next((event for event in reversed(self._events) if not isinstance(event, ModelCall)), None)
+        if last != Message(role="assistant", content=without_reasoning(reply) or ""):
+            self.say(reply)
+        elif not isinstance(self._ending, Missing):
+            self._ending = None
+
+    def trace(self, **fields: Any) -> Trace:
+        """The finished trace, with any further fields."""
+        if self._pending_call is not None and self._pending_call not in self._answered:
+            self.miss("reply", "the run stopped while it was waiting for a tool")
+        self._end_turn()
+        heard = (event.content for event in self._events if isinstance(event, Message) and event.role == "user")
+        return Trace(events=self._events, **{"prompt": next(heard, None), **fields})
+
+    def _end_turn(self) -> None:
+        if self._ending:
+            self._events.append(self._ending)
+        self._ending = None
 
 
 class NoReply(InputError):
@@ -223,65 +183,144 @@ class NoReply(InputError):
 
 
 def trace_from_messages(messages: Sequence[Any]) -> Trace:
-    """Read OpenAI chat messages, Responses items or Anthropic messages, as dicts or as their SDK's objects."""
-    documents = [message.model_dump() if hasattr(message, "model_dump") else message for message in messages]
-    conversation = _conversation(documents)
-    log = log_calls(conversation)
-    usages = [as_object(first(document, "usage", "usage_metadata")) for document in documents]
-    models = [as_name(document.get("model")) for document in documents]
-    return Trace(
-        prompt=next(iter(user_texts(conversation)), None),
-        output=_answer(conversation, log),
-        tool_calls=log.calls,
-        input_tokens=known_sum(as_count(first(usage, "input_tokens", "prompt_tokens")) for usage in usages),
-        output_tokens=known_sum(as_count(first(usage, "output_tokens", "completion_tokens")) for usage in usages),
-        cost_usd=known_sum(as_amount(usage.get("cost")) for usage in usages),
-        model=next(filter(None, reversed(models)), None),
-    )
+    """Read a conversation as one trace.
 
-
-def user_texts(conversation: list[Message]) -> list[str]:
-    return [text for message in conversation if message.role == "user" and (text := message.text)]
-
-
-def log_calls(conversation: list[Message]) -> CallLog:
-    log = CallLog()
-    group = 0
-    continuing = False
-    for message in conversation:
-        if not (continuing and message.continues):
-            group += 1
-        continuing = message.continues
-        for part in message.parts:
-            if isinstance(part, Request):
-                log.request(part, group)
-            elif isinstance(part, Outcome):
-                log.answer(part)
-                group += 1
-    return log
-
-
-def _conversation(documents: list[Any]) -> list[Message]:
-    messages = [read_message(document) for document in documents]
-    if not any(message and message.role == "assistant" and message.parts for message in messages):
+    Args:
+        messages: Chat messages or Responses items of any provider or framework that evalkit reads, as dicts or as
+            their SDK's objects.
+    """
+    documents = [message_fields(each if isinstance(each, dict) else plain(each)) for each in messages]
+    conversation = [(fields, read_message(fields)) for fields in _chunks_joined(documents)]
+    if not any(_is_reply(fields, message) for fields, message in conversation):
         raise NoReply("the messages hold no reply from the assistant; record the conversation after the agent ran")
-    for number, (message, document) in enumerate(zip(messages, documents, strict=True), 1):
-        if message is None and at(document, "type") is None:
-            raise InputError(f'message {number} is not a chat message; write {{"role": ..., "content": ...}}')
+    transcript = Transcript()
+    for number, (fields, message) in enumerate(conversation, 1):
+        transcript.use(model_call(first(fields, *USAGE_KEYS), fields.get("model")))
         if message and not all(request.name for request in message.requests):
             raise InputError(f"message {number} has a tool call without a name; record the name of each tool")
-    return [message for message in messages if message]
+        if message:
+            transcript.add(message)
+        elif fields.get("type") is None:
+            raise InputError(f'message {number} is not a chat message; write {{"role": ..., "content": ...}}')
+        elif fields["type"] == "reasoning" and number == len(conversation):
+            transcript.say("")
+        else:
+            transcript.skip(unread(fields))
+    return transcript.trace()
 
 
-def _answer(conversation: list[Message], log: CallLog) -> str | None:
-    """The assistant's last words, unless it was stopped while waiting for a tool."""
-    for message in reversed(conversation):
-        if message.role != "assistant":
-            continue
-        if message.text is not None:
-            return message.text
-        if message.requests and log.last_is_waiting:
-            return None
-        if before_calls := "".join(part for part in message.parts if isinstance(part, str)):
-            return before_calls
-    return None
+def without_reasoning(text: str) -> str | None:
+    """A reply without its leading `<think>` block. None if that block never ends."""
+    if "think" not in text:
+        return text
+    reasoning = REASONING.match(text)
+    answer = text[reasoning.end() :] if reasoning else text
+    return None if OPENS_REASONING.match(answer) else answer
+
+
+def cut_off_reason(cause: str) -> str:
+    return f"{CUT_OFF} ({cause})"
+
+
+def is_cut_off(trace: Trace) -> bool:
+    """Whether the trace has no `output` because the model did not get to the end of it."""
+    reasons = (event.reason for event in trace.events if isinstance(event, Missing))
+    return trace.output is None and any(reason.startswith(CUT_OFF) for reason in reasons)
+
+
+def model_call(usage: Any, model: Any = None) -> ModelCall | None:
+    """Any provider's usage, with the cached tokens among the input and the reasoning among the output."""
+    counts = as_object(usage)
+    if not counts and model is None:
+        return None
+    read, wrote, total, cache_read, cache_write = (
+        as_count(first(counts, *keys))
+        for keys in (INPUT_KEYS, OUTPUT_KEYS, TOTAL_KEYS, CACHE_READ_KEYS, CACHE_WRITE_KEYS)
+    )
+    cached = as_count(first(as_object(first(counts, *DETAIL_KEYS)) | counts, *CACHED_KEYS))
+    beside = (cache_read or 0) + (cache_write or 0)
+    # LiteLLM repeats Anthropic's cache counts beside a `prompt_tokens` that has them already.
+    is_counted = "prompt_tokens" in counts or total == known_sum([read, wrote])
+    if read is not None and (beside > read or not is_counted):
+        read += beside
+    if read is not None and cached and cached > read:
+        read += cached
+    wrote = known_sum([wrote, as_count(first(counts, "thoughtsTokenCount", "thoughts_token_count"))])
+    # xAI and Gemini's other interfaces count the reasoning only in the total.
+    if read is not None and total is not None and total > read + (wrote or 0):
+        wrote = total - read
+    call = ModelCall(
+        model=as_name(model),
+        input_tokens=read,
+        cached_tokens=cache_read if cached is None else cached,
+        output_tokens=wrote,
+        cost_usd=as_amount(first(counts, "cost_usd", "cost")),
+    )
+    return None if call == ModelCall() else call
+
+
+def joined_calls(pieces: list[Json]) -> list[Json]:
+    """The calls that OpenAI and LangChain stream in pieces. Some servers give every call one index, or none."""
+    calls: list[Json] = []
+    latest: dict[str | None, Json] = {}
+    for piece in pieces:
+        function, index = as_object(piece.get("function")) or piece, as_name(piece.get("index"))
+        name, call_id, text = as_name(function.get("name")), piece.get("id"), first(function, "arguments", "args")
+        call = latest.get(index)
+        if call is None or (name and call["name"] and (call_id != call["id"] if call_id else index is None)):
+            call = latest[index] = {"type": "tool_call_chunk", "id": None, "name": None, "arguments": ""}
+            calls.append(call)
+        call["id"], call["name"] = call["id"] or call_id, call["name"] or name
+        if text is not None:
+            is_piece = isinstance(text, str) and isinstance(call["arguments"], str)
+            call["arguments"] = call["arguments"] + text if is_piece else text
+    return calls
+
+
+def _is_reply(fields: Json, message: ChatMessage | None) -> bool:
+    return message is not None and message.role == "assistant" and bool(message.parts or "content" in fields)
+
+
+def _chunks_joined(documents: list[Json]) -> Iterator[Json]:
+    """LangChain's chunks of one message as that message, for an agent that did not add them up."""
+    chunks: list[Json] = []
+    for fields in [*documents, None]:
+        is_chunk = at(fields, "type") == "AIMessageChunk"
+        if chunks and not (is_chunk and _goes_on(chunks[-1], as_object(fields))):
+            yield chunks[0] if len(chunks) == 1 else _added_up(chunks)
+            chunks = []
+        if fields is not None and is_chunk:
+            chunks.append(fields)
+        elif fields is not None:
+            yield fields
+
+
+def _goes_on(chunk: Json, following: Json) -> bool:
+    """A provider's id may be on a message's first chunk alone, and the rest then have LangChain's id for the run."""
+    ids = {
+        name for each in (chunk, following) if (name := as_name(each.get("id"))) and not name.startswith(("lc_", "run"))
+    }
+    is_empty = not (following.get("content") or following.get("tool_call_chunks") or following.get("tool_calls"))
+    return is_empty or (len(ids) < 2 and chunk.get("chunk_position") != "last")
+
+
+def _added_up(chunks: list[Json]) -> Json:
+    contents = [chunk.get("content") for chunk in chunks]
+    blocks = [block for content in contents for block in (content if isinstance(content, list) else [content])]
+    pieces = [piece for chunk in chunks for piece in objects_in(chunk.get("tool_call_chunks"))]
+    whole = [call for chunk in chunks if not chunk.get("tool_call_chunks") for call in as_list(chunk.get("tool_calls"))]
+    usages = [as_object(chunk.get("usage_metadata")) for chunk in chunks]
+    metadata = [as_object(chunk.get("response_metadata")) for chunk in chunks]
+    in_pieces = ("input_json_delta", "function_call", "tool_call_chunk") if pieces else ()
+    return {
+        "type": "ai",
+        "content": [block for block in blocks if at(block, "type") not in in_pieces],
+        "tool_call_chunks": whole + joined_calls(pieces),
+        "additional_kwargs": {
+            key: value for chunk in chunks for key, value in as_object(chunk.get("additional_kwargs")).items()
+        },
+        "response_metadata": {key: value for each in metadata for key, value in each.items() if value},
+        "usage": {
+            key: known_sum(as_count(each.get(key)) for each in usages) for key in ("input_tokens", "output_tokens")
+        },
+    }

@@ -1,15 +1,18 @@
-"""One JSON value that holds a whole run: a list of messages or events, a model's reply, or a record around them."""
+"""A run is one JSON value that holds a whole draw: a list of messages or events, a reply, or a record around them."""
 
 from typing import Any
 
 from msgspec.structs import replace
 
-from evalkit.agents.messages import CHAT_ROLES, NoReply, read_message, trace_from_messages
+from evalkit.agents.chat import CHAT_ROLES, cut_off, read_message
+from evalkit.agents.messages import USAGE_KEYS, NoReply, is_cut_off, model_call, trace_from_messages
+from evalkit.agents.outages import is_outage
+from evalkit.agents.replies import answered
 from evalkit.agents.values import Json, as_amount, as_count, as_list, as_name, as_object, as_text, at, first, objects_in
 from evalkit.integrations.coding.events import reader_for, trace_from_events
 from evalkit.integrations.otel.assembly import trace_from_spans
 from evalkit.integrations.otel.spans import spans_from
-from evalkit.records.trace import Trace
+from evalkit.records.trace import ModelCall, Trace
 
 CONTENT_KEYS = ("messages", "traj", "trajectory", "conversation", "history", "transcript", "items", "events", "output")
 CASE_KEYS = ("case_id", "task_id", "test_id", "eval_id", "custom_id")
@@ -40,23 +43,30 @@ def trace_from_run(value: Any) -> Trace:
         if not (error or isinstance(record.get("output"), str)):
             raise
         trace = Trace()
-    return labelled(replace(trace, error=error or trace.error), record)
+    if error:
+        # Only a model's own reply proves that the error is the provider's.
+        trace = replace(trace, error=error, unavailable=trace.unavailable or (_is_reply(record) and is_outage(error)))
+    return labelled(trace, record)
 
 
 def labelled(trace: Trace, record: Json) -> Trace:
     """The trace, with whatever the record around it states about the run."""
-    usage = as_object(record.get("usage")) | record
-    is_reply = "choices" in record or "object" in record or "role" in record
+    usage = model_call(as_object(first(record, *USAGE_KEYS)) | record, record.get("model")) or ModelCall()
+    if _is_reply(record) and usage != ModelCall() and not any(isinstance(event, ModelCall) for event in trace.events):
+        trace = replace(trace, events=[*trace.timeline, usage])
+    if (output := as_text(record.get("output"))) is not None and not (
+        is_cut_off(trace) and trace.said[-1:] == [output]
+    ):
+        trace = answered(trace, output)
     stated = {
-        "case_id": as_name(first(record, *CASE_KEYS)) or (None if is_reply else as_name(record.get("id"))),
+        "case_id": as_name(first(record, *CASE_KEYS)) or (None if _is_reply(record) else as_name(record.get("id"))),
         "draw": as_count(first(record, *DRAW_KEYS)),
         "session_id": as_name(first(record, *SESSION_KEYS)),
         "prompt": trace.prompt or as_text(first(record, "prompt", "input")),
-        "output": as_text(record.get("output")),
-        "model": as_name(record.get("model")),
-        "input_tokens": as_count(first(usage, "input_tokens", "prompt_tokens")),
-        "output_tokens": as_count(first(usage, "output_tokens", "completion_tokens")),
-        "cost_usd": as_amount(first(usage, "cost_usd", "cost")),
+        "model": usage.model,
+        "input_tokens": usage.input_tokens,
+        "output_tokens": usage.output_tokens,
+        "cost_usd": usage.cost_usd,
         "latency_s": as_amount(record.get("latency_s")),
     }
     return replace(trace, **{name: value for name, value in stated.items() if value is not None})
@@ -66,10 +76,30 @@ def _content(record: Json) -> list[Any]:
     """Its messages or events. A logged request has the messages so far, and its response has the rest."""
     lists = (as_list(record.get(key)) for key in CONTENT_KEYS)
     content = next(filter(is_run, lists), [])
+    if record.get("object") == "response":
+        content = content or objects_in(record.get("output"))
     if content and content is record.get("output"):
         content = objects_in(record.get("input")) + content
-    replies = [choice.get("message") for choice in objects_in(record.get("choices"))] or [record.get("response")]
-    return content + list(filter(is_message, replies[:1]))
+    return content + _reply(record, has_items=bool(record.get("output")))
+
+
+def _reply(record: Json, *, has_items: bool) -> list[Any]:
+    """The message in a provider's response, with the reason why it ended."""
+    if record.get("object") == "response":
+        ending = {"role": "assistant", "content": [], "status": record.get("status")}
+        return [ending] if cut_off(record) or not has_items else []
+    choice = next(iter(objects_in(first(record, "choices", "candidates"))), {})
+    places = (choice.get("message"), choice.get("content"), at(record, "output", "message"))
+    message = next(filter(is_message, (*places, record.get("response"), record.get("message"))), None)
+    if message is None:
+        is_blocked = record.get("object") == "chat.completion" or "finishReason" in choice or "promptFeedback" in record
+        return [{"role": "assistant", "content": [], "status": "incomplete"}] if is_blocked else []
+    reason = cut_off(choice) or cut_off(record | {"status": None})
+    return [message | {"finish_reason": reason} if reason else message]
+
+
+def _is_reply(record: Json) -> bool:
+    return bool(record.keys() & {"choices", "candidates", "object", "role", "stopReason"})
 
 
 def _unwrapped(record: Json) -> Json:

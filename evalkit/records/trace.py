@@ -1,9 +1,9 @@
-"""A trace: what the agent did on one draw. `None` means unknown, never empty or zero."""
+"""A trace is the record of what the agent said and did on one draw. `None` means unknown, never empty or zero."""
 
 from typing import Any, Literal
 
 from msgspec import field
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 from evalkit.records.base import Amount, Count, Record, Share, written
 from evalkit.records.score import Score
@@ -83,8 +83,8 @@ class OriginalChecks(Record, frozen=True, kw_only=True):
 class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit_defaults=True, gc=False):
     """What the agent said and did on one draw, in order, and the state that it left.
 
-    `events` is the record, and `output` and `tool_calls` are views that are filled in from it. An agent may instead
-    state those two and nothing else. `None` always means unknown, never empty or zero.
+    `events` is the record, and `output`, `tool_calls` and the usage are views that are filled in from it. An agent
+    may instead state those and nothing else. `None` always means unknown, never empty or zero.
 
     Attributes:
         case_id: The case. It is empty until another tool's trace has been matched to one.
@@ -125,19 +125,30 @@ class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit
     original_checks: OriginalChecks | None = None
 
     def __post_init__(self) -> None:
-        if self.events and self.output is None:
+        if not self.events:
+            return
+        if self.output is None:
             force_setattr(self, "output", _last_reply(self.events))
-        if self.events and self.tool_calls is None and not self.missing("tool_calls"):
+        if self.tool_calls is None and not self.missing("tool_calls"):
             force_setattr(self, "tool_calls", self.known_calls)
+        if used := [event for event in self.events if isinstance(event, ModelCall)]:
+            for name in ("input_tokens", "output_tokens", "cost_usd", "model"):
+                if getattr(self, name) is None:
+                    known = [value for call in used if (value := getattr(call, name)) is not None]
+                    force_setattr(self, name, None if not known else known[-1] if name == "model" else sum(known))
 
     @property
     def timeline(self) -> list[Event]:
-        """The events. For an agent that stated only `tool_calls` and `output`, those two in that order."""
-        if self.events:
-            return self.events
-        calls = [Missing(part="tool_calls", reason="the agent did not report them")] if self.tool_calls is None else []
-        reply = [] if self.output is None else [Message(role="assistant", content=self.output)]
-        return [*calls, *(self.tool_calls or ()), *reply]
+        """The events, with the `tool_calls` and the `output` that were stated beside them or in their place."""
+        events = self.events
+        if self.tool_calls is None and not events:
+            events = [Missing(part="tool_calls", reason="the agent did not report them")]
+        elif self.tool_calls and not any(isinstance(event, ToolCall) for event in events):
+            place = len(events) - bool(events and _last_reply(events[-1:]) is not None)
+            events = [*events[:place], *self.tool_calls, *events[place:]]
+        if self.output is not None and self.output != _last_reply(events):
+            events = [*events, Message(role="assistant", content=self.output)]
+        return events
 
     @property
     def known_calls(self) -> list[ToolCall]:
@@ -154,8 +165,26 @@ class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        """The conversation as OpenAI chat messages, tool calls and their results included."""
-        return [message for number, event in enumerate(self.timeline) for message in _as_chat(event, f"call_{number}")]
+        """The conversation as OpenAI chat messages. Calls that share a step share a message with the words before."""
+        messages: list[dict[str, Any]] = []
+        asking: dict[str, Any] = {}
+        previous: Event | None = None
+        for number, event in enumerate(self.timeline):
+            if isinstance(event, Message):
+                messages.append(asking := {"role": event.role, "content": event.content})
+            elif isinstance(event, ToolCall):
+                if not _joins(event, previous):
+                    messages.append(asking := {"role": "assistant", "content": ""})
+                call, result = _as_chat(event, f"call_{number}")
+                asking.setdefault("tool_calls", []).append(call)
+                messages.append(result)
+            if not isinstance(event, Missing):
+                previous = event
+        return messages
+
+    def without_calls(self, reason: str) -> "Trace":
+        """This trace, with its tool calls unknown for the reason given."""
+        return replace(self, tool_calls=None, events=[Missing(part="tool_calls", reason=reason), *self.events])
 
     def missing(self, part: Literal["tool_calls", "reply"]) -> str | None:
         """Why the events do not hold all of this part, or None if they do."""
@@ -210,14 +239,18 @@ def _last_reply(events: list[Event]) -> str | None:
     return None
 
 
-def _as_chat(event: Event, call_id: str) -> list[dict[str, Any]]:
-    if isinstance(event, Message):
-        return [{"role": event.role, "content": event.content}]
-    if not isinstance(event, ToolCall):
-        return []
-    function = {"name": event.name, "arguments": written({} if event.arguments is None else event.arguments)}
-    outcome = event.error or "" if event.result is None else event.result
-    return [
-        {"role": "assistant", "content": "", "tool_calls": [{"id": call_id, "type": "function", "function": function}]},
-        {"role": "tool", "tool_call_id": call_id, "content": written(outcome)},
-    ]
+def _joins(call: ToolCall, previous: Event | None) -> bool:
+    if isinstance(previous, ToolCall):
+        return call.step is not None and call.step == previous.step
+    return isinstance(previous, Message) and previous.role == "assistant"
+
+
+def _as_chat(call: ToolCall, call_id: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The entry in an assistant message's `tool_calls`, and the tool's message that answers it."""
+    function = {"name": call.name, "arguments": written({} if call.arguments is None else call.arguments)}
+    failure = "error" if call.error is True else call.error or ""
+    outcome = written(failure if call.result is None else call.result)
+    return (
+        {"id": call_id, "type": "function", "function": function},
+        {"role": "tool", "tool_call_id": call_id, "content": outcome},
+    )

@@ -1,4 +1,4 @@
-"""Spans as a tree of what the agent did, without the plumbing between them."""
+"""An activity is a span that shows the agent at work. This module finds them, and the messages that they hold."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -7,19 +7,23 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalkit.agents.messages import (
+from evalkit.agents.chat import (
     CHAT_ROLES,
-    Message,
+    ChatMessage,
     Outcome,
     Request,
+    Unread,
+    cut_off,
     plain_result,
     read_message,
     read_messages,
     read_parts,
 )
+from evalkit.agents.messages import model_call
 from evalkit.agents.values import (
     Json,
     Number,
+    as_amount,
     as_count,
     as_list,
     as_name,
@@ -34,13 +38,14 @@ from evalkit.agents.values import (
 from evalkit.integrations.otel import dialects
 from evalkit.integrations.otel.dialects import Kind
 from evalkit.integrations.otel.spans import Event, Span, joined
+from evalkit.records.trace import ModelCall
 
 CHOICE = "gen_ai.choice"
 MESSAGE_EVENTS = {f"gen_ai.{role}.message": role for role in CHAT_ROLES}
 MAX_FLAT_DEPTH = 12
 
 
-def input_messages(attributes: Json, events: list[Event]) -> list[Message]:
+def input_messages(attributes: Json, events: list[Event]) -> list[ChatMessage]:
     messages = _listed(first(attributes, *dialects.INPUT_MESSAGES), "user")
     messages = messages or _flattened(attributes, dialects.FLAT_INPUT_MESSAGES, "user")
     for event in [] if messages else events:
@@ -49,13 +54,14 @@ def input_messages(attributes: Json, events: list[Event]) -> list[Message]:
     return messages or _inside(decoded(first(attributes, *dialects.INPUT))) or []
 
 
-def output_messages(attributes: Json, events: list[Event]) -> list[Message]:
+def output_messages(attributes: Json, events: list[Event]) -> list[ChatMessage]:
     messages = _listed(first(attributes, *dialects.OUTPUT_MESSAGES), "assistant")
     messages = messages or _flattened(attributes, dialects.FLAT_OUTPUT_MESSAGES, "assistant")
     for event in [] if messages else events:
         if event.name == CHOICE:
             reply = first(event.attributes, "message", "content")
-            messages += _event_messages(as_object(reply) or {"content": reply}, "assistant")
+            ending = {"finish_reason": event.attributes.get("finish_reason")}
+            messages += _event_messages(ending | (as_object(reply) or {"content": reply}), "assistant")
     return messages or _inside(decoded(first(attributes, *dialects.OUTPUT))) or []
 
 
@@ -104,26 +110,32 @@ def _python_arguments(positional: list[Any], named: Json, attributes: Json) -> A
     return {"args": positional} | named
 
 
-def _listed(value: Any, role: str) -> list[Message]:
+def _listed(value: Any, role: str) -> list[ChatMessage]:
     content = decoded(value)
     if isinstance(content, dict) and "messages" not in content:
         content = content.get("contents") or [content.get("content")]
     return _event_messages({"content": content}, role) if isinstance(content, str) else _inside(content) or []
 
 
-def _event_messages(fields: Json, role: str) -> list[Message]:
+def _event_messages(fields: Json, role: str) -> list[ChatMessage]:
     """An event's content may be text, or JSON text of content blocks or of whole messages."""
     content = decoded(fields.get("content"))
     if content in dialects.NOT_CAPTURED:
         fields = fields | {"content": None}
     elif (messages := _inside(content)) is not None:
         return messages
-    elif read_parts(objects_in(content)) and all("type" in block or len(block) == 1 for block in objects_in(content)):
+    elif _are_blocks(objects_in(content)):
         fields = fields | {"content": content}
     return [message for message in read_messages([fields | {"role": role}]) if message.parts]
 
 
-def _inside(value: Any) -> list[Message] | None:
+def _are_blocks(values: list[Json]) -> bool:
+    """Whether these are the blocks of a message, and not an answer that happens to be a list of objects."""
+    is_known = any(not isinstance(part, Unread) for part in read_parts(values))
+    return is_known and all("type" in value or len(value) == 1 for value in values)
+
+
+def _inside(value: Any) -> list[ChatMessage] | None:
     """The messages in a list, a graph's state or a provider's response; None if it is none of those."""
     if not isinstance(value, list | dict):
         return None
@@ -141,7 +153,10 @@ def _inside(value: Any) -> list[Message] | None:
 
 def _reply(choice: Json) -> Any:
     message = as_object(choice.get("message"))
-    return message if read_message(message) else {"role": "assistant", "content": choice.get("text")} | message
+    whole = message if read_message(message) else {"role": "assistant", "content": choice.get("text")} | message
+    return (
+        {"finish_reason": choice["finish_reason"]} | whole if "role" in whole and "finish_reason" in choice else whole
+    )
 
 
 def _flat(items: Any) -> list[Any]:
@@ -149,7 +164,7 @@ def _flat(items: Any) -> list[Any]:
     return [item for batch in as_list(items) for item in (batch if isinstance(batch, list) else [batch])]
 
 
-def _flattened(attributes: Json, prefixes: tuple[str, ...], role: str) -> list[Message]:
+def _flattened(attributes: Json, prefixes: tuple[str, ...], role: str) -> list[ChatMessage]:
     """Rebuild messages from keys such as `gen_ai.prompt.0.tool_calls.1.name`."""
     tree: Json = {}
     for key, value in attributes.items():
@@ -179,7 +194,7 @@ def listed_events(attributes: Json) -> list[Event]:
 
 
 class Activity:
-    """An agent run, a chain, a model call or a tool call.
+    """An activity is an agent run, a chain, a model call or a tool call.
 
     Two instrumentations often record one call twice, one span inside the other. The inner one then `repeats`.
     """
@@ -198,16 +213,29 @@ class Activity:
         return first(self.attributes, *names)
 
     @cached_property
-    def inputs(self) -> list[Message]:
+    def inputs(self) -> list[ChatMessage]:
         return input_messages(self.attributes, self.events)
 
     @cached_property
-    def outputs(self) -> list[Message]:
+    def outputs(self) -> list[ChatMessage]:
         return output_messages(self.attributes, self.events)
 
     @property
     def requests(self) -> list[Request]:
         return [request for message in self.outputs for request in message.requests if request.name]
+
+    @cached_property
+    def usage(self) -> ModelCall:
+        counts = {key: value for key, names in dialects.USAGE.items() if (value := self.get(names)) is not None}
+        parts = known_sum(as_amount(self.attributes.get(name)) for name in dialects.COST_PARTS)
+        return model_call({"cost": parts} | counts, self.get(dialects.MODEL)) or ModelCall()
+
+    @property
+    def cut_off(self) -> str | None:
+        """The finish reason of a model call that did not get to the end of its reply."""
+        stated = decoded(self.get(dialects.FINISH_REASON))
+        reasons = [cut_off({"finish_reason": reason}) for reason in as_list(stated) or [stated]]
+        return next(filter(None, reasons + [message.cut_off for message in self.outputs[-1:]]), None)
 
     @property
     def call_id(self) -> str | None:

@@ -1,4 +1,4 @@
-"""Telling an agent where to send its spans, and waiting until a draw's are all there."""
+"""Telemetry tells an agent where to send its spans, and waits until all of a draw's have arrived."""
 
 import os
 import time
@@ -12,7 +12,8 @@ from evalkit.agents.calls import Rejected
 from evalkit.agents.replies import merged
 from evalkit.agents.session import Clock, Invoker, Session
 from evalkit.integrations.otel.activity import has_agent_spans
-from evalkit.integrations.otel.assembly import trace_from_spans
+from evalkit.integrations.otel.assembly import NO_CONTENT, trace_from_spans
+from evalkit.integrations.otel.dialects import CAPTURE_CONTENT
 from evalkit.integrations.otel.inbox import SESSION_RESOURCE, Arrivals, Inbox, SpanFile
 from evalkit.integrations.otel.spans import Span
 from evalkit.integrations.traces import NO_AGENT_SPANS
@@ -33,11 +34,12 @@ SDK_SETTINGS = {
     "OTEL_BLRP_SCHEDULE_DELAY": "200",
     "OTEL_ATTRIBUTE_COUNT_LIMIT": "4096",
 }
-CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 HOW_TO_TIE = "continue the traceparent that evalkit sends, or record the session id in an attribute"
 
 
 class Telemetry:
+    """This completes each draw's reply with what the agent's spans show."""
+
     def __init__(self, settings: SpanSettings, clock: Clock, inbox: Inbox, source: str | SpanFile) -> None:
         """`source` is our receiver's URL, or the collector's file."""
         self.inbox = inbox
@@ -45,10 +47,13 @@ class Telemetry:
         self._clock = clock
         self._source = source
         self._has_seen_an_agent = False
+        self._lacks_content = False
 
     def exporter_env(self) -> dict[str, str]:
         """For any process of the agent's. A content setting of the user's own stays, as its values vary by library."""
-        return SDK_SETTINGS | {CAPTURE_CONTENT: os.environ.get(CAPTURE_CONTENT, "true")} | self._endpoints("")
+        is_latest = "gen_ai_latest_experimental" in os.environ.get("OTEL_SEMCONV_STABILITY_OPT_IN", "")
+        capture = os.environ.get(CAPTURE_CONTENT, "SPAN_ONLY" if is_latest else "true")
+        return SDK_SETTINGS | {CAPTURE_CONTENT: capture} | self._endpoints("")
 
     async def draw(self, invoke: Invoker, session: Session) -> Trace:
         session.exporter_env.update(self._session_env(session))
@@ -61,19 +66,31 @@ class Telemetry:
             observed = trace_from_spans(await self._wait_for(arrivals))
         if reply.tool_calls is None and self.inbox.unreadable > unreadable and _lacks_tools(session.case, observed):
             raise Rejected("a batch of spans could not be read, and may have held the missing calls; export OTLP")
-        return merged(replace(reply, latency_s=latency_s, session_id=reply.session_id or session.id), observed)
+        trace = merged(replace(reply, latency_s=latency_s, session_id=reply.session_id or session.id), observed)
+        if reply.tool_calls is None:
+            has_no_arguments = bool(trace.known_calls) and all(call.arguments is None for call in trace.known_calls)
+            self._lacks_content |= has_no_arguments or trace.missing("tool_calls") == NO_CONTENT
+        return trace
 
     def warnings(self) -> list[Finding]:
-        """Spans that went astray, and so may be missing from a trace that looked complete."""
-        messages = []
+        """What may be missing from a trace that looked complete."""
+        found = []
         if self.inbox.unreadable:
-            messages.append((f"{self.inbox.unreadable} batches of spans could not be read.", "Export them as OTLP."))
+            message = f"{self.inbox.unreadable} batches of spans could not be read."
+            found.append(
+                Finding(code="spans_unreadable", level="warning", message=message, remedy="Export them as OTLP.")
+            )
         strays = sum(has_agent_spans(spans) for spans in self.inbox.unclaimed.values())
         # A collector's file may well hold other people's traffic.
         if strays and self._has_seen_an_agent and isinstance(self._source, str):
+            message = f"Model or tool calls in {counted(strays, 'trace')} belonged to no draw."
             remedy = "Carry the OpenTelemetry context into the agent's threads and services."
-            messages.append((f"Model or tool calls in {counted(strays, 'trace')} belonged to no draw.", remedy))
-        return [Finding(level="warning", message=message, remedy=remedy) for message, remedy in messages]
+            found.append(Finding(code="spans_unclaimed", level="warning", message=message, remedy=remedy))
+        if self._lacks_content:
+            message = "The spans do not record the arguments of tool calls."
+            remedy = f"In [agent] env, set {CAPTURE_CONTENT} to SPAN_ONLY, or to true for an older instrumentation."
+            found.append(Finding(code="spans_without_content", level="warning", message=message, remedy=remedy))
+        return found
 
     async def _wait_for(self, arrivals: Arrivals) -> list[Span]:
         async def settled() -> bool | None:

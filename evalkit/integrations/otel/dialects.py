@@ -1,4 +1,4 @@
-"""The table of dialects: what each instrumentation calls the things we read. Earlier names win."""
+"""This table says what each instrumentation calls the things we read. Earlier names win."""
 
 import re
 from typing import Literal
@@ -64,6 +64,8 @@ NOT_A_TOOL = re.compile(r"\(merged( tools)?\)|handoff( to .*)?")
 # What frameworks offer a model as tools, but never run: handoffs and structured answers.
 NEVER_RUN = ("transfer_to_", "final_result")
 
+CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+
 CASE_ID = ("evalkit.case_id",)
 DRAW = ("evalkit.draw",)
 SESSION = (
@@ -74,7 +76,12 @@ SESSION = (
 )
 
 MODEL = ("gen_ai.response.model", "llm.model_name", "gen_ai.request.model", "ai.model.id")
-FINISH_REASON = ("gen_ai.response.finish_reasons", "llm.finish_reason", "gen_ai.completion.0.finish_reason")
+FINISH_REASON = (
+    "gen_ai.response.finish_reasons",
+    "ai.response.finishReason",
+    "llm.finish_reason",
+    "gen_ai.completion.0.finish_reason",
+)
 INPUT_TOKENS = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt", "input_tokens")
 OUTPUT_TOKENS = (
     "gen_ai.usage.output_tokens",
@@ -83,6 +90,20 @@ OUTPUT_TOKENS = (
     "output_tokens",
 )
 COST = ("operation.cost", "gen_ai.usage.cost", "gen_ai.cost.total_cost", "llm.cost.total")
+# The keys of a provider's usage, and the attributes that stand for each.
+USAGE = {
+    "input_tokens": INPUT_TOKENS,
+    "output_tokens": OUTPUT_TOKENS,
+    "total_tokens": ("gen_ai.usage.total_tokens", "llm.token_count.total", "llm.usage.total_tokens"),
+    "cached_tokens": ("gen_ai.usage.cache_read.input_tokens", "llm.token_count.prompt_details.cache_read"),
+    "cache_read_input_tokens": ("gen_ai.usage.cache_read_input_tokens", "cache_read_tokens"),
+    "cache_creation_input_tokens": (
+        "gen_ai.usage.cache_creation_input_tokens",
+        "gen_ai.usage.cache_write_input_tokens",
+        "cache_creation_tokens",
+    ),
+    "cost": COST,
+}
 COST_PARTS = ("gen_ai.usage.input_cost", "gen_ai.usage.output_cost", "llm.cost.prompt", "llm.cost.completion")
 
 # Messages: whole lists, then prefixes of lists flattened into one attribute a field.
@@ -120,6 +141,8 @@ TOOL_NAME = (
     "ai.toolCall.name",
     "tool_name",
 )
+# A span of no kind that we know, but with one of these, may be a tool call in a dialect that we do not read.
+TOOL_HINTS = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "mcp.tool.name")
 TOOL_CALL_ID = ("gen_ai.tool.call.id", "tool.id", "tool_call.id", "ai.toolCall.id")
 TOOL_ARGUMENTS = (
     "gen_ai.tool.call.arguments",

@@ -1,4 +1,4 @@
-"""Following the JSON Lines file that a collector writes."""
+"""The inbox sorts arriving spans by the draw that they belong to. They come from our receiver or from a file."""
 
 import os
 import time
@@ -46,7 +46,10 @@ class Arrivals:
 
 
 class Inbox:
-    """`unclaimed` holds spans by trace id until a span of that trace names a session, as often only the root does."""
+    """The inbox hands each span to its draw.
+
+    `unclaimed` holds spans by trace id until a span of that trace names a session, as often only the root does.
+    """
 
     def __init__(self) -> None:
         self.unclaimed: defaultdict[str, list[Span]] = defaultdict(list)
@@ -88,7 +91,7 @@ BOOKMARK_BYTES = 4096
 
 
 class SpanFile:
-    """Starts at the file's present end, since nothing written before the run can carry one of its ids.
+    """This follows the JSON Lines file that a collector writes, from where it ended when the run began.
 
     The bookmark is the bytes before that place. When they are no longer there, the file has been started afresh.
     """

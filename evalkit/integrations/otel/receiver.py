@@ -1,4 +1,4 @@
-"""An OTLP/HTTP receiver on loopback, for traces and logs in protobuf or JSON."""
+"""The receiver is an OTLP/HTTP server on loopback, for traces and logs in protobuf or JSON."""
 
 import asyncio
 import threading

@@ -1,7 +1,7 @@
 import pytest
 
-from evalkit.integrations.coding.edits import CUT_SHORT
 from evalkit.integrations.coding.events import split_runs, trace_from_events
+from evalkit.integrations.coding.readers import CUT_SHORT
 from evalkit.records.errors import InputError
 
 
@@ -131,3 +131,59 @@ def test_runs_appended_to_one_file_are_told_apart(run):
 def test_events_of_no_known_agent_are_refused():
     with pytest.raises(InputError, match="Claude Code, Codex, opencode or Gemini CLI"):
         trace_from_events([{"type": "progress"}])
+
+
+UNKNOWN_EVENTS = {
+    "claude": {"type": "action", "name": "rm"},
+    "codex": {"type": "item.completed", "item": {"id": "x", "type": "browser_action", "url": "a"}},
+    "opencode": opencode("patch", files=["a.py"]),
+    "gemini": gemini("action", name="rm"),
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_an_unknown_event_makes_the_calls_unknown_and_keeps_the_rest(name):
+    trace = trace_from_events([RUNS[name][0], UNKNOWN_EVENTS[name], *RUNS[name][1:]])
+    assert (trace.tool_calls, len(trace.known_calls), trace.output) == (None, 3, "Done.")
+
+
+def test_words_before_a_call_are_said_and_a_sub_agents_are_not():
+    def saying(text, **fields):
+        return {"type": "assistant", "message": {"role": "assistant", "content": text}, **fields}
+
+    events = [CLAUDE_START, saying("Wait."), saying("Mine.", parent_tool_use_id="a"), saying("Done."), CLAUDE_END]
+    assert trace_from_events(events).said == ["Wait.", "Done."]
+    assert trace_from_events(RUNS["gemini"]).said == ["One more.", "Done."]
+
+
+@pytest.mark.parametrize(
+    "events",
+    [[CLAUDE_END | {"stop_reason": "max_tokens"}], [*RUNS["opencode"], opencode("step_finish", reason="length")]],
+)
+def test_a_reply_that_was_cut_off_is_not_the_answer(events):
+    assert trace_from_events(events).output is None
+
+
+CLAUDE_USAGE = {
+    "input_tokens": 5,
+    "cache_read_input_tokens": 80,
+    "cache_creation_input_tokens": 15,
+    "output_tokens": 30,
+}
+OPENCODE_TOKENS = {"input": 5, "output": 10, "reasoning": 20, "cache": {"read": 80, "write": 15}}
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        CLAUDE_END | {"usage": CLAUDE_USAGE},
+        {"type": "turn.completed", "usage": {"input_tokens": 100, "cached_input_tokens": 80, "output_tokens": 30}},
+        opencode("step_finish", tokens=OPENCODE_TOKENS),
+        opencode("step_finish", tokens=OPENCODE_TOKENS | {"output": 30, "total": 130}),
+        gemini("result", status="success", stats={"input_tokens": 100, "output_tokens": 10, "total_tokens": 130}),
+        {"response": "", "stats": {"models": {"pro": {"tokens": {"prompt": 100, "candidates": 10, "thoughts": 20}}}}},
+    ],
+)
+def test_cached_and_reasoning_tokens_count_once(event):
+    trace = trace_from_events([event])
+    assert (trace.input_tokens, trace.output_tokens) == (100, 30)

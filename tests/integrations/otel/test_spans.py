@@ -7,16 +7,24 @@ from evalkit.integrations.otel.activity import has_agent_spans
 from evalkit.integrations.otel.assembly import trace_from_spans, traces_from_spans
 from evalkit.integrations.otel.spans import spans_from
 from evalkit.records.errors import InputError
-from evalkit.records.trace import ToolCall, Trace
+from evalkit.records.trace import Message, ModelCall, ToolCall, Trace
 from tests.fakes import span_exports as exports
 from tests.fakes.span_exports import agent, model, refund_run, span, tool
 
+CALLS = [
+    ToolCall(name="lookup", arguments={"order": 7}, result="paid", step=0),
+    ToolCall(name="policy", arguments={"order": 7}, result="30 days", step=0),
+]
 REFUND = Trace(
     prompt="Refund order 7",
     output="Refunded.",
-    tool_calls=[
-        ToolCall(name="lookup", arguments={"order": 7}, result="paid", step=0),
-        ToolCall(name="policy", arguments={"order": 7}, result="30 days", step=0),
+    tool_calls=CALLS,
+    events=[
+        Message(role="user", content="Refund order 7"),
+        ModelCall(model="small", input_tokens=10, output_tokens=5),
+        *CALLS,
+        ModelCall(model="small", input_tokens=20, output_tokens=7),
+        Message(role="assistant", content="Refunded."),
     ],
     input_tokens=30,
     output_tokens=12,
@@ -270,3 +278,52 @@ def test_cycles_and_chains_of_five_thousand_parents_are_read():
     chain = [span(number, number - 1, number, 10_000 - number, agent()) for number in range(1, 5000)]
     assert read([*chain, span(5000, 4999, 5000, 5000, model("Hi", "Hello", tokens=(3, 1)))]).input_tokens == 3
     assert steps(read([span(1, 2, 0, 1, tool("a")), span(2, 1, 2, 3, tool("b"))])) == [("a", 0), ("b", 1)]
+
+
+def replying(*parts, **fields):
+    return model("Hi") | {"gen_ai.output.messages": json.dumps([{"role": "assistant", "parts": parts, **fields}])}
+
+
+def test_words_beside_a_call_are_said_and_a_routers_are_not():
+    asking = replying({"type": "text", "content": "Wait."}, {"type": "tool_call", "id": "a", "name": "lookup"})
+    kinds = [model("Hi", "billing"), asking, tool("lookup", "a"), model("Hi", "<think>Hm</think>Done.")]
+    assert read([span(n + 1, None, n * 2, n * 2 + 1, kind) for n, kind in enumerate(kinds)]).said == ["Wait.", "Done."]
+
+
+def test_each_turn_of_a_session_keeps_its_messages():
+    turns = [
+        span(n, None, n * 2, n * 2 + 1, agent(**{"input.value": f"Q{n}", "output.value": f"A{n}"}), trace=n)
+        for n in (1, 2)
+    ]
+    assert [message["content"] for message in read(turns).messages] == ["Q1", "A1", "Q2", "A2"]
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        model("Hi", "Hel") | {"gen_ai.response.finish_reasons": ["length"]},
+        replying({"type": "text", "content": "Hel"}, finish_reason="length"),
+    ],
+)
+def test_a_reply_that_was_cut_off_is_said_but_is_not_the_answer(attributes):
+    trace = read([span(1, None, 0, 1, attributes)])
+    assert (trace.output, trace.said) == (None, ["Hel"])
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        replying({"type": "action", "name": "refund"}),
+        {"gen_ai.operation.name": "run_function", "gen_ai.tool.name": "refund"},
+        model(),
+    ],
+    ids=["unknown part", "unknown operation", "a client with no content"],
+)
+def test_a_span_that_may_hide_a_call_makes_the_calls_unknown(attributes):
+    assert read([span(1, None, 0, 1, attributes), span(2, None, 2, 3, model("Hi", "Done."))]).tool_calls is None
+
+
+def test_cached_tokens_that_a_span_counts_apart_are_added():
+    usage = {"input_tokens": 10, "output_tokens": 5, "cache_read_input_tokens": 90, "total_tokens": 105}
+    trace = read([span(1, None, 0, 1, model("Hi", "Hello") | {f"gen_ai.usage.{k}": v for k, v in usage.items()})])
+    assert (trace.input_tokens, trace.output_tokens) == (100, 5)
