@@ -169,9 +169,24 @@ def _error_taken_for_a_reply(error: BaseException) -> Unavailable | None:
             told = _attribute(value, "error")
         elif lacks_a_reply:
             told = value.get("error") if isinstance(value, dict) else _is_client(value) and _attribute(value, "text")
-        if told and (fault := _told_failure(f"the model's reply is an error: {str(told)[:500]}")):
-            return fault
-    return None
+        if told:
+            return _told_failure(f"the model's reply is an error: {str(told)[:500]}")
+    return Unavailable("the model's reply has no choices") if _indexes_absent_choices(error) else None
+
+
+def _indexes_absent_choices(error: BaseException) -> bool:
+    """Whether it is `create(...).choices[0]` that failed, where no variable is left that holds the reply."""
+    if "'NoneType' object is not subscriptable" not in str(error) or "openai" not in sys.modules:
+        return False
+    from dis import get_instructions
+
+    place = error.__traceback__
+    while place and place.tb_next:
+        place = place.tb_next
+    if place is None:
+        return False
+    before = [each.argval for each in get_instructions(place.tb_frame.f_code) if each.offset < place.tb_lasti]
+    return before[-2:] == ["choices", 0]
 
 
 def _requests_in(frame: FrameType) -> Iterator[str]:

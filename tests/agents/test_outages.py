@@ -37,6 +37,10 @@ def openai_chat(url):
     return reply.choices[0]
 
 
+def openai_in_one_line(url):
+    return openai_client(url).chat.completions.create(model="m", messages=ASK).choices[0].message.content
+
+
 def openai_stream(url):
     list(openai_client(url).chat.completions.create(model="m", messages=ASK, stream=True))
 
@@ -205,6 +209,7 @@ def test_a_request_that_the_provider_finds_wrong_is_the_agents_fault(call):
         (bedrock_stream, aws_error_event(b"modelStreamErrorException")),
         (bedrock_stream, lambda request: (400, {}, {"x-amzn-ErrorType": "ThrottlingException"})),
         (openai_chat, ERROR_IN_A_200),
+        (openai_in_one_line, ERROR_IN_A_200),
         (openai_agents, ERROR_IN_A_200),
         (langchain_openai, ERROR_IN_A_200),
         (litellm, ERROR_IN_A_200),
@@ -247,6 +252,11 @@ def test_a_bare_client_that_looks_for_the_reply_in_an_error_met_an_outage():
 @pytest.mark.parametrize("failure", ["503", "silence", "refused"])
 def test_the_agents_own_aws_table_is_not_its_provider(failure):
     assert fault_of(lambda url: aws("dynamodb", url).list_tables(), FAILURES[failure]) is None
+
+
+def test_a_reply_without_the_tool_call_that_the_agent_expects_is_the_agents_fault():
+    reply = {"choices": [{"message": {"role": "assistant", "content": "Hello"}}]}
+    assert fault_of(lambda url: openai_chat(url).message.tool_calls[0], lambda request: (200, reply, {})) is None
 
 
 def test_a_tool_that_fails_under_a_framework_is_the_agents_fault():
