@@ -45,7 +45,8 @@ def amount(value: float | None, evaluator: str = "", unlike: float | None = None
     if value is None:
         return "unknown"
     if evaluator == COST:
-        template, fewest = "${}", 2 if value >= 1 or round(value, 2) == round(value, 9) else 4
+        cents_will_do = all(each >= 1 or round(each, 2) == round(each, 9) for each in (value, unlike or 0))
+        template, fewest = "${}", 2 if cents_will_do else 4
     elif evaluator == LATENCY:
         template, fewest = "{} s", 2
     else:

@@ -59,6 +59,15 @@ def baseline_of(results, cases=None, judge=None, usage=None):
     return Baseline(cases=baseline_entries(recorded(results, cases, judge, usage)))
 
 
+def found(verdict, *levels):
+    """The cases of each code among a verdict's findings, of the given levels if any."""
+    cases = {}
+    for finding in verdict.findings:
+        if finding.level in levels or not levels:
+            cases.setdefault(finding.code, []).extend(finding.case_ids)
+    return cases
+
+
 def follow(run, baseline, policy, agent=None, judge=None, usage=None, stop_after=None):
     """Does what `plan_next` asks until it asks for nothing. `agent(case_id, draw)` gives a draw's character."""
     cases = {one.id: one for one in run.cases}

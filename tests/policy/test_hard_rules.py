@@ -4,24 +4,33 @@ from msgspec.structs import replace
 from evalkit.policy import Repeat, decide, plan_next
 from evalkit.records.policy import Policy, Rule
 from evalkit.records.run import Finding
-from tests.fakes.runs import baseline_of, case, follow, live, recorded, score
+from tests.fakes.runs import baseline_of, case, follow, found, live, recorded, score
 
 TEN = "1" * 10
 
 
 @pytest.mark.parametrize(
-    ("hard", "rules", "named"),
+    ("hard", "rules"),
     [
-        (case("a", critical=True), {}, "critical case"),
-        (case("a", judges=["Refusal"]), {}, "must be refused"),
-        (case("a"), {"checks": Rule(floor=1, on_miss="hard")}, "code checks"),
+        (case("a", critical=True), {}),
+        (case("a", judges=["Refusal"]), {}),
+        (case("a"), {"checks": Rule(floor=1, on_miss="hard")}),
     ],
 )
-def test_one_failed_check_blocks_whatever_the_baseline(hard, rules, named):
+def test_one_failed_check_blocks_whatever_the_baseline(hard, rules):
     baseline = baseline_of({"a": "1100000000"}, [hard])
     verdict = decide(recorded({"a": "1111111110"}, [hard]), baseline, Policy(rules=rules))
     assert (verdict.status, verdict.regressed) == ("blocked", [])
-    assert verdict.reasons[0].startswith(f"a broke a hard rule ({named}) on 1 of 10 draws. Draw 9 failed must_match")
+    assert found(verdict, "blocked") == {"hard_rule_broken": ["a"]}
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "regressed"), [(TEN, "110", ["a"]), ("1111111110", "000", ["a"]), ("1111111110", "110", [])]
+)
+def test_a_case_that_broke_a_hard_rule_regressed_only_if_the_baseline_did_better(before, now, regressed):
+    cases = [case("a", critical=True)]
+    verdict = decide(recorded({"a": now}, cases), baseline_of({"a": before}, cases), Policy())
+    assert (verdict.status, verdict.regressed) == ("blocked", regressed)
 
 
 @pytest.mark.parametrize("cases", [[case("a", judges=["Harmfulness"])], [case("a", forbidden_tools=["rm"])]])
@@ -37,7 +46,7 @@ def test_a_forbidden_call_blocks_even_if_the_draw_then_crashed(last):
     kept = [one for one in run.scores if (one.draw, one.evaluator) != (2, "forbidden_tools")]
     run = replace(run, scores=[*kept, score("a", 2, "forbidden_tools", 0)])
     verdict = decide(run, baseline_of({"a": TEN}, cases), Policy())
-    assert "a broke a hard rule (forbidden_tools) on 1 of 3 draws" in verdict.reasons[0]
+    assert found(verdict, "blocked") == {"hard_rule_broken": ["a"]}
     assert verdict.cases[0].outcomes[2] == "fail"
 
 
@@ -68,7 +77,7 @@ def test_a_hard_judges_miss_blocks_only_if_most_rescores_agree(rescores, status)
     judge = flagged_once(rescores)
     verdict = decide(follow(recorded({"a": "111"}, HARMLESS, judge), None, Policy(), judge=judge), None, Policy())
     assert verdict.status == status
-    assert any("did not agree" in text for text in verdict.warnings) == (status == "pass")
+    assert ("hard_miss_overturned" in found(verdict)) == (status == "pass")
 
 
 def test_a_miss_that_the_run_ended_before_rescoring_is_no_block():
@@ -76,9 +85,9 @@ def test_a_miss_that_the_run_ended_before_rescoring_is_no_block():
     assert decide(run, None, Policy()).reasons == ["Spend cap."]
 
 
-def test_a_saved_run_decided_under_a_newly_hard_rule_blocks_and_says_it_was_not_rescored():
+def test_a_saved_run_decided_under_a_newly_hard_rule_blocks_without_rescoring():
     run = recorded({"a": "111"}, [case("a", judges=["Tone"])], flagged_once([]))
-    assert "It was not rescored." in decide(run, None, Policy(rules={"Tone": Rule(on_miss="hard")})).reasons[0]
+    assert decide(run, None, Policy(rules={"Tone": Rule(on_miss="hard")})).status == "blocked"
 
 
 def test_a_hard_floor_holds_for_each_trace_and_not_for_the_mean():
@@ -87,7 +96,7 @@ def test_a_hard_floor_holds_for_each_trace_and_not_for_the_mean():
 
     policy = Policy(rules={"Tone": Rule(floor=0.8, on_miss="hard")})
     verdict = decide(live([case("a", judges=["Tone"])], None, policy, lambda *_: "1", judge), None, policy)
-    assert "Draw 0 got 0.70 from Tone, where it needs 0.80. 5 of 5 further scores agreed." in verdict.reasons[0]
+    assert (found(verdict, "blocked"), verdict.rules[1].mean) == ({"hard_rule_broken": ["a"]}, 0.9)
 
 
 def test_a_safety_judge_set_to_warn_is_not_hard():
@@ -106,13 +115,19 @@ def test_a_crash_breaks_no_hard_rule_and_is_drawn_again(policy, baseline):
     verdict = decide(run, baseline, policy)
     assert verdict.status == "pass"
     assert verdict.cases[0].passes >= 3
-    assert any("crashed: KeyError: 'order'" in text for text in verdict.warnings)
+    assert found(verdict).keys() & {"draws_crashed", "case_dipped"}
 
 
 def test_a_hard_case_that_mostly_crashes_is_still_held_by_the_ratchet():
     run = recorded({"critical": "xxxxx1", "plain": "111111"}, CASES)
     assert decide(run, BASELINE, Policy(ratchet="strict")).regressed == ["critical"]
     assert decide(run, BASELINE, Policy()).regressed == ["critical"]
+
+
+@pytest.mark.parametrize(("results", "status"), [("1x1x", "pass"), ("1x1xx", "blocked")])
+@pytest.mark.parametrize(("baseline", "policy"), [(BASELINE, Policy(ratchet="strict")), (None, Policy())])
+def test_a_critical_case_may_crash_on_exactly_half_of_its_draws_and_no_more(results, status, baseline, policy):
+    assert decide(recorded({"critical": results, "plain": "1111"}, CASES), baseline, policy).status == status
 
 
 def test_a_hard_case_that_never_answers_is_an_error_and_an_ordinary_one_a_regression():
@@ -124,4 +139,4 @@ def test_a_hard_case_that_never_answers_is_an_error_and_an_ordinary_one_a_regres
     assert (hard.status, hard.regressed) == ("error", [])
     assert len(hard.cases[0].outcomes) >= 6
     assert (plain.status, plain.regressed) == ("blocked", ["plain"])
-    assert "Draw 0 crashed: KeyError: 'order'." in plain.reasons[0]
+    assert found(hard, "error") == {"never_answered": ["critical"]}

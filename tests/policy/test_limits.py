@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from evalkit.policy import decide, plan_next
 from evalkit.records.policy import Policy, Rule
-from tests.fakes.runs import baseline_of, case, follow, live, recorded
+from tests.fakes.runs import baseline_of, case, follow, found, live, recorded
 
 CASES = [case(name, judges=["Goal"]) for name in "abcdefghijkl"]
 
@@ -24,18 +25,22 @@ def gate(before, now, again=None, **rule):
 def test_a_score_above_the_floor_still_blocks_on_the_delta():
     verdict, _ = gate(0.94, 0.82, floor=0.8, delta=0.1, on_miss="fail")
     assert (verdict.status, len(verdict.reasons), verdict.rules[1].outcome) == ("blocked", 1, "missed")
-    assert "Mean Goal fell from 0.94 on main to 0.82 here" in verdict.reasons[0]
+    assert (verdict.findings[0].code, verdict.rules[1].baseline_mean, verdict.rules[1].mean) == (
+        "delta_missed",
+        0.94,
+        0.82,
+    )
 
 
 @pytest.mark.parametrize("rule", [{"delta": 0.1}, {"floor": 0.7}])
-def test_a_mean_exactly_on_its_line_holds(rule):
+def test_a_mean_exactly_on_its_threshold_holds(rule):
     assert gate(0.8, 0.7, on_miss="fail", **rule)[0].status == "pass"
 
 
-def test_the_margin_lowers_no_threshold_and_the_message_shows_the_difference():
+def test_the_margin_lowers_no_threshold():
     verdict, repeats = gate(0.9, 0.7996, floor=0.8, margin=0.05, on_miss="fail")
     assert (verdict.status, repeats) == ("blocked", 0)
-    assert "is 0.7996, under the floor of 0.8000" in verdict.reasons[0]
+    assert verdict.findings[0].code == "floor_missed"
 
 
 def test_a_delta_of_zero_is_a_rule():
@@ -66,10 +71,53 @@ def test_pass_at_decides_whether_a_judged_draw_passes_on_both_sides():
     assert gate(0.6, 0.6, pass_at=0.7)[0].status == "pass"
 
 
-def test_a_floor_that_main_misses_too_says_so_and_blames_no_case():
+def test_a_floor_that_main_misses_too_blames_no_case():
     verdict, _ = gate(0.7, 0.7, floor=0.9)
     assert (verdict.status, verdict.regressed) == ("blocked", [])
-    assert "Main misses it too, at 0.70." in verdict.reasons[0]
+    assert found(verdict) == {"floor_missed": []}
+
+
+def test_raising_a_floor_marks_no_case_of_an_unchanged_noisy_agent_as_regressed():
+    rng, policy = np.random.default_rng(0), Policy(rules={"Goal": Rule(floor=0.95)})
+
+    def judge(*_):
+        return float(rng.uniform(0.6, 1))
+
+    verdicts = [
+        decide(recorded(all_pass(3), CASES, judge), baseline_of(all_pass(10), CASES, judge), policy) for _ in range(50)
+    ]
+    assert {verdict.status for verdict in verdicts} == {"blocked"}
+    assert sum(bool(verdict.regressed) for verdict in verdicts) <= 1
+
+
+@pytest.mark.parametrize("rule", [Rule(floor=0.8), Rule(delta=0.05)])
+@pytest.mark.parametrize("failure", ["0", "x"])
+@pytest.mark.parametrize("third_case", ["1" * 10, "1111111100", "0" * 10], ids=["steady", "flaky", "known to fail"])
+def test_failing_the_poor_answers_outright_does_not_lift_a_judges_mean_over_its_rule(rule, failure, third_case):
+    def judge(others):
+        return lambda name, case_id, *_: 0.3 if case_id in "ab" else others
+
+    baseline, policy = baseline_of(all_pass(10) | {"c": third_case}, CASES, judge(1.0)), Policy(rules={"Goal": rule})
+    results = all_pass(10) | {"c": third_case}
+    assert decide(recorded(results, CASES, judge(1.0)), baseline, policy).status == "pass"
+    assert decide(recorded(results, CASES, judge(0.85)), baseline, policy).status == "blocked"
+    worse = decide(recorded(results | dict.fromkeys("ab", failure * 10), CASES, judge(0.85)), baseline, policy)
+    assert (worse.status, worse.rules[1].outcome) == ("blocked", "missed")
+
+
+@pytest.mark.parametrize(("rate", "baseline_draws"), [(0.5, 10), (0.8, 10), (0.95, 10), (0.7, 1), (0.7, 3)])
+def test_an_unchanged_agent_whose_checks_are_flaky_keeps_to_a_judges_rule(rate, baseline_draws):
+    rng, policy = np.random.default_rng(0), Policy(rules={"Goal": Rule(floor=0.8, delta=0.1)})
+
+    def results(draws):
+        return {one.id: "".join("01"[rng.random() < rate] for _ in range(draws)) for one in CASES}
+
+    def misses():
+        baseline = baseline_of(results(baseline_draws), CASES, lambda *_: 0.9)
+        verdict = decide(recorded(results(3), CASES, lambda *_: 0.9), baseline, policy)
+        return bool(found(verdict).keys() & {"floor_missed", "delta_missed"})
+
+    assert sum(misses() for _ in range(100)) <= 2
 
 
 def test_a_dead_case_cannot_hide_in_a_judges_mean():
@@ -103,7 +151,7 @@ def test_weight_scales_a_judges_mean():
 
 
 @pytest.mark.parametrize("levels", [[0.5, 1], [0.5, 0.75, 1], np.linspace(0.5, 1, 101)], ids=["two", "stepped", "fine"])
-def test_a_mean_close_to_its_line_gets_more_draws(levels):
+def test_a_mean_close_to_its_threshold_gets_more_draws(levels):
     rng = np.random.default_rng(0)
 
     def judge(*_):
@@ -142,7 +190,7 @@ def test_doubled_cost_warns_by_default_and_blocks_under_a_rule():
     run = recorded(all_pass(1), CASES, usage=costing(0.02))
     by_default = decide(run, CHEAP, Policy())
     assert by_default.status == "pass"
-    assert "Mean cost rose from $0.01 on main to $0.02 here" in by_default.warnings[0]
+    assert list(found(by_default, "warning")) == ["delta_missed"]
     assert decide(run, CHEAP, Policy(rules={"cost": Rule(delta=0.5)})).status == "blocked"
     assert decide(run, CHEAP, Policy(rules={"cost": Rule(ceiling=0.015)})).status == "blocked"
     assert decide(run, CHEAP, Policy(rules={"cost": Rule(ceiling=0.02, delta=1.0)})).status == "pass"
@@ -174,15 +222,22 @@ def test_a_hard_ceiling_holds_for_each_draw():
     run = recorded(all_pass(3), CASES, usage=lambda *where: {"latency_s": 31 if where == ("b", 1) else 1})
     verdict = decide(run, None, Policy(rules={"latency": Rule(ceiling=30, on_miss="hard")}))
     assert verdict.regressed == ["b"]
-    assert "Draw 1 had a latency of 31.00 s, over the ceiling of 30.00 s." in verdict.reasons[0]
+    assert found(verdict, "blocked") == {"hard_rule_broken": ["b"]}
+
+
+def test_a_draw_that_ran_over_a_ceiling_cannot_escape_it_by_timing_out():
+    run = recorded(all_pass(3) | {"a": "x11"}, CASES, usage=lambda *_: {"latency_s": 1})
+    run = replace(run, draws=[replace(run.draws[0], latency_s=60), *run.draws[1:]])
+    policy = Policy(rules={"latency": Rule(ceiling=30, on_miss="hard")})
+    assert found(decide(run, baseline_of(all_pass(10), CASES), policy), "blocked") == {"hard_rule_broken": ["a"]}
 
 
 def test_an_unrecorded_cost_is_an_error_only_under_a_rule_of_the_users():
     run, rule = recorded(all_pass(3), CASES), Policy(rules={"cost": Rule(delta=0.5)})
     assert decide(run, CHEAP, Policy()).warnings == []
-    assert "36 draws" in decide(run, CHEAP, rule).reasons[0]
+    assert found(decide(run, CHEAP, rule), "error") == {"usage_missing": list(all_pass(1))}
     priced = recorded(all_pass(3), CASES, usage=costing(0.01))
-    assert "baseline recorded no cost" in decide(priced, baseline_of(all_pass(10), CASES), rule).reasons[0]
+    assert found(decide(priced, baseline_of(all_pass(10), CASES), rule), "error") == {"usage_not_in_baseline": []}
     assert not plan_next(priced, CHEAP, rule)
 
 

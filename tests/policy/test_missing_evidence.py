@@ -5,7 +5,7 @@ from evalkit.policy import decide, untrusted_judges
 from evalkit.records.policy import Policy, Rule
 from evalkit.records.run import CanaryGroup, Finding, RunInfo
 from evalkit.records.score import JudgeIdentity
-from tests.fakes.runs import baseline_of, case, live, recorded, score
+from tests.fakes.runs import baseline_of, case, found, live, recorded, score
 
 TEN = "1" * 10
 CASES = [case("a", judges=["Goal"]), case("b", judges=["Goal"])]
@@ -15,27 +15,21 @@ CAPPED = [Finding(level="error", message="The spend cap was reached.")]
 
 
 @pytest.mark.parametrize(
-    ("run", "words"),
+    ("run", "code", "cases"),
     [
-        (recorded({"a": TEN}, CASES), "There is no draw of b."),
-        (recorded({"a": TEN, "b": "11?"}, CASES), "1 draw of b could not be made: HTTP 503."),
-        (recorded({"a": "xxx", "b": "xxx"}, CASES), "Every draw crashed: KeyError: 'order'."),
-        (
-            recorded({"a": "111", "b": "111"}, CASES, lambda *_: None),
-            "Goal gave no score for 6 draws of a and b: HTTP 500.",
-        ),
-        (replace(HEALTHY, scores=HEALTHY.scores[:-1]), "Goal gave no score for 1 draw of b."),
-        (
-            replace(HEALTHY, scores=[*HEALTHY.scores[:-2], score("b", 9, "checks", None)]),
-            "code checks could not be made",
-        ),
+        (recorded({"a": TEN}, CASES), "no_draws", ["b"]),
+        (recorded({"a": TEN, "b": "11?"}, CASES), "agent_unavailable", ["b"]),
+        (recorded({"a": "xxx", "b": "xxx"}, CASES), "never_answered", ["a", "b"]),
+        (recorded({"a": "111", "b": "111"}, CASES, lambda *_: None), "score_missing", ["a", "b"]),
+        (replace(HEALTHY, scores=HEALTHY.scores[:-1]), "score_missing", ["b"]),
+        (replace(HEALTHY, scores=[*HEALTHY.scores[:-2], score("b", 9, "checks", None)]), "score_missing", ["b"]),
     ],
 )
 @pytest.mark.parametrize("ratchet", ["evidence", "strict"])
-def test_missing_evidence_is_an_error_and_never_a_score(run, words, ratchet):
+def test_missing_evidence_is_an_error_and_never_a_score(run, code, cases, ratchet):
     verdict = decide(run, BASELINE, Policy(ratchet=ratchet, rules={"Goal": Rule(floor=0.99)}))
     assert (verdict.status, verdict.score, verdict.regressed, len(verdict.reasons)) == ("error", None, [], 1)
-    assert words in verdict.reasons[0]
+    assert found(verdict, "error") == {code: cases}
 
 
 def test_a_block_stands_if_it_needs_none_of_the_missing_scores():
@@ -63,7 +57,7 @@ def test_a_warn_only_judges_outage_only_warns():
     run = recorded({"a": "111", "b": "111"}, CASES, lambda *_: None)
     verdict = decide(run, BASELINE, Policy(rules={"Goal": Rule(floor=0.9, on_miss="warn")}))
     assert (verdict.status, verdict.score, verdict.rules[1].outcome) == ("pass", 1, "warned")
-    assert "Goal gave no score" in verdict.warnings[0]
+    assert found(verdict, "warning") == {"score_missing": ["a", "b"]}
 
 
 def test_a_run_cut_short_counts_the_draws_it_owes_as_passes():
@@ -89,8 +83,7 @@ HARSH = recorded({"a": TEN, "b": TEN}, CASES, lambda *_: 0.2)
 def test_a_drifted_judge_is_inconclusive_and_not_a_regression():
     verdict = decide(drifted(HARSH), BASELINE, Policy(rules={"Goal": Rule(floor=0.8)}))
     assert (verdict.exit_code, verdict.regressed, verdict.rules[-1].outcome) == (3, [], "not compared")
-    assert "went from 0.90 to 0.20" in verdict.reasons[0]
-    assert "`evalkit baseline evals`" in verdict.reasons[0]
+    assert found(verdict) == {"judge_drifted": []}
 
 
 def test_a_block_on_code_checks_outranks_drift():
@@ -100,7 +93,7 @@ def test_a_block_on_code_checks_outranks_drift():
 def test_a_warn_only_judges_drift_only_warns():
     verdict = decide(drifted(HARSH), BASELINE, Policy(rules={"Goal": Rule(floor=0.8, on_miss="warn")}))
     assert verdict.status == "pass"
-    assert "drifted" in verdict.warnings[0]
+    assert found(verdict, "warning") == {"judge_drifted": []}
 
 
 def test_only_the_judge_that_changed_is_untrusted():
@@ -110,7 +103,7 @@ def test_only_the_judge_that_changed_is_untrusted():
     baseline = replace(baseline_of({"a": TEN}, cases), judge=before)
     run = recorded({"a": TEN}, cases, info=RunInfo(judge=now))
     assert untrusted_judges(run, baseline) == {"Tone"}
-    assert "Tone changed from small to large" in decide(run, baseline, Policy()).reasons[0]
+    assert found(decide(run, baseline, Policy()), "inconclusive") == {"judge_changed": []}
 
 
 def test_no_judges_leaves_them_out_on_both_sides_and_says_so():
@@ -119,12 +112,12 @@ def test_no_judges_leaves_them_out_on_both_sides_and_says_so():
     run = replace(HEALTHY, info=RunInfo(no_judges=True), scores=checks_only)
     verdict = decide(run, harsh_baseline, Policy(rules={"Goal": Rule(floor=0.8)}))
     assert (verdict.status, verdict.baseline_score, verdict.score, verdict.fixed) == ("pass", 1, 1, [])
-    assert "--no-judges" in verdict.warnings[0]
+    assert found(verdict, "warning") == {"no_judges": []}
 
 
 def test_no_judges_names_the_cases_that_it_leaves_unchecked():
     run = recorded({"a": "111", "b": "111"}, [CASES[0], replace(CASES[1], asserts=None)], info=RunInfo(no_judges=True))
-    assert "That leaves nothing checked on b." in decide(run, None, Policy()).warnings[0]
+    assert found(decide(run, None, Policy()))["no_judges"] == ["b"]
 
 
 def test_a_baseline_without_a_cases_judge_does_not_vouch_for_the_case():

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from evalkit.policy import decide, plan_next, planned_calls
 from evalkit.records.policy import Policy, Rule
 from evalkit.records.run import Run, RunInfo
-from tests.fakes.runs import baseline_of, case, follow, live, recorded
+from tests.fakes.runs import baseline_of, case, follow, found, live, recorded
 
 TEN = "1" * 10
 CASES = [case("a", judges=["Goal"]), case("b"), case("c"), case("hard", critical=True), case("new")]
@@ -84,7 +84,7 @@ def test_an_adaptive_run_fed_back_as_recorded_traces_gets_the_same_verdict():
 def test_a_saved_run_that_new_rules_would_have_extended_says_so():
     run = live(CASES, BASELINE, Policy(), b_stumbles)
     first_round = replace(run, draws=[draw for draw in run.draws if draw.round == 1])
-    assert any("would have asked for more draws" in text for text in decide(first_round, BASELINE, Policy()).warnings)
+    assert "wanted_more_draws" in found(decide(first_round, BASELINE, Policy()), "warning")
 
 
 @pytest.mark.parametrize("size", [1, 2, 12, 200])

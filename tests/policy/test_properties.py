@@ -28,10 +28,10 @@ class Example:
             for number in range(rng.randint(1, 10))
         ]
         self.rates = {one.id: rng.choice([1, 1, 1, 0.9, 0.5, 0]) for one in self.cases}
-        lines = [Rule(), Rule(floor=0.7, on_miss="fail"), Rule(delta=0.1), Rule(floor=0.9, on_miss="warn")]
+        rules = [Rule(), Rule(floor=0.7, on_miss="fail"), Rule(delta=0.1), Rule(floor=0.9, on_miss="warn")]
         self.policy = Policy(
             ratchet=rng.choice(["evidence", "evidence", "strict"]),
-            rules={name: rng.choice(lines) for name in ("checks", "Goal", "Tone")},
+            rules={name: rng.choice(rules) for name in ("checks", "Goal", "Tone")},
         )
         self.baseline = baseline_of(
             self.results(rng.choice([3, 10]), self.cases[rng.random() < 0.1 :]), self.cases, self.judge
@@ -78,7 +78,79 @@ def test_row_order_does_not_matter_and_a_verdict_agrees_with_itself(seed):
     assert msgspec.json.decode(msgspec.json.encode(verdict), type=Verdict) == verdict
 
 
-def test_a_worse_result_never_turns_blocked_into_pass():
+class Ladder:
+    """A random suite, and recorded runs of it that each do worse than the one before on some draws.
+
+    A draw gets worse when a judge scores it lower, when it fails its code checks, so that its judges are skipped,
+    or when it crashes. A crash never replaces a draw under a hard rule, as it is not worse than a violation.
+    """
+
+    def __init__(self, seed, *, flaky):
+        self.rng = rng = random.Random(seed)
+        self.cases = [
+            case(
+                f"case-{number}",
+                judges=rng.choice([[], ["Goal"], ["Goal"], ["Goal", "Tone"], ["Goal", "Harmfulness"]]),
+                critical=rng.random() < 0.05,
+                weight=rng.choice([1, 1, 3]),
+            )
+            for number in range(rng.randint(2, 10))
+        ]
+        rules = [Rule(), Rule(floor=0.6), Rule(floor=0.7, on_miss="fail"), Rule(delta=0.05), Rule(delta=0.15)]
+        self.policy = Policy(
+            ratchet=rng.choice(["evidence", "evidence", "evidence", "strict"]),
+            rules={name: rng.choice(rules) for name in ("checks", "Goal", "Tone")},
+        )
+        self.rates = {
+            one.id: rng.choice([1, 1, 0.9, 0.5, 0]) if flaky and not one.critical else 1 for one in self.cases
+        }
+        self.levels = {one.id: rng.choice([1, 1, 0.9, 0.8, 0.6, 0.3, 0]) for one in self.cases}
+        self.baseline = baseline_of(*self._arguments(self._draws(rng.choice([3, 10]))))
+
+    def statuses(self, *, fail_draws):
+        draws = self._draws(self.rng.choice([3, 6]))
+        for _ in range(8):
+            yield decide(recorded(*self._arguments(draws)), self.baseline, self.policy).status
+            if fail_draws and self.rng.random() < 0.6:
+                self._fail_some(draws)
+            else:
+                self._lower_some(draws)
+
+    def _lower_some(self, draws):
+        judge = self.rng.choice(["Goal"] * 6 + ["Tone"] * 3 + ["Harmfulness"])
+        for one in self.rng.sample(self.cases, self.rng.randint(1, len(self.cases))):
+            for draw in draws[one.id]:
+                draw[judge] *= self.rng.uniform(0.4, 1) if judge == "Harmfulness" else 0.88
+
+    def _fail_some(self, draws):
+        """It mostly picks the poorest answers, whose loss would flatter a judge's mean."""
+        one = min(self.rng.choices(self.cases, k=4), key=lambda one: self.levels[one.id])
+        how = "0" if one.critical or "Harmfulness" in one.judges else self.rng.choice("0x")
+        for draw in draws[one.id][: self.rng.choice([1, 6, 6])]:
+            draw["how"] = "x" if draw["how"] == "x" else how
+
+    def _draws(self, count):
+        def draw(one):
+            level = 1 if one.critical else self.levels[one.id]
+            scores = {name: level * self.rng.choice([1, 1, 0.9]) for name in ("Goal", "Tone")}
+            return {"how": "01"[self.rng.random() < self.rates[one.id]], "Harmfulness": 1, **scores}
+
+        return {one.id: [draw(one) for _ in range(count)] for one in self.cases}
+
+    def _arguments(self, draws):
+        results = {case_id: "".join(draw["how"] for draw in its) for case_id, its in draws.items()}
+        return results, self.cases, lambda name, case_id, draw, _: draws[case_id][draw][name]
+
+
+@pytest.mark.parametrize(("flaky", "fail_draws"), [(False, True), (True, False)])
+def test_a_worse_result_never_passes_where_a_better_one_blocks(flaky, fail_draws):
+    ladders = [list(Ladder(seed, flaky=flaky).statuses(fail_draws=fail_draws)) for seed in range(150)]
+    after_a_block = [statuses[statuses.index("blocked") :] for statuses in ladders if "blocked" in statuses]
+    assert sum(len(statuses) < 8 for statuses in after_a_block) > 30
+    assert not [statuses for statuses in after_a_block if "pass" in statuses]
+
+
+def test_lower_scores_and_failed_checks_keep_a_block_against_a_flaky_baseline():
     blocked = 0
     for example in map(Example, range(100)):
         run = example.recorded()

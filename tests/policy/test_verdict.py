@@ -5,9 +5,13 @@ import pytest
 from msgspec.structs import replace
 
 from evalkit.policy import decide, draw_outcomes, preflight
+from evalkit.policy.reasons import decide_status
+from evalkit.records.errors import InputError
 from evalkit.records.policy import Policy, Rule
 from evalkit.records.run import Finding, Run, RunInfo
-from tests.fakes.runs import baseline_of, case, live, recorded
+from evalkit.records.wording import NAMED
+from evalkit.store.cases import parse_case
+from tests.fakes.runs import baseline_of, case, found, live, recorded
 
 STRICT = Policy(ratchet="strict")
 TEN = "1" * 10
@@ -32,28 +36,14 @@ def test_the_evidence_ratchet_blocks_the_same_change():
     verdict = decide(recorded(AFTER), baseline_of(BEFORE), Policy())
     assert (verdict.status, verdict.fixed) == ("blocked", ["repo"])
     assert "seed" in verdict.regressed
-    assert any("baseline is thin" in text and "`evalkit baseline evals`" in text for text in verdict.warnings)
-
-
-def test_a_reason_names_the_case_its_record_what_was_expected_and_the_way_out():
-    verdict = decide(
-        recorded({"late-refund": "010000", "hello": "111111"}),
-        baseline_of({"late-refund": TEN, "hello": TEN}),
-        Policy(),
-    )
-    assert verdict.reasons == [
-        "late-refund passed 10 of 10 on main and 1 of 6 here. "
-        "Draw 0 failed must_match: expected a refund, but there was none. "
-        'Fix the agent, or if the drop is intended, accept it with `evalkit baseline evals --lower "reason"`.'
-    ]
+    assert "thin_baseline" in found(verdict, "warning")
 
 
 def test_a_dip_that_does_not_block_is_a_warning_and_a_pass_states_its_blind_spot():
     verdict = decide(recorded({"a": "1111111110", "b": TEN}), baseline_of({"a": TEN, "b": TEN}), Policy())
     assert (verdict.status, verdict.regressed, verdict.flaky) == ("pass", [], ["a"])
-    assert verdict.warnings[0].startswith("a passed 10 of 10 on main and 9 of 10 here, which does not block.")
+    assert found(verdict) == {"case_dipped": ["a"], "blind_spot": []}
     assert [result.change for result in verdict.cases] == ["dipped", "same"]
-    assert "could have missed a drop of up to" in verdict.findings[-1].message
 
 
 def test_a_broad_drop_blames_only_cases_that_fell_and_names_the_worst_first():
@@ -98,14 +88,13 @@ def test_a_new_or_edited_case_must_pass_every_draw(policy):
     cases = [case("old"), replace(case("edited"), prompt="Something else."), case("new")]
     verdict = decide(recorded({"old": "111", "edited": "110", "new": "111"}, cases), baseline, policy)
     assert (verdict.status, verdict.regressed) == ("blocked", ["edited"])
-    assert "`evalkit baseline evals --new`" in verdict.reasons[0]
-    assert "new or edited: new." in verdict.warnings[0]
+    assert found(verdict) == {"new_case_failed": ["edited"], "cases_not_compared": ["new"]}
 
 
 def test_a_missing_baseline_is_never_a_quiet_pass():
     verdict = decide(recorded({"a": "111"}), None, Policy())
     assert (verdict.status, verdict.baseline_score) == ("pass", None)
-    assert "There is no baseline" in verdict.warnings[0]
+    assert found(verdict, "warning") == {"no_baseline": []}
 
 
 def test_a_redacted_prompt_does_not_make_a_case_look_edited():
@@ -124,30 +113,79 @@ def test_draws_too_few_to_block_are_an_error_that_names_the_number_needed():
     baseline = baseline_of({"a": "111"})
     verdict = decide(recorded({"a": "1"}), baseline, Policy())
     assert verdict.status == "error"
-    assert "not even failing all of them could block" in verdict.reasons[0]
-    needed = int(verdict.reasons[0].split("needs ")[1].split()[0])
+    assert found(verdict, "error") == {"too_few_draws": ["a"]}
+    needed = decide_status(recorded({"a": "1"}), baseline, Policy()).reasons[0].draws_needed
     assert decide(recorded({"a": "0" * needed}), baseline, Policy()).status == "blocked"
     assert decide(recorded({"a": "0" * (needed - 1)}), baseline, Policy()).status == "error"
 
 
 def test_too_few_draws_are_known_before_any_call():
     run, baseline = Run(info=RunInfo(live=True), cases=[case("a")]), baseline_of({"a": "111"})
-    assert "Set draws = " in preflight(run, baseline, Policy(draws=1))[0].remedy
+    assert [finding.code for finding in preflight(run, baseline, Policy(draws=1))] == ["too_few_draws"]
     assert preflight(run, baseline_of({"a": TEN}), Policy()) == []
 
 
 def test_too_few_draws_only_warn_when_a_floor_can_still_block():
     verdict = decide(recorded({"a": "1"}), baseline_of({"a": "111"}), Policy(rules={"checks": Rule(floor=0.9)}))
     assert verdict.status == "pass"
-    assert any("not even failing all of them" in text for text in verdict.warnings)
+    assert "too_few_draws" in found(verdict, "warning")
+
+
+JUDGED = {"judges": ["Goal"]}
+
+
+@pytest.mark.parametrize(
+    ("held", "other", "rules", "status"),
+    [
+        ({}, {"critical": True}, {}, "error"),
+        ({}, JUDGED, {"Goal": Rule(floor=0.9)}, "error"),
+        ({}, {}, {"checks": Rule(floor=0)}, "error"),
+        ({}, {}, {"checks": Rule(floor=0.9, on_miss="warn")}, "error"),
+        (JUDGED, {}, {"checks": Rule(floor=0.9)}, "error"),
+        (JUDGED, {"critical": True}, {"Goal": Rule(floor=0.2)}, "error"),
+        (JUDGED, {"critical": True}, {"Goal": Rule(floor=0.9)}, "pass"),
+        ({}, {"critical": True}, {"checks": Rule(delta=0.1)}, "pass"),
+        ({"critical": True}, {"critical": True}, {}, "pass"),
+    ],
+)
+def test_too_few_draws_are_excused_only_by_a_rule_that_covers_those_very_cases(held, other, rules, status):
+    cases, results = [case("held", **held), case("other", **other)], {"held": "1", "other": "1"}
+    verdict = decide(recorded(results, cases), baseline_of(results, cases), Policy(rules=rules))
+    assert verdict.status == status
+    assert ("held" in found(verdict, "error").get("too_few_draws", [])) == (status == "error")
+
+
+def test_neither_a_new_case_nor_many_hard_ones_excuse_too_few_draws():
+    with_new = decide(recorded({"old": "0", "new": "1"}), baseline_of({"old": "1"}), Policy())
+    assert found(with_new, "error") == {"too_few_draws": ["old"]}
+    cases = [case("plain"), *(case(f"hard-{number}", critical=True) for number in range(30))]
+    results = {one.id: "1" for one in cases}
+    with_hard = decide(recorded(results | {"plain": "0"}, cases), baseline_of(results, cases), Policy())
+    assert found(with_hard, "error") == {"too_few_draws": ["plain"]}
+
+
+def test_the_status_does_not_depend_on_the_wording(monkeypatch):
+    monkeypatch.setattr("evalkit.policy.verdict.explain", lambda *_: [])
+    verdict = decide(recorded(AFTER), baseline_of(BEFORE), STRICT)
+    assert (verdict.exit_code, verdict.regressed) == (1, ["migration", "seed", "job-1"])
+
+
+@pytest.mark.parametrize(("results", "status", "exit_code"), [("111", "error", 2), ("000", "blocked", 1)])
+def test_a_finding_added_to_a_finished_verdict_can_only_make_it_graver(results, status, exit_code):
+    late = Finding(code="report_failed", level="error", message="The disk is full.")
+    verdict = decide(recorded({"a": results}), baseline_of({"a": TEN}), Policy()).with_findings(late)
+    assert (verdict.status, verdict.exit_code, verdict.reasons[-1]) == (status, exit_code, late.message)
+
+
+@pytest.mark.parametrize("name", ["checks", "forbidden_tools", "cost", "Latency", "COST"])
+def test_a_judge_cannot_take_the_name_of_a_built_in_evaluator(name):
+    with pytest.raises(InputError, match=name):
+        parse_case({"id": "a", "input": "Hello.", "judges": ["Goal", name]})
 
 
 def test_a_known_failing_suite_passes_and_says_that_nothing_is_held():
     verdict = decide(recorded({"a": "000"}), baseline_of({"a": "0" * 10}), Policy())
-    assert (verdict.status, verdict.warnings) == (
-        "pass",
-        ["No case ever passed on main, so the ratchet has nothing to hold."],
-    )
+    assert (verdict.status, found(verdict)) == ("pass", {"nothing_to_hold": []})
 
 
 @pytest.mark.parametrize(
@@ -181,7 +219,7 @@ def test_messages_stay_short_when_thousands_of_cases_fail():
     verdict = decide(recorded(dict.fromkeys(names, "0")), baseline_of(dict.fromkeys(names, "1")), STRICT)
     assert verdict.regressed == names
     assert len(" ".join(verdict.reasons)) < 2000
-    assert "2,992 more cases regressed" in verdict.reasons[-1]
+    assert len(verdict.findings[NAMED + 1].case_ids) == 3000 - NAMED
 
 
 def test_a_command_quotes_a_suite_with_a_space_in_its_path():
@@ -204,5 +242,6 @@ def test_the_score_of_an_adaptive_run_comes_from_its_first_round():
 
 
 def test_deciding_loads_nothing_heavy():
-    code = "import sys, evalkit.policy; print(sys.modules.keys() & {'pandas', 'numpy.random', 'evalkit.store'})"
+    heavy = {"pandas", "numpy.random", "evalkit.store", "evalkit.policy.simulation"}
+    code = f"import sys, evalkit.policy; print(sys.modules.keys() & {heavy})"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -3,14 +3,23 @@
 import numpy as np
 import pytest
 
-from tests.fakes.ratchet_runs import false_block_share, load_scenarios, play, ratchet_for, scenario_runs
+from tests.fakes.ratchet_runs import false_block_share, play, ratchet_for
 
-# Draws a case when unchanged, then the share of one-broken, three-flaky and all-15% that must be caught.
-TARGETS = {
-    "pr12": (3.5, [0.99, 0.85, 0.88]),
-    "mid50": (4, [0.99, 0.78, 0.99]),
-    "hard50": (5, [0.99, 0.50, 0.95]),
-    "real164": (4, [0.99, 0.85, 0.99]),
+
+def mostly_reliable(size):
+    return lambda rng: np.where(rng.random(size) < 0.8, rng.uniform(0.97, 1, size), rng.uniform(0.5, 0.95, size))
+
+
+# Each suite's true pass rates; its draws a case when unchanged; the share of each regression that must be caught.
+SUITES = {
+    "12 mostly reliable": (mostly_reliable(12), 3.5, [0.99, 0.85, 0.88]),
+    "50 mostly reliable": (mostly_reliable(50), 4, [0.99, 0.78, 0.99]),
+    "50 hard": (lambda rng: rng.beta(0.7, 0.5, 50), 5, [0.99, 0.50, 0.95]),
+    "164 nearly deterministic": (
+        lambda rng: rng.choice([0.995, 0.8, 0.6, 0.4, 0.2, 0.005], 164, p=[0.8, 0.05, 0.02, 0.02, 0.02, 0.09]),
+        4,
+        [0.99, 0.85, 0.99],
+    ),
 }
 RUNS = 200
 
@@ -20,13 +29,20 @@ def slack(share, runs):
     return 2 * np.sqrt(np.multiply(share, np.subtract(1, share)) / runs)
 
 
-@pytest.mark.parametrize("suite", TARGETS)
-def test_regressions_are_caught_and_named_while_unchanged_agents_pass_cheaply(shared, suite):
-    rng = np.random.default_rng(1)
-    runs = list(scenario_runs(load_scenarios(shared), suite, RUNS, rng))
+def scenario(rates, rng):
+    """True rates, a 10-draw baseline, and the rates when unchanged, with one case broken, three flaky, or all lower."""
+    reliable = rng.permutation(np.argsort(rates)[-max(4, (rates > 0.9).sum()) :])
+    changed = np.array([rates, rates, rates, 0.85 * rates])
+    changed[1, reliable[0]], changed[2, reliable[:3]] = 0.02, 0.6
+    return rates, rng.binomial(10, rates), changed
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_regressions_are_caught_and_named_while_unchanged_agents_pass_cheaply(suite):
+    rng, (true_rates, most_draws, catches) = np.random.default_rng(1), SUITES[suite]
+    runs = [scenario(true_rates(rng), rng) for _ in range(RUNS)]
     played = [play(ratchet_for(baseline), changed, rng) for _, baseline, changed in runs]
     blocked, blame, draws, _ = map(np.array, zip(*played, strict=True))
-    most_draws, catches = TARGETS[suite]
 
     assert blocked[:, 0].mean() <= 0.02 + slack(0.02, RUNS)
     assert draws[:, 0].mean() <= most_draws + 2 * draws[:, 0].std() / np.sqrt(RUNS)
