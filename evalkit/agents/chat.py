@@ -52,7 +52,9 @@ CUT_OFF = re.compile(
     re.IGNORECASE,
 )
 NAMES_A_CALL = re.compile(r"tool|call|function|invocation|^arg(?:ument)?s$", re.IGNORECASE)
-LISTS_CALLS = re.compile(r"(?:tool|function)s?.?(?:call|use|invocation|request|execution)", re.IGNORECASE)
+LISTS_CALLS = re.compile(
+    r"(?:tool|function)s?.?(?:call|use|invocation|request|execution)|intermediate_steps", re.IGNORECASE
+)
 BOOKKEEPING = re.compile(r"type|.*(?:id|time|timestamp|usage)|index|created|model|object", re.IGNORECASE)
 TEXT_KEYS = ("text", "content", "delta", "message", "output", "answer", "reply", "response", "value", "token")
 READ_CALL_KEYS = ("tool_calls", "toolCalls", "invalid_tool_calls", "tool_call_chunks", "toolInvocations", *CALL_KEYS)
@@ -145,7 +147,8 @@ def read_message(value: Any) -> ChatMessage | None:
         return read_message(content | {"role": role})
     parts = read_parts(content)
     if role == "tool" and not any(isinstance(part, Request | Outcome) for part in parts):
-        return ChatMessage(role, [read_outcome(fields)])
+        # The id of LangChain's FunctionMessage is its own, and not its call's.
+        return ChatMessage(role, [read_outcome(fields | {"id": None} if kind == "function" else fields)])
     if role not in ("system", "user", "tool"):
         parts = _with_listed_calls(parts, fields)
         if not parts and (spoken := as_text(at(fields, "audio", "transcript"))):
@@ -224,6 +227,11 @@ def unread(value: Any) -> list[Unread]:
     return [Unread(kind or keys[0], may_be_reply=has_words and not is_call)] if keys or is_call else []
 
 
+def lists_calls(key: str, value: Any) -> bool:
+    """Whether a field looks like a list of calls. LangChain's own tables about them start with underscores."""
+    return bool(value and isinstance(value, list | dict) and not key.startswith("_") and LISTS_CALLS.search(key))
+
+
 def _parts(block: Any) -> list[Part]:
     if not isinstance(block, dict):
         return [block] if isinstance(block, str) else [*unread(block)]
@@ -296,7 +304,7 @@ def _with_listed_calls(parts: list[Part], fields: Json) -> list[Part]:
             parts[twin] = call
             del places[twin]
     elsewhere = [
-        key for key, value in (extra | fields).items() if key not in READ_CALL_KEYS and _lists_calls(key, value)
+        key for key, value in (extra | fields).items() if key not in READ_CALL_KEYS and lists_calls(key, value)
     ]
     return parts + [Unread(key) for key in elsewhere]
 
@@ -310,11 +318,6 @@ def _calls(fields: Json, *keys: str) -> list[Request | Unread]:
 
 def _is_same_call(one: Request, other: Request | Unread) -> bool:
     return isinstance(other, Request) and (one.id == other.id if one.id and other.id else one.name == other.name)
-
-
-def _lists_calls(key: str, value: Any) -> bool:
-    """LangChain keeps tables about calls that it also lists, under names that start with underscores."""
-    return bool(value and isinstance(value, list | dict) and not key.startswith("_") and LISTS_CALLS.search(key))
 
 
 def _responses_item(kind: str, fields: Json) -> ChatMessage | None:

@@ -103,7 +103,9 @@ def foreign_trace(documents: list[Any], read: DocumentReader) -> Trace | None:
     try:
         if len(events) > 1 and is_stream(events) and not any(at(event, "role") == "user" for event in events):
             return trace_from_stream(events)
-        return read(documents)
+        # Lines of messages are a conversation also when some of them are items that we do not know.
+        are_items = len(documents) > 1 and all(at(each, "role") or at(each, "type") for each in documents)
+        return read(documents) or (read([documents]) if are_items else None)
     except InputError as error:
         return unreadable(error)
 

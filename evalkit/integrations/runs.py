@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalkit.agents.chat import CHAT_ROLES, cut_off, read_message
+from evalkit.agents.chat import CHAT_ROLES, cut_off, lists_calls, read_message
 from evalkit.agents.messages import USAGE_KEYS, NoReply, is_cut_off, model_call, trace_from_messages
 from evalkit.agents.outages import is_outage
 from evalkit.agents.replies import answered
@@ -26,6 +26,7 @@ def is_message(value: Any) -> bool:
 
 
 def is_run(value: Any) -> bool:
+    """Whether the value holds messages, events or spans, and is not one of them itself."""
     if isinstance(value, dict):
         return "role" not in value and bool(_content(_unwrapped(value)) or _named_spans(value))
     return any(is_message(item) or reader_for(item) for item in as_list(value))
@@ -46,6 +47,8 @@ def trace_from_run(value: Any) -> Trace:
     if error:
         # Only a model's own reply proves that the error is the provider's.
         trace = replace(trace, error=error, unavailable=trace.unavailable or (_is_reply(record) and is_outage(error)))
+    if trace.tool_calls == [] and (key := next((key for key in record if lists_calls(key, record[key])), None)):
+        trace = trace.without_calls(f'the record lists them under "{key}" and not in its messages')
     return labelled(trace, record)
 
 
@@ -63,6 +66,7 @@ def labelled(trace: Trace, record: Json) -> Trace:
         "draw": as_count(first(record, *DRAW_KEYS)),
         "session_id": as_name(first(record, *SESSION_KEYS)),
         "prompt": trace.prompt or as_text(first(record, "prompt", "input")),
+        "state": record.get("state"),
         "model": usage.model,
         "input_tokens": usage.input_tokens,
         "output_tokens": usage.output_tokens,
@@ -86,13 +90,17 @@ def _content(record: Json) -> list[Any]:
 def _reply(record: Json, *, has_items: bool) -> list[Any]:
     """The message in a provider's response, with the reason why it ended."""
     if record.get("object") == "response":
-        ending = {"role": "assistant", "content": [], "status": record.get("status")}
+        ending: Json = {"role": "assistant", "content": [], "status": record.get("status")}
         return [ending] if cut_off(record) or not has_items else []
     choice = next(iter(objects_in(first(record, "choices", "candidates"))), {})
     places = (choice.get("message"), choice.get("content"), at(record, "output", "message"))
     message = next(filter(is_message, (*places, record.get("response"), record.get("message"))), None)
     if message is None:
-        is_blocked = record.get("object") == "chat.completion" or "finishReason" in choice or "promptFeedback" in record
+        is_blocked = (
+            str(record.get("object")).startswith("chat.completion")
+            or "finishReason" in choice
+            or "promptFeedback" in record
+        )
         return [{"role": "assistant", "content": [], "status": "incomplete"}] if is_blocked else []
     reason = cut_off(choice) or cut_off(record | {"status": None})
     return [message | {"finish_reason": reason} if reason else message]

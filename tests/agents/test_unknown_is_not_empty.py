@@ -66,6 +66,11 @@ SHAPES = {
         ),
         *THEN,
     ],
+    "function message": [
+        ai(additional_kwargs={"function_call": OPENAI_CALL["function"]}),
+        {"type": "function", "id": "message-2", "name": "refund", "content": "ok"},
+        THEN[1],
+    ],
     "camel case": [assistant(toolCalls=[OPENAI_CALL]), *THEN],
     "function_call part": [assistant([{"type": "function_call", "call_id": "1", **OPENAI_CALL["function"]}]), *THEN],
     "vercel 4": [assistant("Done.", parts=[V4_PART, TEXT], toolInvocations=[V4])],
@@ -332,3 +337,14 @@ def test_a_reply_that_the_spans_show_to_be_cut_off_is_not_graded():
     observed = trace_from_messages([USER, assistant("Do", finish_reason="length")])
     assert merged(Trace(output="Do"), observed).output is None
     assert not any(isinstance(event, Missing) for event in merged(Trace(output="Sorry."), observed).events)
+
+
+def test_printed_messages_with_an_unknown_item_are_still_a_conversation():
+    text = "\n".join(map(json.dumps, [USER, {"type": "action", "name": "refund"}, THEN[1]]))
+    trace = trace_from_text(text, trace_from_documents)
+    assert (trace.output, trace.tool_calls) == ("Done.", None)
+
+
+def test_a_record_that_keeps_its_calls_beside_its_messages_has_not_made_none():
+    trace = returned({"messages": [USER, THEN[1]], "intermediate_steps": [["refund", "ok"]], "state": {"paid": 1}})
+    assert (trace.output, trace.tool_calls, trace.state) == ("Done.", None, {"paid": 1})

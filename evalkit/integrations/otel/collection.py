@@ -67,9 +67,7 @@ class Telemetry:
         if reply.tool_calls is None and self.inbox.unreadable > unreadable and _lacks_tools(session.case, observed):
             raise Rejected("a batch of spans could not be read, and may have held the missing calls; export OTLP")
         trace = merged(replace(reply, latency_s=latency_s, session_id=reply.session_id or session.id), observed)
-        if reply.tool_calls is None:
-            has_no_arguments = bool(trace.known_calls) and all(call.arguments is None for call in trace.known_calls)
-            self._lacks_content |= has_no_arguments or trace.missing("tool_calls") == NO_CONTENT
+        self._lacks_content |= reply.tool_calls is None and _lacks_content(session.case, trace)
         return trace
 
     def warnings(self) -> list[Finding]:
@@ -87,7 +85,7 @@ class Telemetry:
             remedy = "Carry the OpenTelemetry context into the agent's threads and services."
             found.append(Finding(code="spans_unclaimed", level="warning", message=message, remedy=remedy))
         if self._lacks_content:
-            message = "The spans do not record the arguments of tool calls."
+            message = "The spans hold no content, so tool calls or their arguments are unknown."
             remedy = f"In [agent] env, set {CAPTURE_CONTENT} to SPAN_ONLY, or to true for an older instrumentation."
             found.append(Finding(code="spans_without_content", level="warning", message=message, remedy=remedy))
         return found
@@ -171,3 +169,10 @@ def _lacks_tools(case: Case, trace: Trace) -> bool:
     names |= {assertion.tool for assertion in case.assertions}
     names |= {name for name in (case.asserts.must_call if case.asserts else ()) if "/" not in name}
     return bool(names - {call.name for call in trace.tool_calls or ()})
+
+
+def _lacks_content(case: Case, trace: Trace) -> bool:
+    """Whether the case needs what an instrumentation records only when it is told to."""
+    steps = [step for step in case.expected_trajectory or () if not isinstance(step, str)]
+    has_no_arguments = bool(trace.known_calls) and all(call.arguments is None for call in trace.known_calls)
+    return (has_no_arguments and bool(steps or case.assertions)) or trace.missing("tool_calls") == NO_CONTENT

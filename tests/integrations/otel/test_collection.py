@@ -9,13 +9,15 @@ import urllib.request
 from pathlib import Path
 
 import pytest
+from msgspec import convert
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
 from evalkit.agents.calls import Rejected
 from evalkit.agents.event_loop import run_sync
-from evalkit.agents.session import Clock
+from evalkit.agents.session import Clock, Session
 from evalkit.integrations.otel import receiver
-from evalkit.integrations.otel.collection import open_telemetry
+from evalkit.integrations.otel.collection import Telemetry, open_telemetry
+from evalkit.integrations.otel.dialects import CAPTURE_CONTENT
 from evalkit.integrations.otel.inbox import Inbox, SpanFile
 from evalkit.integrations.traces import read_traces
 from evalkit.records.case import Case
@@ -79,7 +81,7 @@ def observe(*agents, case=CASE, reply="From the reply.", findings=None, **settin
                     agent(session, send)
                     return Trace(output=reply)
 
-                trace = await telemetry.draw(invoke, case, 0)
+                trace = await telemetry.draw(invoke, Session(case, 0))
             return trace
 
     return run_sync(run())
@@ -334,3 +336,19 @@ def test_pydantic_ai_command_needs_no_code_to_tie_its_spans(gate_traced):
     exit_code, traces = gate_traced([order_case(1)], f"command = {json.dumps([sys.executable, AGENT_FILE])}")
     assert (exit_code, len(traces)) == (0, 1)
     assert_each_has_its_own_spans(traces, span_count=4)
+
+
+def test_tool_spans_without_content_get_a_warning_with_the_variable_to_set():
+    findings = []
+    observe(whole, findings=findings)
+    assert findings == []
+    step = {"name": "lookup", "arguments": {"id": 7}}
+    observe(whole, case=convert({"id": "a", "prompt": "q", "expected_trajectory": [step]}, Case), findings=findings)
+    assert [finding.code for finding in findings] == ["spans_without_content"]
+
+
+@pytest.mark.parametrize(("opt_in", "value"), [("", "true"), ("http,gen_ai_latest_experimental", "SPAN_ONLY")])
+def test_content_capture_follows_the_conventions_that_the_agent_opted_into(opt_in, value, monkeypatch):
+    monkeypatch.setenv("OTEL_SEMCONV_STABILITY_OPT_IN", opt_in)
+    monkeypatch.delenv(CAPTURE_CONTENT, raising=False)
+    assert Telemetry(SpanSettings(), Clock(), Inbox(), "").exporter_env()[CAPTURE_CONTENT] == value
