@@ -109,7 +109,7 @@ def test_gains_change_neither_the_verdict_nor_the_blame(suite):
     baseline_passes, baseline_draws, passes, draws = suite
     held = passes * baseline_draws >= baseline_passes * draws
     ratchet = ratchet_for(baseline_passes, baseline_draws)
-    # Against a thin baseline a net loss is a second way to block, which gains do bear on. `look` is the bets alone.
+    # Against a thin baseline a net loss is a second way to block, which gains do bear on. `look` leaves it out.
     decide = partial(ratchet.look, round=ROUNDS) if ratchet.thin else ratchet.decide_fixed
     look = decide([passes, np.where(held, draws, passes)], draws)
     assert look.blocked[0] == look.blocked[1]

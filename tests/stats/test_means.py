@@ -23,7 +23,7 @@ def test_no_values_give_no_mean():
     assert np.isnan(estimate(sums_of([]), np.ones(1), np.zeros(1)).mean)
 
 
-def test_equal_values_have_no_spread_despite_rounding():
+def test_equal_values_have_no_variance_despite_rounding():
     assert sums_of([0.94] * 10, [0.1] * 7).variances.tolist() == [0, 0]
 
 
