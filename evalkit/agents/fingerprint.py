@@ -1,17 +1,17 @@
-"""What to call an agent, and how to tell that it has changed."""
+"""Telling whether an agent or a check has changed."""
 
 import hashlib
 import inspect
 import os
 import re
-import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from evalkit.integrations.connect import AgentSource
+from evalkit.agents.user_code import UserFunction
 from evalkit.records.base import fingerprint
 from evalkit.records.settings import AgentSettings
 from evalkit.store.git import git_answer
@@ -23,30 +23,30 @@ IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from|import)[ \t]+([\w.]+(?:, *[\w.]+)*)",
 WRITTEN_AS_IT_RUNS = re.compile(r"(?<![a-z])(logs?|calls|count|counter|cache)\.(txt|json)$")
 
 
-def describe(source: AgentSource) -> str:
-    if not isinstance(source, AgentSettings):
-        function = getattr(source, "func", source)
-        return str(getattr(function, "__name__", type(function).__name__))
-    if source.agentcore:
-        return f"AgentCore runtime {source.agentcore.runtime}"
-    if source.preset:
-        return f"{source.preset} ({source.model})" if source.model else source.preset
-    if source.http:
-        return source.http.partition("?")[0]
-    return source.python or shlex.join(source.command or [])
+def function_fingerprint(function: Callable[..., Any]) -> str:
+    code = UserFunction(function, "agent").name
+    with suppress(TypeError, OSError):
+        code = inspect.getsource(getattr(function, "func", function))
+    return fingerprint(code)
 
 
-def agent_fingerprint(source: AgentSource, *, folder: Path) -> str:
-    """Changes when the agent may have: with its own files, its repository's sources, or the code that it imports."""
-    if not isinstance(source, AgentSettings):
-        code = describe(source)
-        with suppress(TypeError, OSError):
-            code = inspect.getsource(getattr(source, "func", source))
-        return fingerprint(code)
+def agent_fingerprint(settings: AgentSettings, folder: Path, copied: set[Path] | None = None) -> str:
+    """Changes when the agent may have: with its own files, its repository's sources, or the code that it imports.
+
+    A coding agent is only what it is given, which is the `copied` files.
+    """
     folder = folder.resolve()
-    own = _own_files(source, folder)
-    others = [] if source.is_coding_agent else [*_tracked_sources(folder), *_imported_sources(source, folder, own)]
-    return fingerprint([source, _digests(own, folder), sorted({_digest(path) for path in set(others) - own})])
+    if copied is not None:
+        named = {(folder / path).resolve() for path in _named_files(settings, folder)}
+        return fingerprint([settings, _digests(named | copied, folder)])
+    own = _own_files(settings, folder)
+    others = [*_tracked_sources(folder), *_imported_sources(settings, folder, own)]
+    return fingerprint([settings, _digests(own, folder), sorted({_digest(path) for path in set(others) - own})])
+
+
+def code_fingerprint(reference: str, folder: Path) -> str:
+    """Changes when the function that the reference names may have."""
+    return fingerprint(_digests(_sources_in(folder.resolve()), folder.resolve()))
 
 
 def checkout_fingerprint(settings: AgentSettings, folder: Path) -> str:
@@ -55,14 +55,9 @@ def checkout_fingerprint(settings: AgentSettings, folder: Path) -> str:
 
 
 def _own_files(settings: AgentSettings, folder: Path) -> set[Path]:
-    """What a coding agent's draw gets. For another, the sources in the suite and beside any file the settings name."""
+    """The sources in the suite and beside any file the settings name."""
     named = _named_files(settings, folder)
     files = {(folder / path).resolve() for path in named}
-    if settings.is_coding_agent:
-        from evalkit.integrations.coding.repository import Repository
-
-        repository = Repository(settings, folder)
-        return files | {repository.root / name for name in repository.files}
     # What lies beside a file named by its absolute path may be anything, such as all of /tmp.
     roots = {folder, *((folder / path).resolve().parent for path in named if not path.is_absolute())}
     return files | {path for root in roots for path in _sources_in(root)}

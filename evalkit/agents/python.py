@@ -1,34 +1,33 @@
-"""An agent that is a Python function."""
+"""An agent that is Python code."""
 
-import asyncio
-import inspect
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
 
-from evalkit.agents.event_loop import in_thread
-from evalkit.agents.outages import infrastructure_fault
+from msgspec.structs import replace
+
 from evalkit.agents.replies import DocumentReader, timed_out, trace_from_value
-from evalkit.agents.user_code import describe_exception
+from evalkit.agents.session import Session
+from evalkit.agents.user_code import UserFunction, call
+from evalkit.agents.workers import TimedOut, WorkerDied
 from evalkit.records.trace import Trace
 
-AgentFunction = Callable[[str], Any]
+# Gives what a worker enters around one call, such as the tracing context. It must be possible to pickle that.
+Surroundings = Callable[[Session], Callable[[], AbstractContextManager[object]]]
 
 
-async def invoke_function(function: AgentFunction, prompt: str, timeout_s: float, read: DocumentReader) -> Trace:
+async def invoke_function(
+    function: UserFunction, timeout_s: float, read: DocumentReader, around: Surroundings | None, session: Session
+) -> Trace:
+    inside = around(session) if around else nullcontext
     try:
-        async with asyncio.timeout(timeout_s) as timeout:
-            reply = function(prompt) if inspect.iscoroutinefunction(function) else await in_thread(function, prompt)
-            if inspect.isawaitable(reply):
-                reply = await reply
-    except (KeyboardInterrupt, GeneratorExit):
-        raise
-    except BaseException as error:
-        # A CancelledError that nobody asked for is the agent's own, and must not end the run.
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise asyncio.CancelledError from error
-        if timeout.expired():
-            return timed_out(timeout_s)
-        if fault := infrastructure_fault(error):
-            raise fault from None
-        return Trace(error=describe_exception(error))
-    return trace_from_value(reply, read)
+        outcome = await session.host.run(call, function, [session.case.prompt], None, inside, timeout_s=timeout_s)
+    except TimedOut:
+        return timed_out(timeout_s)
+    except WorkerDied as death:
+        return Trace(error=str(death))
+    if outcome.outage:
+        raise outcome.outage
+    if outcome.error:
+        return Trace(error=outcome.error, traceback=outcome.traceback, latency_s=outcome.seconds)
+    trace = trace_from_value(outcome.value, read)
+    return replace(trace, latency_s=outcome.seconds) if trace.latency_s is None else trace

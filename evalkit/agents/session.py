@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from evalkit.agents.workers import Host, ThisProcess
 from evalkit.records.case import Case
 from evalkit.records.settings import AgentSettings
 from evalkit.records.trace import Trace
@@ -81,6 +82,7 @@ class Session:
 
     case: Case
     draw: int
+    host: Host = field(default_factory=ThisProcess)
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
     exporter_env: dict[str, str] = field(default_factory=dict)
 

@@ -1,85 +1,254 @@
-"""Loading a user's agent, judge or check from "file.py:function"."""
+"""Loading and calling a user's agent, check, judge or fixture.
+
+This runs inside a worker, which should start quickly, so it imports little. The work is written as *tasks*: generators
+that yield each call to the user's code. Whoever drives a task makes that call, awaits it if need be, and sends back the
+result. So one task serves sync and async functions, in a worker and in the process of a Python caller.
+"""
 
 import importlib
+import inspect
 import sys
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from evalkit.records.base import fingerprint
-from evalkit.records.errors import InputError
-from evalkit.store.parsing import did_you_mean
+from evalkit.agents.plain import plain
+from evalkit.records.errors import InputError, Unavailable
 
-_modules: dict[Path, ModuleType] = {}
-_neighbours: dict[str, Path] = {}
+T = TypeVar("T")
+Task = Generator[Callable[[], Any], Any, T]
+Role = Literal["agent", "check", "judge", "fixture", "user"]
+
+# What each kind of function is always called with, and the one more argument that it may ask for.
+_PARAMETERS: dict[Role, tuple[tuple[str, ...], str | None]] = {
+    "agent": (("prompt",), "session"),
+    "check": (("trace",), "case"),
+    "judge": (("name", "case", "trace"), None),
+    "fixture": (("case",), None),
+    "user": (("case", "messages"), None),
+}
+_PACKAGE = str(Path(__file__).parents[1])
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
+
+# The name under which each of the project's files was first imported.
+NAMES_BY_FILE: dict[str, str] = {}
 
 
-def load_function(reference: str, folder: Path) -> Callable[..., Any]:
-    """Load "file.py:function", relative to the folder, or "package.module:function"."""
+class UserFunction(NamedTuple):
+    """A function of the user's.
+
+    Attributes:
+        target: "file.py:name" or "package.module:name", or else the function that a Python caller handed over.
+        role: What it is for, which says how it is called.
+        folder: The suite's folder, to which a file is relative.
+        place: Where the suite names it, for messages.
+    """
+
+    target: str | Callable[..., Any]
+    role: Role
+    folder: Path = Path()
+    place: str = ""
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.target, str):
+            return self.target
+        function = getattr(self.target, "func", self.target)
+        return str(getattr(function, "__name__", type(function).__name__))
+
+    def load(self) -> Callable[..., Any]:
+        return _load(self.target, self.folder) if isinstance(self.target, str) else self.target
+
+
+class Outcome(NamedTuple):
+    """How one call to a user's function ended.
+
+    Attributes:
+        value: What it returned, as JSON values.
+        seconds: How long it took.
+        error: What it raised, in one line.
+        traceback: The same in full.
+        is_assertion: Whether it raised `AssertionError`.
+        outage: The fault of the infrastructure behind `error`, if there was one.
+    """
+
+    value: Any = None
+    seconds: float | None = None
+    error: str | None = None
+    traceback: str | None = None
+    is_assertion: bool = False
+    outage: Unavailable | None = None
+
+
+def call(
+    function: UserFunction,
+    arguments: Sequence[object],
+    extra: object = None,
+    around: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> Task[Outcome]:
+    """Call the function, inside `around`. It also gets `extra` if it asks for the optional argument of its role."""
+    loaded = function.load()
+    bound = partial(loaded, *arguments)
+    if (keyword := _extra_parameter(loaded, function.role)) is not None:
+        bound = partial(bound, **{keyword: extra}) if keyword else partial(bound, extra)
+    with around():
+        return (yield from attempt(_only_call(bound)))
+
+
+def attempt(steps: Task[object]) -> Task[Outcome]:
+    """Take the steps, and describe whatever the user's code raises in them."""
+    started = time.perf_counter()
+    try:
+        value = yield from steps
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        from evalkit.agents.outages import infrastructure_fault
+
+        return Outcome(
+            seconds=time.perf_counter() - started,
+            error=describe_exception(error),
+            traceback=_traceback(error),
+            is_assertion=isinstance(error, AssertionError),
+            outage=infrastructure_fault(error),
+        )
+    return Outcome(seconds=time.perf_counter() - started, value=plain(value))
+
+
+def load_problems(functions: Sequence[UserFunction], preparations: Sequence[Callable[[], object]] = ()) -> list[str]:
+    """Load each function and say what would keep it from being called. Then make any further preparations."""
+    problems = []
+    for function in functions:
+        try:
+            loaded = function.load()
+        except InputError as error:
+            problems.append(f"{function.place}{error}")
+            continue
+        try:
+            _extra_parameter(loaded, function.role)
+        except InputError as error:
+            named = f'"{function.target}" ' if isinstance(function.target, str) else ""
+            problems.append(f"{function.place}{named}{error}")
+    for prepare in () if problems else preparations:
+        prepare()
+    return problems
+
+
+async def drive(task: Task[T] | T) -> T:
+    """Run a task beside others: its sync calls on threads, and its async ones on this event loop."""
+    import asyncio
+
+    from evalkit.agents.event_loop import in_thread
+
+    if not isinstance(task, Generator):
+        return task
+    step, result = task.send, None
+    try:
+        while True:
+            function = step(result)
+            try:
+                result = function() if inspect.iscoroutinefunction(function) else await in_thread(function)
+                step, result = task.send, await result if inspect.isawaitable(result) else result
+            except BaseException as error:
+                # A CancelledError that nobody asked for is the user's own, and must not end the run.
+                if (running := asyncio.current_task()) and running.cancelling():
+                    raise asyncio.CancelledError from error
+                step, result = task.throw, error
+    except StopIteration as end:
+        value: T = end.value
+        return value
+    finally:
+        task.close()
+
+
+def describe_exception(error: BaseException) -> str:
+    """One line: the exception, and the last place in the user's own code that it passed through."""
+    frames = [] if isinstance(error, SyntaxError) else traceback.extract_tb(error.__traceback__)
+    outside = [frame for frame in frames if not frame.filename.startswith((_PACKAGE, "<"))]
+    last = [frame for frame in outside if is_project_file(frame.filename)] or outside or frames
+    place = f" ({Path(last[-1].filename).name}:{last[-1].lineno})" if last else ""
+    return f"{type(error).__name__}: {error}".removesuffix(": ") + place
+
+
+def is_project_file(path: str) -> bool:
+    """Whether the file is the user's own, and not a part of Python, of an installed package or of evalkit."""
+    is_library = any(folder in path for folder in _LIBRARY_FOLDERS)
+    return not (is_library or path.startswith((_PACKAGE, str(Path(inspect.__file__).parent))))
+
+
+def _only_call(function: Callable[[], object]) -> Task[object]:
+    return (yield function)
+
+
+def _traceback(error: BaseException) -> str:
+    """Without the frames in which evalkit made the call."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def _extra_parameter(function: object, role: Role) -> str | None:
+    """The keyword by which the function requires its role's optional argument: "" for by position, None for not."""
+    names, extra = _PARAMETERS[role]
+    if not callable(function):
+        raise InputError(f"is a {type(function).__name__}; name a function of ({', '.join(names)})")
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # Some built-ins have none.
+        return None
+    with suppress(TypeError):
+        signature.bind(*names)
+        return None
+    with suppress(TypeError):
+        if extra:
+            signature.bind(*names, **{extra: extra})
+            return extra
+    with suppress(TypeError):
+        if role == "check":
+            signature.bind(*names, extra)
+            return ""
+    other = f", or ({', '.join([*names, extra])})" if extra else ""
+    raise InputError(f"takes {signature}, but is called with ({', '.join(names)}){other}; wrap it in such a function")
+
+
+@cache
+def _load(reference: str, folder: Path) -> Callable[..., Any]:
     source, _, name = reference.rpartition(":")
     if not source or not name:
         raise InputError(f'"{reference}" does not name a function; write it as "file.py:function"')
     if source.endswith(".py") and not (folder / source).is_file():
         raise InputError(f'"{reference}": there is no file {folder / source}; paths are relative to evalkit.toml')
     try:
-        module = _load_clear_of_a_running_loop(source, folder.resolve())
+        module = _import(source, folder.resolve())
     except (Exception, SystemExit) as error:
         raise InputError(f'"{reference}" cannot be imported: {describe_exception(error)}; fix that first') from None
     try:
         function: Callable[..., Any] = attrgetter(name)(module)
     except AttributeError:
+        from evalkit.store.parsing import did_you_mean
+
         functions = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise InputError(f'"{reference}": {source} has no "{name}"; {did_you_mean(name, functions)}') from None
-    if not callable(function):
-        raise InputError(f'"{reference}" is a {type(function).__name__}; name a function')
     return function
 
 
-def forget_user_code() -> None:
-    """Make the next load read the files again: in a notebook, they may have been edited since the last run."""
-    _modules.clear()
-    _forget_neighbours(keep=None)
-
-
-def describe_exception(error: BaseException) -> str:
-    """One line: the exception, and where it was raised."""
-    frames = [] if isinstance(error, SyntaxError) else traceback.extract_tb(error.__traceback__)
-    place = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}".removesuffix(": ") + place
-
-
-def _load_clear_of_a_running_loop(source: str, folder: Path) -> ModuleType:
-    """A module that calls `asyncio.run` as it loads must work in a notebook too, whose own loop is running."""
-    try:
-        return _load_module(source, folder)
-    except RuntimeError as error:
-        if "running" not in str(error) or "event loop" not in str(error):
-            raise
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_load_module, source, folder).result()
-
-
-def _load_module(source: str, folder: Path) -> ModuleType:
+def _import(source: str, folder: Path) -> ModuleType:
     path = (folder / source).resolve()
-    if path in _modules:
-        return _modules[path]
-    # A base commit's check code and the change's agent may each import a neighbour of the same name.
-    _forget_neighbours(keep=folder)
-    top = _import_root(path, folder)
-    roots = list(dict.fromkeys(map(str, [path.parent, folder, top])))
-    sys.path[:] = [*roots, *(entry for entry in sys.path if entry not in roots)]
-    importlib.invalidate_caches()
-    before = set(sys.modules)
-    try:
-        _modules[path] = _run_file(path, top) if source.endswith(".py") else importlib.import_module(source)
-    finally:
-        _neighbours.update({name: folder for name in sys.modules.keys() - before if _is_found_in(name, roots)})
-    return _modules[path]
+    root = _import_root(path, folder)
+    first = list(dict.fromkeys(map(str, [path.parent, folder, root])))
+    # A package in the working directory or at the top of the repository needs no installing.
+    last = [str(Path.cwd()), *(str(top) for top in (folder, *folder.parents) if (top / ".git").exists())]
+    sys.path[:] = dict.fromkeys([*first, *sys.path, *last])
+    if not source.endswith(".py"):
+        return importlib.import_module(source)
+    return module_of(str(path)) or _run_file(path, root)
 
 
 def _import_root(path: Path, folder: Path) -> Path:
@@ -91,23 +260,22 @@ def _import_root(path: Path, folder: Path) -> Path:
 
 
 def _run_file(path: Path, root: Path) -> ModuleType:
-    """Compiled from source: cached bytecode misses an edit of the same size within the same second."""
-    name = path.stem if path.stem not in {*sys.modules, *sys.stdlib_module_names} else f"suite_{fingerprint(str(path))}"
+    """Under the name that a neighbour would import it by, unless another module has that name."""
+    name = path.stem
+    while name in sys.modules or name in sys.stdlib_module_names:
+        name = f"suite_{name}"
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
     module.__package__ = ".".join(path.parent.relative_to(root).parts)
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    NAMES_BY_FILE[str(path)] = name
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
     return module
 
 
-def _is_found_in(name: str, roots: list[str]) -> bool:
-    module = vars(sys.modules[name]) if isinstance(sys.modules[name], ModuleType) else {}
-    places = [str(place) for place in (module.get("__file__"), *module.get("__path__", ())) if place]
-    top = name.partition(".")[0]
-    return top != "evalkit" and any(place.startswith(str(Path(root, top))) for place in places for root in roots)
-
-
-def _forget_neighbours(*, keep: Path | None) -> None:
-    for name in [name for name, folder in _neighbours.items() if folder != keep]:
-        del _neighbours[name]
-        sys.modules.pop(name, None)
+def module_of(path: str) -> ModuleType | None:
+    """The module that this file already is, under whatever name."""
+    return sys.modules.get(NAMES_BY_FILE.get(path, ""))

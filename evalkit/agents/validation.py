@@ -1,20 +1,13 @@
 """Everything that can be found wrong with `[agent]` before a call is paid for."""
 
-import inspect
 import re
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
 from evalkit.agents.http_client import is_web_address
-from evalkit.agents.python import AgentFunction
 from evalkit.agents.session import TAKE_VARIABLES, expand_variables, fill, find_program, unset_variables
-from evalkit.agents.user_code import load_function
-from evalkit.integrations.connect import AgentSource
-from evalkit.records.errors import InputError
 from evalkit.records.settings import AgentSettings
-from evalkit.store.parsing import raise_problems
-from evalkit.store.settings import SETTINGS_FILE
 
 KINDS = ("python", "command", "http", "preset", "agentcore")
 PROBES = ("ready_url", "ready_command", "ready_file")
@@ -27,20 +20,8 @@ ONLY_WITH = {
 INTERPRETER = re.compile(r"(ba|da|z|k|fi)?sh|python[\d.]*|node|perl|ruby")
 
 
-def check_agent(source: AgentSource, *, folder: Path, dask: str | None = None) -> None:
-    """Raise InputError with every problem at once."""
-    if isinstance(source, AgentSettings):
-        problems = [*_key_problems(source), *_span_problems(source), *_value_problems(source, folder)]
-        raise_problems([f"{folder / SETTINGS_FILE}: [agent] {problem}" for problem in problems])
-        _check_lane(source, folder)
-    else:
-        raise_problems([f"the agent {problem}" for problem in _function_problems(source)])
-    if dask:
-        from evalkit.integrations.dask.driver import check_cluster
-
-        check_cluster(source)
-        if isinstance(source, AgentSettings) and source.spans:
-            raise InputError("spans cannot be collected from Dask workers; remove [agent.spans] or [run] dask")
+def agent_problems(settings: AgentSettings, folder: Path) -> list[str]:
+    return [*_key_problems(settings), *_span_problems(settings), *_value_problems(settings, folder)]
 
 
 def _key_problems(settings: AgentSettings) -> Iterator[str]:
@@ -48,6 +29,8 @@ def _key_problems(settings: AgentSettings) -> Iterator[str]:
     if len(kinds) != 1:
         yield f"has {' and '.join(kinds) or 'no kind of agent'}; give exactly one of {', '.join(KINDS)}"
         return
+    if not (settings.isolate or settings.python):
+        yield "isolate works only with python; remove it"
     for key in _given(settings, tuple(ONLY_WITH)):
         if not _given(settings, ONLY_WITH[key]):
             yield f"{key} works only with {' or '.join(ONLY_WITH[key])}; remove it"
@@ -81,30 +64,10 @@ def _value_problems(settings: AgentSettings, folder: Path) -> Iterator[str]:
         yield from _script_problems(settings.command)
     if settings.http or settings.agentcore:
         yield from _request_problems(settings)
-    # Otherwise its import may need what the run has yet to set up.
-    if settings.python and not (settings.env or settings.spans or settings.has_lifecycle):
-        try:
-            yield from (f"python {problem}" for problem in _function_problems(load_function(settings.python, folder)))
-        except InputError as error:
-            yield f"python = {error}"
 
 
 def _given(settings: AgentSettings, keys: tuple[str, ...]) -> list[str]:
     return [key for key in keys if getattr(settings, key)]
-
-
-def _function_problems(function: AgentFunction) -> Iterator[str]:
-    if not callable(function):
-        yield f"is a {type(function).__name__}; pass a function that takes the prompt"
-        return
-    try:
-        signature = inspect.signature(function, follow_wrapped=False)
-    except ValueError:  # some built-ins have none
-        return
-    try:
-        signature.bind("prompt")
-    except TypeError:
-        yield f"takes {signature}, but is called with the prompt alone; wrap it in a function of one argument"
 
 
 def _program_problems(settings: AgentSettings, folder: Path) -> Iterator[str]:
@@ -155,14 +118,3 @@ def _request_problems(settings: AgentSettings) -> Iterator[str]:
             compile_path(getattr(settings, key))
         except JMESPathError:
             yield f'{key} is "{getattr(settings, key)}"; write a JMESPath, such as "choices[0].message.content"'
-
-
-def _check_lane(settings: AgentSettings, folder: Path) -> None:
-    if settings.is_coding_agent:
-        from evalkit.integrations.coding.agent import check_coding_agent
-
-        check_coding_agent(settings, folder=folder)
-    elif settings.agentcore:
-        from evalkit.integrations.aws.agent import check_agentcore
-
-        check_agentcore(settings)

@@ -14,8 +14,6 @@ from evalkit.authoring.workbench import Authoring, Sample
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Trace
-from evalkit.running.printing import guarded_prints
-from evalkit.store.redaction import redacting
 from evalkit.views.html import render
 from evalkit.views.traces import actual_calls
 from evalkit.views.widgets import (
@@ -176,8 +174,7 @@ class CaseTrial:
         def work() -> None:
             if not case.prompt.strip():
                 raise InputError("Write a prompt first.")
-            with redacting(self._authoring.folder), guarded_prints():
-                trace = draw_once(self._authoring.folder, case)
+            trace = draw_once(self._authoring.folder, case)
             sample = self._authoring.add_drawn(case.prompt, trace)
             if self._draft() is draft:
                 self._sample = sample
@@ -190,8 +187,7 @@ class CaseTrial:
 
         def work() -> None:
             if case and sample:
-                with redacting(self._authoring.folder), guarded_prints():
-                    self._judged = (case, sample.trace, try_judges(self._authoring.folder, case, sample.trace))
+                self._judged = (case, sample.trace, try_judges(self._authoring.folder, case, sample.trace))
                 self.refresh()
 
         return work

@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import filterfalse
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import regex
@@ -77,7 +76,7 @@ def _tested(ideas: Iterable[Idea], *, passing: Sequence[Trace], failing: Sequenc
     for keys, why in ideas:
         if MARK in _as_json(keys).replace("\\", ""):
             continue  # the agent never wrote that
-        checker = Checker(parse_case({"id": "-", "input": "-"} | keys), Path())
+        checker = Checker(parse_case({"id": "-", "input": "-"} | keys))
         if all(_value(checker, trace) == 1 for trace in passing) and all(_value(checker, t) == 0 for t in failing):
             expected = checker.checks[0].expected
             found.setdefault(expected, Suggestion(keys, expected, why))

@@ -1,23 +1,21 @@
 """Trying one case, saved or not, outside any gate. Nothing here writes a file."""
 
-import dataclasses
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from evalkit.agents.user_code import forget_user_code
+from evalkit.agents.event_loop import run_sync
+from evalkit.integrations.connect import prepared
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
 from evalkit.records.policy import reaches
 from evalkit.records.score import Miss, Score
 from evalkit.records.settings import Suite
 from evalkit.records.trace import Trace
-from evalkit.running.job import Job
-from evalkit.running.recording import Recording
-from evalkit.running.run_log import Ledger
-from evalkit.running.runner import Gatherer, gather
+from evalkit.running.runner import Runner
+from evalkit.running.setup import RunOptions
 from evalkit.scoring.checks import CannotCheck, Check, Checker
 from evalkit.store.parsing import raise_problems
 from evalkit.store.settings import SETTINGS_FILE, read_settings
@@ -37,9 +35,10 @@ class Tried(NamedTuple):
 
 def draw_once(folder: Path, case: Case) -> Trace:
     """One call to the agent as it is on disk now, deployed and torn down as for a gate. The trace is redacted."""
-    ledger = Ledger(dataclasses.replace(_job(folder, case), no_judges=True), None)
-    _call(ledger, lambda gatherer: gatherer.draw_each([(case, 0)]))
-    trace = ledger.kept[case.id, 0]
+    with prepared(_suite(folder, case), RunOptions(no_judges=True)) as setup:
+        runner = Runner(setup)
+        _complete(runner, lambda: runner.draw_each([(case, 0)]))
+    trace = runner.log.kept[case.id, 0].trace
     if trace.unavailable:
         raise Unavailable(f"The agent could not be reached: {trace.error}")
     return trace
@@ -47,41 +46,41 @@ def draw_once(folder: Path, case: Case) -> Trace:
 
 def try_checks(folder: Path, case: Case, trace: Trace) -> list[Tried]:
     """Each code check on its own. The misses are those that the gate would find."""
-    checker = Checker(case, folder)
     if trace.error is not None or trace.unavailable:
         return [Tried("agent", "an answer", "unknown" if trace.unavailable else "fail", "there was none")]
-    scores = checker(trace)
+    trace, outcomes, checker = replace(trace, case_id=case.id), {}, Checker(case)
+    if case.asserts and case.asserts.python:
+        with prepared(_suite(folder, case), RunOptions(no_judges=True), traces=[trace]) as setup:
+            outcomes = run_sync(setup.checks.python_outcomes(trace))
+    scores = checker(trace, outcomes=outcomes)
     if errors := [score for score in scores if score.status == "error"]:
         unknown = [Tried(score.evaluator, "a complete trace", "unknown", score.reason) for score in errors]
         return unknown + [_missed(miss) for score in scores for miss in score.misses]
     misses = {(miss.check, miss.expected): _missed(miss) for score in scores for miss in score.misses}
-    checks = [*checker.checks, *checker.forbidden]
+    checks = checker.checks(outcomes)
     return [misses.get((check.name, check.expected)) or _not_missed(check, trace) for check in checks]
 
 
 def try_judges(folder: Path, case: Case, trace: Trace) -> list[Tried]:
     """One call to each of the case's judges. As in a gate, only a hard one sees a trace that failed its checks."""
-    recording = Recording([replace(trace, case_id=case.id)], [case])
-    job = dataclasses.replace(_job(folder, case), recording=recording)
-    ledger = Ledger(job, None)
-    ledger.check_recording()
-    _call(ledger, lambda gatherer: gatherer.judge_recording())
-    policy = job.suite.settings.policy
-    scores = [score for score in ledger.scores if score.evaluator in case.judge_names]
-    return [_judged(score, policy.rule(score.evaluator).pass_at) for score in scores]
+    with prepared(_suite(folder, case), traces=[replace(trace, case_id=case.id)]) as setup:
+        runner = Runner(setup)
+        runner.check_recording()
+        _complete(runner, runner.judge_recording)
+    scores = [score for score in runner.log.scores if score.evaluator in case.judge_names]
+    return [_judged(score, runner.policy.rule(score.evaluator).pass_at) for score in scores]
 
 
-def _job(folder: Path, case: Case) -> Job:
-    forget_user_code()
+def _suite(folder: Path, case: Case) -> Suite:
+    """The suite as it is on disk now, with this case alone."""
     settings = read_settings(folder / SETTINGS_FILE)
     settings = replace(settings, rules={name: settings.policy.rule(name) for name in case.judge_names})
-    suite = Suite(folder=folder, agent_folder=folder, settings=settings, cases=[case])
-    return Job(suite=suite, cases=[case], agent=settings.agent, judge=settings.judge)
+    return Suite(folder=folder, agent_folder=folder, settings=settings, cases=[case])
 
 
-def _call(ledger: Ledger, steps: Callable[[Gatherer], Awaitable[None]]) -> None:
-    gather(ledger, steps)
-    raise_problems([finding.message for finding in ledger.findings if finding.level == "error"])
+def _complete(runner: Runner, steps: Callable[[], Awaitable[None]]) -> None:
+    runner.complete(steps)
+    raise_problems([finding.message for finding in runner.log.findings if finding.level == "error"])
 
 
 def _missed(miss: Miss) -> Tried:

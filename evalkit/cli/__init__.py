@@ -3,19 +3,14 @@
 import atexit
 import gc
 import io
-import os
 import sys
-import threading
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
 COULD_NOT_RUN = 2
-EXIT_PATIENCE_S = 5
 
-_OUR_PID = os.getpid()
-_hard_exit = os._exit
 
 _MODULES = {
     "init": "init",
@@ -36,21 +31,13 @@ class _Commands(click.Group):
     """Loads only the command that is asked for, and keeps a crash from exiting 1, which means blocked."""
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        """Run as the whole process, which a Python agent shares."""
+        """Run as the whole process."""
         # A run makes many small records and almost no cycles, so looking for them so often, or at exit, is waste.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
-        os._exit = _exit_without_a_verdict
-        try:
-            return self.main(*args, **options)
-        except SystemExit as ending:
-            # Python would wait for ever on a thread that a timed-out draw left hanging.
-            last_resort = threading.Timer(EXIT_PATIENCE_S, _hard_exit, [ending.code or 0])
-            last_resort.daemon = True
-            last_resort.start()
-            raise
+        return self.main(*args, **options)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
@@ -73,18 +60,10 @@ class _Commands(click.Group):
 
 def say(text: str, *, err: bool = False) -> None:
     """Print text that may quote a user, an agent or a judge."""
+    from evalkit.records.wording import log_line
     from evalkit.store.redaction import redact
-    from evalkit.views.text import log_line
 
     click.echo("\n".join(map(log_line, redact(text).split("\n"))), err=err)
-
-
-def _exit_without_a_verdict(status: int) -> NoReturn:
-    """An agent's `os._exit(0)` would read as a pass. A child that it forked may end as it likes."""
-    if os.getpid() != _OUR_PID:
-        _hard_exit(status)
-    print(f"Could not run: the agent, a judge or a check called os._exit({status}).", file=sys.__stderr__)
-    _hard_exit(COULD_NOT_RUN)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

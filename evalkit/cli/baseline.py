@@ -1,13 +1,15 @@
+"""`evalkit baseline`."""
+
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
 from evalkit.cli import options, say
-from evalkit.pipeline.baseline import BASELINE_DRAWS, WouldLower, update_baseline
-from evalkit.pipeline.dry_run import describe_baseline
+from evalkit.pipeline.baseline import BASELINE_DRAWS, WouldLower, describe, update_baseline
 from evalkit.records.verdict import EXIT_CODES
-from evalkit.running.printing import guarded_prints
+from evalkit.running.setup import RunOptions
 from evalkit.store.suite import suite_folder
 from evalkit.views.text import baseline_lines
 
@@ -20,14 +22,14 @@ from evalkit.views.text import baseline_lines
 @click.option("--lower", metavar="REASON", help="Accept a baseline that the ratchet would block, and record why.")
 @options.resume
 @options.dry_run
-def command(suite: str, *, dry_run: bool, **choices: Any) -> None:
+def command(suite: str, *, traces: tuple[str, ...], resume: bool, dry_run: bool, **choices: Any) -> None:
     """Measure how each case does now, and write baseline.json and frozen.jsonl."""
+    run_options = RunOptions(suite=Path(suite), traces=traces, resume=resume)
     if dry_run:
-        say(describe_baseline(suite, traces=choices["traces"], draws=choices["draws"], new=choices["new"]))
+        say(describe(run_options, draws=choices["draws"], new=choices["new"]))
         return
     try:
-        with guarded_prints():
-            measured = update_baseline(suite, **choices)
+        measured = update_baseline(run_options, **choices)
     except WouldLower as refusal:
         say(str(refusal), err=True)
         sys.exit(EXIT_CODES["blocked"])

@@ -8,7 +8,6 @@ import click
 from evalkit.cli import options, say
 from evalkit.discover.discovery import DEFAULT_DRAWS, DEFAULT_SAMPLE, Discovery
 from evalkit.discover.finds import FINDS_FILE
-from evalkit.running.printing import guarded_prints
 from evalkit.store.redaction import redacting
 from evalkit.store.run_folder import default_out, require_replaceable
 
@@ -30,7 +29,7 @@ def command(suite: str, file: Path, *, out: Path | None, resume: bool, dry_run: 
     FILE holds production traces, or prompts as lines of text, CSV or JSON Lines. Only prompts call the agent.
     """
     require_replaceable(out or default_out(suite, "discover"), "discover", [FINDS_FILE])
-    with redacting(suite), guarded_prints():
+    with redacting(suite):
         discovery = Discovery(suite, file, **choices)
         outcome = discovery.planned_calls() if dry_run else repr(discovery.run(out, resume=resume))
     say(outcome)

@@ -1,5 +1,8 @@
+"""`evalkit gate`."""
+
 import gc
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -23,23 +26,23 @@ def command(suite: str, *, no_report: bool, dry_run: bool, **choices: Any) -> No
     """Decide whether the agent got worse than its baseline."""
     if choices["saved"] and (choices["traces"] or choices["resume"] or dry_run):
         raise click.UsageError("--from makes no calls and reads no new traces; drop --traces, --resume and --dry-run")
-    if dry_run:
-        from evalkit.pipeline.dry_run import describe_gate
-
-        say(describe_gate(suite, **{key: choices[key] for key in choices.keys() - {"out", "saved", "resume"}}))
-        return
     if choices["traces"]:
-        gc.set_threshold(5_000_000)  # with no agent to leave cycles behind, looking for them is a tenth of the time
+        gc.set_threshold(5_000_000)  # With no agent to leave cycles behind, looking for them is a tenth of the time.
+    if dry_run:
+        from evalkit.pipeline.gate import describe
+        from evalkit.running.setup import RunOptions
+
+        say(describe(RunOptions(suite=Path(suite), **choices | {"out": None, "resume": False})))
+        return
     if no_report:
         from evalkit.pipeline.gate import gate
-        from evalkit.running.printing import guarded_prints
 
-        with guarded_prints():
-            result = gate(suite, **choices)
+        result = gate(suite, **choices)
     else:
         from evalkit.headless import run_gate_notebook
 
         result = run_gate_notebook(suite, **choices)
+
     from evalkit.views.text import closing_lines
 
     if choices["saved"] and result.run.draws:

@@ -1,6 +1,5 @@
 """`evalkit noise`."""
 
-from contextlib import chdir
 from pathlib import Path
 
 import click
@@ -8,8 +7,6 @@ import click
 from evalkit.cli import say
 from evalkit.noise.measure import DEFAULT_REPEATS, NOTEBOOK, measure_noise
 from evalkit.noise.study import STUDY_FILE, study_path
-from evalkit.running.printing import guarded_prints
-from evalkit.store.redaction import redacting
 from evalkit.store.run_folder import REPORT, require_replaceable
 
 
@@ -29,8 +26,7 @@ def command(suite: Path, traces: tuple[Path, ...], repeats: int, out: Path | Non
     """Measure how much the judges of SUITE vary on the same traces, and propose margins."""
     if not no_report:
         require_replaceable(study_path(suite, out).parent, "noise", [REPORT, f"{NOTEBOOK}.ipynb"])
-    with chdir("."), redacting(suite), guarded_prints():
-        study = measure_noise(suite, traces=traces, repeats=repeats, out=out)
+    study = measure_noise(suite, traces=traces, repeats=repeats, out=out)
     try:
         if not no_report and study.path.name == STUDY_FILE:
             from evalkit.headless import execute_notebook

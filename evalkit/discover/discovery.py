@@ -2,16 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
-from evalkit.agents.user_code import forget_user_code
 from evalkit.discover.finds import FINDS_FILE, Find, finds_text, ranked_finds
 from evalkit.discover.groups import Group, across_intents, grouped, without_cases
 from evalkit.discover.inputs import read_production, read_prompts
 from evalkit.discover.symptoms import Examiner
+from evalkit.integrations.connect import prepared
 from evalkit.records.case import Case
 from evalkit.records.errors import EvalkitError, InputError
 from evalkit.records.policy import judge_name_problems
@@ -19,16 +20,15 @@ from evalkit.records.run import Run
 from evalkit.records.score import CHECKS
 from evalkit.records.trace import Trace
 from evalkit.records.wording import counted
-from evalkit.running.job import Job
 from evalkit.running.notebook import notebook_path
-from evalkit.running.recording import Recording
-from evalkit.running.run_log import Ledger, holds_input
-from evalkit.running.runner import Gatherer, gather
+from evalkit.running.run_log import RunLog
+from evalkit.running.runner import Runner
+from evalkit.running.setup import RunOptions, RunSetup
 from evalkit.store.documents import write_lines
 from evalkit.store.files import scratch_folder
 from evalkit.store.redaction import redacted
 from evalkit.store.run_folder import RunFolder, default_out
-from evalkit.store.suite import read_suite
+from evalkit.store.suite import judge_names, read_suite
 from evalkit.views.text import caveats
 
 AUTHORING_NOTEBOOK = "author_cases"
@@ -68,7 +68,6 @@ class Discovery:
         sample: int = DEFAULT_SAMPLE,
         draws: int = DEFAULT_DRAWS,
     ) -> None:
-        forget_user_code()
         self.suite, self.file = read_suite(suite), file
         self.examiner = Examiner(self.suite)
         prompts = read_prompts(file)
@@ -78,33 +77,35 @@ class Discovery:
         new = without_cases(answered, self.suite.cases)
         self.groups = grouped(new, self.suite.cases)
         self.sample = across_intents(self.groups)[:sample] if prompts or judges else []
-        self.job = self._job(list(dict.fromkeys(judges)))
+        self._choose_cases(list(dict.fromkeys(judges)))
         self.notes = [
             f"Read {counted(len(lines), 'prompt' if prompts else 'trace')}, and merged near-duplicates into "
             f"{counted(len(self.groups), 'group')} in {counted(len({each.intent for each in self.groups}), 'intent')}.",
             *self._blind_spots(new, covered=len(answered) - len(new), lost=len(lines) - len(answered)),
-            *(caveats(self.job.empty_run().info) if self.sample else ()),
         ]
 
     def planned_calls(self) -> str:
         agent = len(self.sample) * self.draws
-        judge = (agent or len(self.sample)) * len(self.job.judge_names)
-        return "\n".join(
-            ["Dry run: no call was made.", *self.notes, f"Agent calls: {agent:,}", f"Judge calls: {judge:,}"]
-        )
+        judge = (agent or len(self.sample)) * len(judge_names(self.cases))
+        notes = list(self.notes)
+        if self.sample:
+            with self._set_up(resume=False) as setup:
+                notes += caveats(setup.run.info)
+        return "\n".join(["Dry run: no call was made.", *notes, f"Agent calls: {agent:,}", f"Judge calls: {judge:,}"])
 
     def run(self, out: Path | None = None, *, resume: bool = False) -> Discovered:
         folder = RunFolder(out or default_out(self.suite.folder, "discover"))
         path = folder.path / FINDS_FILE
-        if self.file.resolve() == path.resolve() or (self.draws and holds_input(folder, [self.file])):
+        if self.file.resolve() == path.resolve() or (self.draws and folder.holds([self.file])):
             raise InputError(f"{self.file}: this run would write over it; give --out another folder")
         if out is None:
             scratch_folder(self.suite.folder)
         groups, notes = self.groups, list(self.notes)
         if self.sample:
-            ledger = self._draw(folder, resume=resume) if self.draws else self._judge()
-            notes += _account(ledger.run(), len(self.sample))
-            groups = self._with_results(ledger)
+            with self._set_up(resume=resume) as setup:
+                log = self._draw(setup, folder) if self.draws else self._judge(setup)
+                notes += [*caveats(setup.run.info), *_account(log.close(), len(self.sample))]
+                groups = self._with_results(log)
         elif self.draws:
             groups = []
         finds = ranked_finds(groups, self.examiner)
@@ -113,7 +114,7 @@ class Discovery:
         write_lines(path, finds[:MOST_FINDS])
         return Discovered(finds[:MOST_FINDS], path, notes, self.suite.folder)
 
-    def _job(self, judges: list[str]) -> Job:
+    def _choose_cases(self, judges: list[str]) -> None:
         """Each sampled prompt is a case with no checks, so that it is drawn, judged and paid for as in a gate."""
         settings = self.suite.settings
         if problems := [f"--judge: {problem}" for problem in judge_name_problems(judges)]:
@@ -123,10 +124,16 @@ class Discovery:
         if self.draws and settings.agent is None:
             raise InputError(f"{self.file}: these prompts need an agent; add an [agent] table, or give traces")
         typical = {f"sample-{number}": group.traces[group.typical] for number, group in enumerate(self.sample, 1)}
-        cases = [Case(id=case_id, prompt=trace.prompt or "", judges=judges) for case_id, trace in typical.items()]
+        self.cases = [Case(id=case_id, prompt=trace.prompt or "", judges=judges) for case_id, trace in typical.items()]
         recorded = [msgspec.structs.replace(trace, case_id=case_id, draw=0) for case_id, trace in typical.items()]
-        recording = None if self.draws else Recording(recorded, cases)
-        return Job(suite=self.suite, cases=cases, agent=settings.agent, judge=settings.judge, recording=recording)
+        self._recorded = None if self.draws else recorded
+
+    def _set_up(self, *, resume: bool) -> AbstractContextManager[RunSetup]:
+        rules = {name: rule for name, rule in self.suite.settings.rules.items() if name in judge_names(self.cases)}
+        suite = replace(
+            self.suite, cases=self.cases, settings=msgspec.structs.replace(self.suite.settings, rules=rules)
+        )
+        return prepared(suite, RunOptions(resume=resume), traces=self._recorded)
 
     def _blind_spots(self, traces: list[Trace], *, covered: int, lost: int) -> list[str]:
         nameless = sum(not trace.prompt for trace in traces)
@@ -138,31 +145,29 @@ class Discovery:
         ]
         return [sentence for applies, sentence in said if applies]
 
-    def _judge(self) -> Ledger:
-        ledger = Ledger(self.job, None)
-        ledger.check_recording()
-        gather(ledger, Gatherer.judge_recording)
-        return ledger
+    def _judge(self, setup: RunSetup) -> RunLog:
+        runner = Runner(setup)
+        runner.check_recording()
+        runner.complete(runner.judge_recording)
+        return runner.log
 
-    def _draw(self, folder: RunFolder, *, resume: bool) -> Ledger:
-        wanted = [(case, draw) for case in self.job.cases for draw in range(self.draws)]
+    def _draw(self, setup: RunSetup, folder: RunFolder) -> RunLog:
         with folder.claimed("discover"):
-            ledger = Ledger(self.job, folder, resume=resume)
-            gather(ledger, lambda gatherer: gatherer.draw_each(wanted))
-            ledger.findings = ledger.close().findings
-        return ledger
+            runner = Runner(setup, folder, "discover")
+            runner.complete(lambda: runner.draw_each((case, draw) for case in self.cases for draw in range(self.draws)))
+        return runner.log
 
-    def _with_results(self, ledger: Ledger) -> list[Group]:
+    def _with_results(self, log: RunLog) -> list[Group]:
         """For prompts, the sample with its draws. For traces, every group, and the sample with its scores."""
         drawn, judged = defaultdict(list), defaultdict(list)
-        for trace in ledger.traces():
+        for trace in log.traces():
             if not trace.unavailable:
                 drawn[trace.case_id].append(trace)
-        for score in ledger.scores:
+        for score in log.scores:
             if score.evaluator != CHECKS:
                 judged[score.case_id, score.draw].append(score)
         results = {}
-        for case, group in zip(self.job.cases, self.sample, strict=True):
+        for case, group in zip(self.cases, self.sample, strict=True):
             if not self.draws:
                 results[group] = replace(group, scores={group.typical: judged[case.id, 0]})
             elif draws := drawn[case.id]:

@@ -11,8 +11,7 @@ from evalkit.discover.groups import Group, turns
 from evalkit.discover.symptoms import SEVERITY, Examiner, Symptom, disagreement
 from evalkit.records.base import Count, Positive, Record
 from evalkit.records.trace import Trace
-from evalkit.records.wording import counted, shorten
-from evalkit.views.text import log_line
+from evalkit.records.wording import counted, log_line, shorten
 
 FINDS_FILE = "finds.jsonl"
 SHOWN = 10

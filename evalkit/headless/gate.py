@@ -12,34 +12,43 @@ from nbformat import NotebookNode
 from evalkit.headless.execution import Failure, execute, prepare
 from evalkit.headless.export import outputs_cell, write_notebook, write_report
 from evalkit.headless.kernel import Kernel
-from evalkit.pipeline.gate import could_not_run, error_result
+from evalkit.pipeline.gate import could_not_run, gate_with
 from evalkit.pipeline.gate_notebook import GateFailed
-from evalkit.pipeline.result import GateResult, open_result, write_verdict
+from evalkit.pipeline.result import GateResult, error_result, open_result, write_verdict
 from evalkit.records.errors import EvalkitError
 from evalkit.records.run import Finding
 from evalkit.running.errors import findings_for
 from evalkit.running.notebook import notebook_path
+from evalkit.running.setup import RunOptions
 from evalkit.store.files import locked, packaged
 from evalkit.store.redaction import redact, redacting
-from evalkit.store.run_folder import REPORT, RunFolder, default_out
+from evalkit.store.run_folder import REPORT, RunFolder, require_replaceable
 from evalkit.store.suite import suite_folder
 from evalkit.views.report import overview, shows_verdict, whole_report
 
 NOTEBOOK = "gate.ipynb"
 
 
-def run_gate(kernel: Kernel, suite: Path, options: Mapping[str, Any]) -> GateResult:
-    folder = RunFolder(options.get("out") or options.get("saved") or default_out(suite))
+def run_gate(kernel: Kernel, suite: Path, parameters: Mapping[str, Any]) -> GateResult:
+    paths = {name: Path(parameters[name]) for name in ("out", "saved") if parameters.get(name)}
+    options = RunOptions(suite=suite, **{**parameters, **paths})
+    folder = options.folder()
+    if options.is_in_place and (trial := gate_with(options)).out is None:
+        return trial  # It was refused, and the saved run stays as it was, with its report.
     with redacting(suite), ExitStack() as stack:
         try:
             if not folder.path.is_file():
                 stack.enter_context(locked(folder.path / REPORT, wait_s=0))
-            with folder.claimed():
-                folder.forget_verdict()
+            folder.forget_verdict()
+            with folder.claimed(reading=options.read_paths):
+                require_replaceable(folder.path, "gate", [REPORT, NOTEBOOK])
         except (EvalkitError, OSError) as error:
             return error_result(findings_for(error), suite=str(suite), out=None)
-        notebook, failure = _execute(kernel, suite, {**options, "suite": suite, "out": folder.path})
-        result, failure = _settle(folder, suite, failure)
+
+        # An older copy of the notebook does not declare the newer parameters.
+        given = {name: value for name, value in parameters.items() if value}
+        notebook, failure = _execute(kernel, suite, {**given, "suite": suite, "out": folder.path})
+        result, failure = _settle(options, failure)
         if result.out is None:
             return result
         try:
@@ -76,8 +85,9 @@ def _trusted_folder(suite: Path, base: str | None) -> Iterator[Path]:
         yield folder
 
 
-def _settle(folder: RunFolder, suite: Path, failure: Failure | None) -> tuple[GateResult, Failure | None]:
+def _settle(options: RunOptions, failure: Failure | None) -> tuple[GateResult, Failure | None]:
     """The result that stands, and the failure unless it is only the last cell reporting that result."""
+    folder = options.folder()
     try:
         if not folder.verdict.exists():
             raise EvalkitError(
@@ -86,7 +96,7 @@ def _settle(folder: RunFolder, suite: Path, failure: Failure | None) -> tuple[Ga
         result = open_result(folder.path)
     except EvalkitError as error:
         failure = failure or Failure(type(error).__name__, str(error))
-        return could_not_run(failure.message, suite=suite, out=folder.path), failure
+        return could_not_run(failure.message, _writing(options)), failure
     if failure is None or (failure.exception == GateFailed.__name__ and result.status != "pass"):
         return result, None
     if failure.exception == KeyboardInterrupt.__name__ and result.status == "error":
@@ -94,12 +104,20 @@ def _settle(folder: RunFolder, suite: Path, failure: Failure | None) -> tuple[Ga
     return _with_error(result, folder, failure.message), failure
 
 
+def _writing(options: RunOptions) -> RunOptions:
+    """The same folder, with no claim to be left as it was."""
+    return dataclasses.replace(options, out=options.folder().path, traces=options.read_paths, saved=None)
+
+
 def _with_error(result: GateResult, folder: RunFolder, message: str) -> GateResult:
     """Add an error to a verdict that is already written. A block still stands, and so does the saved run."""
     remedy = f"The run itself is saved: `evalkit gate --from` on {folder.path} decides it again with no calls."
     error = Finding(code="report_failed", level="error", message=message, remedy=remedy if result.verdict.cases else "")
     result = dataclasses.replace(result, verdict=result.verdict.with_findings(error))
-    with suppress(EvalkitError, OSError), folder.claimed():  # on a full disk, the exit code and the terminal still tell
+    with (
+        suppress(EvalkitError, OSError),
+        locked(folder.verdict, wait_s=0),
+    ):  # On a full disk, the exit code still tells.
         write_verdict(folder, result)
     return result
 

@@ -1,126 +1,252 @@
-"""Any kind of agent behind one interface. Each kind is imported only when a suite uses it."""
+"""From a suite's settings to the agent and the judge that they name. Each outside system loads only if it is named."""
 
+import asyncio
 import os
 import secrets
+import shlex
 import socket
-import time
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from evalkit.agents.agent import Agent
 from evalkit.agents.command import invoke_command
-from evalkit.agents.python import AgentFunction, invoke_function
-from evalkit.agents.session import OWNER, RUN_ID, Clock, Invoker, Session, fill, resolved
-from evalkit.agents.user_code import load_function
-from evalkit.integrations.traces import trace_from_documents
+from evalkit.agents.fingerprint import agent_fingerprint, function_fingerprint
+from evalkit.agents.python import Surroundings, invoke_function
+from evalkit.agents.session import OWNER, RUN_ID, Clock, Invoker, fill, resolved
+from evalkit.agents.user_code import UserFunction, load_problems
+from evalkit.agents.validation import agent_problems
+from evalkit.agents.workers import Workers
+from evalkit.integrations.traces import iter_saved_traces, trace_from_documents
 from evalkit.records.case import Case
-from evalkit.records.errors import Unavailable
+from evalkit.records.errors import InputError
 from evalkit.records.run import Finding
-from evalkit.records.settings import AgentSettings
-from evalkit.records.trace import Trace
+from evalkit.records.settings import AgentSettings, JudgeSettings, RunSettings, Suite
+from evalkit.running.recording import Recording, Source
+from evalkit.running.setup import RunOptions, RunSetup
+from evalkit.scoring.judges.function import FunctionProvider
+from evalkit.scoring.judges.grade import Provider
+from evalkit.scoring.judges.judge import Judge
+from evalkit.store.parsing import raise_problems
+from evalkit.store.redaction import redacting
+from evalkit.store.settings import SETTINGS_FILE
 
 if TYPE_CHECKING:
     from evalkit.integrations.otel.collection import Telemetry
 
-AgentSource = AgentSettings | AgentFunction
+Function = Callable[..., Any]
 
 
-class Agent:
-    """The minutes and `findings` (warnings, such as a failed teardown) are final once `open_agent` has exited."""
-
-    def __init__(self, drawer: Invoker, clock: Clock, findings: list[Finding]) -> None:
-        self._drawer = drawer
-        self._clock = clock
-        self.findings = findings
-
-    async def draw(self, case: Case, draw: int) -> Trace:
-        """A crash or timeout is a trace with `error`. A fault of the infrastructure raises Unavailable."""
-        started = time.perf_counter()
-        trace = await self._drawer(Session(case, draw))
-        if trace.unavailable:
-            raise Unavailable(trace.error or "")
-        latency_s = time.perf_counter() - started if trace.latency_s is None else trace.latency_s
-        return replace(trace, case_id=case.id, draw=draw, latency_s=latency_s, prompt=None)
-
-    @property
-    def runtime_minutes(self) -> float | None:
-        return self._clock.runtime_minutes
-
-    @property
-    def polling_minutes(self) -> float | None:
-        return self._clock.polling_minutes
-
-
-@asynccontextmanager
-async def open_agent(
-    source: AgentSource,
+@contextmanager
+def prepared(
+    suite: Suite,
+    options: RunOptions | None = None,
     *,
-    folder: Path,
-    dask: str | None = None,
-    findings: list[Finding] | None = None,
-    check_folder: Path | None = None,
-) -> AsyncIterator[Agent]:
-    """Deploy the agent and wait for it; tear it down on the way out.
+    cases: list[Case] | None = None,
+    traces: Iterable[Source] | None = None,
+    agent: Function | None = None,
+    judge: Function | None = None,
+) -> Iterator[RunSetup]:
+    """All that a run needs, checked before anything is paid for. Its workers and its redactor end with the block.
 
-    Pass a `findings` list to receive warnings even when the agent never becomes ready. `check_folder` is a base
-    commit's copy of the suite, whose scripts `assert.command` runs in place of those in `folder`.
+    Args:
+        suite: The suite.
+        options: How it is to be run.
+        cases: The cases to run, if not all of the suite's.
+        traces: Recorded traces to use in place of the agent, if not those that the options name.
+        agent: A function to call in place of the suite's agent.
+        judge: A function to call in place of the suite's judge.
+
+    Raises:
+        InputError: With everything that would stop the run.
     """
-    findings = [] if findings is None else findings
-    clock = Clock()
-    async with AsyncExitStack() as stack:
-        telemetry = None
-        if isinstance(source, AgentSettings):
-            folder = folder.absolute()
-            source, telemetry = await _set_up(stack, source, folder, clock, findings)
-        if dask:
-            from evalkit.integrations.dask.driver import open_cluster
+    options, settings = options or RunOptions(), suite.settings
+    sources = list(options.traces if traces is None else traces)
+    with redacting(suite), ExitStack() as stack:
+        setup = RunSetup(suite, options, suite.cases if cases is None else cases, stack)
+        if sources or traces is not None:
+            setup.recording = Recording(sources, suite.cases, iter_saved_traces)
+        elif agent_source := agent or settings.agent:
+            with setup.noting_problems():
+                setup.agent = connect_agent(agent_source, suite.agent_folder, stack, settings.run, suite.folder)
+        if setup.judge_names and (judge_source := judge or settings.judge):
+            with setup.noting_problems():
+                setup.judge = connect_judge(judge_source, suite.folder, partial(setup.new_workers, suite.folder))
+        setup.check()
+        yield setup
 
-            drawer = await stack.enter_async_context(open_cluster(dask, source, folder=folder))
-        else:
-            drawer = await stack.enter_async_context(open_drawer(source, folder, clock, telemetry, check_folder))
-        yield Agent(drawer, clock, findings)
+
+def connect_judge(source: JudgeSettings | Function, folder: Path, new_workers: Callable[[], Workers]) -> Judge:
+    """The judge that a `[judge]` table or a function is. This needs no key and makes no call."""
+    if not isinstance(source, JudgeSettings):
+        return Judge(FunctionProvider(UserFunction(source, "judge", place="the judge ")), JudgeSettings())
+    return Judge(_provider(source, folder, new_workers), source)
+
+
+def connect_agent(
+    source: AgentSettings | Function,
+    folder: Path,
+    stack: ExitStack,
+    run: RunSettings,
+    check_folder: Path | None = None,
+) -> Agent:
+    """The agent that an `[agent]` table or a function is. Its workers end when `stack` closes.
+
+    `check_folder` is a base commit's copy of the suite, whose scripts `assert.command` runs in place of the change's.
+    """
+    if run.dask:
+        from evalkit.integrations.dask.driver import check_cluster
+
+        check_cluster(source)
+    if not isinstance(source, AgentSettings):
+        function = UserFunction(source, "agent", place="the agent ")
+        raise_problems(load_problems([function]))
+        invoke = partial(invoke_function, function, AgentSettings().timeout_s, trace_from_documents, None)
+        opening = partial(_open_function, invoke, source, folder, run.dask)
+        return Agent(description=function.name, fingerprint=partial(function_fingerprint, source), open=opening)
+
+    _check(source, folder)
+    workers = None
+    if source.python and not run.dask:
+        is_alone = run.concurrency == 1
+        workers = stack.enter_context(Workers(is_shared=not (source.isolate or is_alone), is_debuggable=is_alone))
+        workers.functions.append(_python_agent(source, folder))
+        workers.env = resolved(source, {}).env
+    return Agent(
+        description=_describe(source),
+        fingerprint=partial(_fingerprint, source, folder),
+        open=partial(_open, source, folder.absolute(), workers, run.dask, check_folder),
+        is_simulated=source.simulated,
+        workers=workers,
+        needs_opening=bool(source.spans or source.has_lifecycle),
+    )
+
+
+def _provider(settings: JudgeSettings, folder: Path, new_workers: Callable[[], Workers]) -> Provider:
+    if settings.python and (settings.model or settings.base_url or settings.provider != "openai"):
+        raise InputError("[judge] names both a python function and a model or service; keep one")
+    if settings.python:
+        function, workers = UserFunction(settings.python, "judge", folder, "[judge] python "), new_workers()
+        workers.functions.append(function)
+        workers.warm()
+        return FunctionProvider(function, workers)
+    if settings.provider == "agentcore":
+        from evalkit.integrations.aws.evaluate import AgentCoreProvider
+
+        return AgentCoreProvider(settings)
+    if not settings.model:
+        raise InputError('[judge] names no judge; set model = "..." or python = "judge.py:score"')
+    from evalkit.scoring.judges.model_clients import HTTP_CLIENTS
+    from evalkit.scoring.judges.rubric import ChatProvider
+
+    if settings.provider == "bedrock":
+        from evalkit.integrations.aws.bedrock import BedrockClient
+
+        return ChatProvider(BedrockClient(settings), folder)
+    return ChatProvider(HTTP_CLIENTS[settings.provider](settings), folder)
+
+
+def _python_agent(settings: AgentSettings, folder: Path) -> UserFunction:
+    return UserFunction(settings.python or "", "agent", folder.absolute(), f"{folder / SETTINGS_FILE}: [agent] python ")
+
+
+def _check(settings: AgentSettings, folder: Path) -> None:
+    raise_problems([f"{folder / SETTINGS_FILE}: [agent] {problem}" for problem in agent_problems(settings, folder)])
+    if settings.is_coding_agent:
+        from evalkit.integrations.coding.agent import check_coding_agent
+
+        check_coding_agent(settings, folder=folder)
+    elif settings.agentcore:
+        from evalkit.integrations.aws.agent import check_agentcore
+
+        check_agentcore(settings)
+
+
+def _describe(settings: AgentSettings) -> str:
+    if settings.agentcore:
+        return f"AgentCore runtime {settings.agentcore.runtime}"
+    if settings.preset:
+        return f"{settings.preset} ({settings.model})" if settings.model else settings.preset
+    if settings.http:
+        return settings.http.partition("?")[0]
+    return settings.python or shlex.join(settings.command or [])
+
+
+def _fingerprint(settings: AgentSettings, folder: Path) -> str:
+    if not settings.is_coding_agent:
+        return agent_fingerprint(settings, folder)
+    from evalkit.integrations.coding.repository import Repository
+
+    repository = Repository(settings, folder.resolve())
+    return agent_fingerprint(settings, folder, copied={repository.root / name for name in repository.files})
 
 
 @asynccontextmanager
-async def open_drawer(
-    source: AgentSource,
-    folder: Path,
-    clock: Clock,
-    telemetry: "Telemetry | None" = None,
-    check_folder: Path | None = None,
+async def _open_function(
+    invoke: Invoker, function: Function, folder: Path, dask: str | None, clock: Clock, findings: list[Finding]
 ) -> AsyncIterator[Invoker]:
-    """Draws from an agent that is already up, with no deploy and no teardown."""
-    if not isinstance(source, AgentSettings):
-        yield lambda session: invoke_function(
-            source, session.case.prompt, AgentSettings().timeout_s, trace_from_documents
-        )
-    elif source.is_coding_agent:
+    async with AsyncExitStack() as stack:
+        yield await _on_cluster(stack, dask, function, folder) if dask else invoke
+
+
+@asynccontextmanager
+async def _open(
+    written: AgentSettings,
+    folder: Path,
+    workers: Workers | None,
+    dask: str | None,
+    check_folder: Path | None,
+    clock: Clock,
+    findings: list[Finding],
+) -> AsyncIterator[Invoker]:
+    async with AsyncExitStack() as stack:
+        settings, telemetry = await _set_up(stack, written, folder, clock, findings)
+        if dask:
+            yield await _on_cluster(stack, dask, settings, folder)
+            return
+        if workers:
+            stack.push(workers)  # The agent's processes end before what they use is torn down.
+            workers.env = settings.env
+            around = _capture_spans(workers, telemetry) if telemetry else None
+            function = _python_agent(settings, folder)
+            invoke: Invoker = partial(invoke_function, function, settings.timeout_s, trace_from_documents, around)
+        else:
+            invoke = await _open_program(stack, settings, folder, check_folder, clock)
+        yield partial(telemetry.draw, invoke) if telemetry and not settings.agentcore else invoke
+
+
+async def _on_cluster(stack: AsyncExitStack, address: str, source: AgentSettings | Function, folder: Path) -> Invoker:
+    from evalkit.integrations.dask.driver import open_cluster
+
+    return await stack.enter_async_context(open_cluster(address, source, folder, connect_agent))
+
+
+async def _open_program(
+    stack: AsyncExitStack, settings: AgentSettings, folder: Path, check_folder: Path | None, clock: Clock
+) -> Invoker:
+    if settings.is_coding_agent:
         from evalkit.integrations.coding.agent import open_coding_agent
 
-        async with open_coding_agent(source, folder=folder, check_folder=check_folder) as drawer:
-            yield drawer
-    elif source.agentcore:
+        return await stack.enter_async_context(open_coding_agent(settings, folder=folder, check_folder=check_folder))
+    if settings.agentcore:
         from evalkit.integrations.aws.agent import open_agentcore
 
-        async with open_agentcore(source, source.agentcore, clock) as drawer:
-            yield drawer
-    else:
-        async with AsyncExitStack() as stack:
-            invoke = await stack.enter_async_context(_open_invoker(source, folder))
-            if telemetry and source.python:
-                from evalkit.integrations.otel.in_process import capturing
+        return await stack.enter_async_context(open_agentcore(settings, settings.agentcore, clock))
+    if settings.http:
+        from evalkit.agents.http import open_http_agent
 
-                invoke = stack.enter_context(capturing(invoke, telemetry.inbox))
-            yield partial(telemetry.draw, invoke) if telemetry else invoke
+        return await stack.enter_async_context(open_http_agent(settings.http, settings, trace_from_documents))
+    return partial(invoke_command, settings, folder, trace_from_documents)
 
 
 async def _set_up(
     stack: AsyncExitStack, written: AgentSettings, folder: Path, clock: Clock, findings: list[Finding]
 ) -> tuple[AgentSettings, "Telemetry | None"]:
+    """Start the receiver of spans and the deployment, and give the settings with all that is now known filled in."""
     telemetry = None
     ports = {"port": str(_free_port())} if written.deploy or written.serve else {}
     added = {"EVALKIT_PORT": ports["port"]} if ports else {}
@@ -144,33 +270,18 @@ async def _set_up(
     return settings, telemetry
 
 
-@asynccontextmanager
-async def _open_invoker(settings: AgentSettings, folder: Path) -> AsyncIterator[Invoker]:
-    if settings.http:
-        from evalkit.agents.http import open_http_agent
+def _capture_spans(workers: Workers, telemetry: "Telemetry") -> Surroundings:
+    from evalkit.integrations.otel.exports import spans_from
+    from evalkit.integrations.otel.in_process import forward_spans, under_our_span
 
-        async with open_http_agent(settings.http, settings, trace_from_documents) as invoke:
-            yield invoke
-    elif settings.python:
-        with _environment(settings.env):
-            function = load_function(settings.python, folder)
-            yield lambda session: invoke_function(
-                function, session.case.prompt, settings.timeout_s, trace_from_documents
-            )
-    else:
-        yield partial(invoke_command, settings, folder, trace_from_documents)
+    loop = asyncio.get_running_loop()
 
+    def deliver(document: object) -> None:
+        loop.call_soon_threadsafe(telemetry.inbox.deliver, spans_from(document))
 
-@contextmanager
-def _environment(added: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in added if name in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
-        os.environ.update(before)
+    workers.preparations.append(forward_spans)
+    workers.listener = deliver
+    return lambda session: partial(under_our_span, session.headers, session.id)
 
 
 def _free_port() -> int:

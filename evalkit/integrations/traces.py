@@ -16,7 +16,7 @@ from evalkit.integrations.otel.assembly import trace_from_spans, traces_from_spa
 from evalkit.integrations.otel.dialects import CASE_ID
 from evalkit.integrations.otel.spans import Span, spans_from
 from evalkit.records.errors import InputError
-from evalkit.records.trace import Trace
+from evalkit.records.trace import SavedTrace, Trace
 from evalkit.store.files import reading
 from evalkit.store.parsing import json_texts, parse_json, raise_problems
 from evalkit.store.traces import iter_own_traces
@@ -42,25 +42,29 @@ def read_traces(path: Path | str) -> list[Trace]:
 
 
 def iter_traces(path: Path | str, *, case_ids: Collection[str] = ()) -> Iterator[Trace]:
+    return (saved.trace for saved in iter_saved_traces(Path(path), case_ids))
+
+
+def iter_saved_traces(path: Path, case_ids: Collection[str]) -> Iterator[SavedTrace]:
     """Stream the traces, then raise every problem found on the way.
 
     Traces with nothing else to match them by take the name of their file or folder, if that is one of `case_ids`.
     """
-    path = Path(path)
     problems: list[str] = []
     spans: list[Span] = []  # one draw's spans and log records may lie in several files
     for file in _files_in(path) if path.is_dir() else [path]:
         names = (file.stem, Path(file.stem).stem, file.parent.name)
         case_id = next((name for name in names if name in case_ids), "")
         try:
-            for trace in _read_file(file, spans, case_id):
+            for found in _read_file(file, spans, case_id):
+                trace, bookkeeping = saved = found if isinstance(found, SavedTrace) else SavedTrace(found)
                 is_anonymous = not (trace.case_id or trace.prompt or trace.session_id in case_ids)
-                yield replace(trace, case_id=case_id) if case_id and is_anonymous else trace
+                yield SavedTrace(replace(trace, case_id=case_id), bookkeeping) if case_id and is_anonymous else saved
         except InputError as error:
             problems += error.problems
     raise_problems(problems)
     if spans:
-        yield from _sessions(path, spans)
+        yield from map(SavedTrace, _sessions(path, spans))
 
 
 def trace_from_documents(documents: list[Any]) -> Trace | None:
@@ -93,7 +97,7 @@ def _files_in(folder: Path) -> list[Path]:
     return files
 
 
-def _read_file(path: Path, spans: list[Span], case_id: str) -> Iterable[Trace]:
+def _read_file(path: Path, spans: list[Span], case_id: str) -> Iterable[Trace | SavedTrace]:
     """The first value that any format knows decides. Spans are added to `spans`, to be sorted into draws later."""
     _refuse_unless_json(path)
     lines = json_texts(path)

@@ -18,12 +18,15 @@ from evalkit.policy import decide, untrusted_judges
 from evalkit.policy.rules import Rules
 from evalkit.records.base import fingerprint
 from evalkit.records.baseline import Baseline
+from evalkit.records.case import Case
+from evalkit.records.errors import InputError
 from evalkit.records.policy import Policy
 from evalkit.records.run import Finding, Run
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
 from evalkit.records.settings import Suite
 from evalkit.records.wording import counted, listed
 from evalkit.stats.estimates import Floats
+from evalkit.store.parsing import did_you_mean
 
 _PERFECT = 0.99
 _STRAY_MISSES = 0.02  # the share of draws that may still fall short
@@ -112,6 +115,16 @@ def _shortfalls(
 
 def _short(values: list[float]) -> int:
     return sum(value < _PERFECT for value in values) if min(values) < _PERFECT else 0
+
+
+def cases_to_run(suite: Suite, tier: str | None, started: str = "") -> list[Case]:
+    """The cases of the tier. For a pull request, less those held out in the month that the run `started`."""
+    held_out = held_out_ids(suite, started) if tier == PULL_REQUEST_TIER else set()
+    cases = [case for case in suite.cases if tier in (None, case.tier) and case.id not in held_out]
+    if tier and not cases:
+        tiers = sorted({case.tier for case in suite.cases})
+        raise InputError(f'no case has the tier "{tier}"; {did_you_mean(tier, tiers)}')
+    return cases
 
 
 def held_out_ids(suite: Suite, started: str = "") -> set[str]:

@@ -1,10 +1,9 @@
 """Measuring a judge's noise: the same traces, scored again and again with real calls."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from statistics import fmean
@@ -12,9 +11,8 @@ from statistics import fmean
 import msgspec
 from msgspec.structs import replace
 
-from evalkit.agents.calls import Budget
-from evalkit.agents.event_loop import finish_all, run_sync
-from evalkit.agents.user_code import forget_user_code
+from evalkit.integrations.connect import prepared
+from evalkit.integrations.traces import iter_saved_traces
 from evalkit.noise.labels import suite_labels, trace_id
 from evalkit.noise.study import (
     JudgeNoise,
@@ -30,19 +28,18 @@ from evalkit.noise.study import (
 )
 from evalkit.noise.views import NoiseStudy
 from evalkit.records.case import Case
-from evalkit.records.errors import EvalkitError, InputError, SpendCapReached
+from evalkit.records.errors import EvalkitError, InputError
 from evalkit.records.run import Finding
 from evalkit.records.score import JudgeIdentity, Score
-from evalkit.records.settings import JudgeSettings, Suite
-from evalkit.records.trace import Draw, Trace
+from evalkit.records.settings import Suite
+from evalkit.records.trace import Trace
 from evalkit.running.canary import current_frozen
 from evalkit.running.recording import Recording
-from evalkit.running.run_log import cost_of
-from evalkit.running.runner import progress
-from evalkit.scoring.judges import check_judge, identify, open_judge
+from evalkit.running.runner import Runner, together
+from evalkit.running.setup import RunOptions
 from evalkit.store.files import scratch_folder
-from evalkit.store.redaction import current_redactor, redacted
-from evalkit.store.suite import judge_names, read_suite, suite_folder
+from evalkit.store.redaction import current_redactor, redacted, redacting
+from evalkit.store.suite import judge_names, read_suite
 
 # The fewest that show the agent's noise beside the judge's.
 FRESH_DRAWS = 2
@@ -50,51 +47,39 @@ FRESH_DRAWS = 2
 
 @dataclass(frozen=True, kw_only=True)
 class Subjects:
+    """The traces that a study scores, each with its case, and what was found in gathering them."""
+
     source: TraceSource
     traces: list[tuple[Case, Trace]]
     findings: Sequence[Finding] = ()
-    paid_draws: Sequence[Draw] = ()
-    agent_calls: int = 0
 
 
-def subjects_for(suite: Suite, paths: Iterable[Path | str]) -> Subjects:
-    """The recorded traces if any are given, or else the frozen ones, or else fresh draws."""
+def _subjects_at_hand(suite: Suite, paths: Iterable[Path | str]) -> Subjects | None:
+    """The recorded traces if any are given, or else the frozen ones if there are any."""
     judged = [case for case in suite.cases if case.judge_names]
-    recording = Recording(paths, suite.cases)
+    recording = Recording(paths, suite.cases, iter_saved_traces)
     if recording.sources:
-        traces, findings = _answered(judged, recording)
+        traces, findings = _answered(judged, (saved.trace for saved in recording))
         if not traces:
             raise InputError("none of the traces is an answer to a case that names a judge; check their case_id")
         if recording.unmatched:
             message = f"{len(recording.unmatched)} traces belong to no case, and were left out."
-            findings.append(Finding(level="warning", message=message))
+            findings.append(Finding(code="traces_unmatched", level="warning", message=message))
         return Subjects(source="recorded", traces=traces, findings=findings)
     frozen = [msgspec.convert(trace, Trace, from_attributes=True) for _, trace in current_frozen(judged, suite.frozen)]
-    if frozen:
-        return Subjects(source="frozen", traces=_answered(judged, frozen)[0])
-    return _fresh(suite, judged)
+    return Subjects(source="frozen", traces=_answered(judged, frozen)[0]) if frozen else None
 
 
-def _fresh(suite: Suite, cases: list[Case]) -> Subjects:
-    from evalkit.running.job import Job
-    from evalkit.running.run_log import Ledger
-    from evalkit.running.runner import gather
-
+def _fresh_subjects(runner: Runner) -> Subjects:
+    suite, log = runner.setup.suite, runner.log
     draws = FRESH_DRAWS if suite.settings.run.draws == "auto" else suite.settings.run.draws
-    ledger = Ledger(Job(suite=suite, cases=cases, agent=suite.settings.agent, judge=None, no_judges=True), None)
-    gather(ledger, lambda gatherer: gatherer.draw_each((case, draw) for case in cases for draw in range(draws)))
-    run = ledger.close()
-    traces, findings = _answered(cases, ledger.traces())
+    wanted = [(case, draw) for case in runner.setup.cases for draw in range(draws)]
+    runner.complete(lambda: runner.draw_each(wanted, judged=False))
+    traces, findings = _answered([case for case in suite.cases if case.judge_names], log.traces())
     if not traces:
-        causes = [*(finding.message for finding in run.findings), *(draw.error for draw in run.draws)]
+        causes = [*(finding.message for finding in log.findings), *(draw.error for draw in log.draws)]
         raise EvalkitError(f"the agent gave no answer to score: {causes[0]}")
-    return Subjects(
-        source="fresh",
-        traces=traces,
-        findings=[*run.findings, *findings],
-        paid_draws=run.draws,
-        agent_calls=run.cost.agent_calls,
-    )
+    return Subjects(source="fresh", traces=traces, findings=findings)
 
 
 def _answered(cases: list[Case], traces: Iterable[Trace]) -> tuple[list[tuple[Case, Trace]], list[Finding]]:
@@ -107,12 +92,16 @@ def _answered(cases: list[Case], traces: Iterable[Trace]) -> tuple[list[tuple[Ca
             crashes += 1
         elif trace.case_id in by_case:
             by_case[trace.case_id].append(clean(trace))
-    findings = [Finding(level="warning", message=f"{crashes} draws gave no answer, and were left out.")]
+    findings = [
+        Finding(code="draws_unanswered", level="warning", message=f"{crashes} draws gave no answer, and were left out.")
+    ]
     return [(case, trace) for case in cases for trace in by_case[case.id]], findings if crashes else []
 
 
 NOTEBOOK = "judge_noise"
 DEFAULT_REPEATS = 10
+# These advise --resume, which a study does not have.
+_RESUMABLE = ("spend_cap", "interrupted")
 
 # By a trace's place among the subjects, then by judge.
 Scores = defaultdict[tuple[int, str], list[Score]]
@@ -125,40 +114,56 @@ def measure_noise(
     repeats: int = DEFAULT_REPEATS,
     out: Path | str | None = None,
 ) -> NoiseStudy:
-    """Score `traces`, or else the frozen ones, or else fresh draws, and write noise.json.
+    """Score the same traces again and again, and write noise.json.
 
     A study that a fault, the spend cap or Ctrl-C cut short is saved too, with an error among its findings.
+
+    Args:
+        suite: The suite's folder.
+        traces: Files of the traces to score. By default they are the frozen ones, or else fresh draws.
+        repeats: How often each trace is scored.
+        out: The folder to write to. By default it is the suite's `.evalkit/noise`.
     """
     if type(repeats) is not int or repeats < 2:
         raise InputError(f"repeats is {repeats!r}; give 2 or more, as one score has no spread")
-    forget_user_code()
     loaded = read_suite(suite)
-    path = study_path(loaded.folder, out).absolute()
-    judge, names = _judge_of(loaded), judge_names(loaded.cases)
-    identity = identify(judge, names=names, folder=loaded.folder)
-    suite_labels(loaded)  # a bad file is better found before the calls are paid for
+    path, names = study_path(loaded.folder, out).absolute(), judge_names(loaded.cases)
+    if not names:
+        raise InputError(
+            f'{loaded.folder}: no case names a judge, so there is no noise to measure; add "judges" to one'
+        )
+    if loaded.settings.judge is None:
+        raise InputError(f"{loaded.folder}: no judge is set; add a [judge] table to evalkit.toml")
+    suite_labels(loaded)  # A bad file is better found before the calls are paid for.
     if out is None:
         scratch_folder(loaded.folder)
-    with claimed_study(path):
-        started = datetime.now(UTC).isoformat(timespec="seconds")
-        subjects = subjects_for(loaded, traces)
+    with redacting(loaded):
+        at_hand = _subjects_at_hand(loaded, traces)
+    # A study has no use for the code checks, so it does not load them.
+    cases = [replace(case, asserts=None) for case in loaded.cases if case.judge_names]
+    options = RunOptions(suite=Path(suite))
+    with prepared(loaded, options, cases=cases, traces=() if at_hand else None) as setup, claimed_study(path):
+        runner, identity = Runner(setup), setup.run.info.judge
+        assert identity is not None
+        subjects = at_hand or _fresh_subjects(runner)
         scores: Scores = defaultdict(list)
-        findings = list(subjects.findings)
-        try:
-            run_sync(_score_all(loaded, judge, subjects, repeats, scores))
-        except (SpendCapReached, KeyboardInterrupt) as stop:
-            findings.append(Finding(level="error", message=str(stop) or "The study was interrupted."))
+        runner.complete(partial(_score_all, runner, subjects, repeats, scores), with_agent=False)
+        run = runner.log.close()
         studied = _studied(subjects, scores)
         every = [score for each in scores.values() for score in each]
         study = SavedStudy(
-            started=started,
-            suite=str(suite_folder(suite)),
+            started=run.info.started,
+            suite=options.name,
             source=subjects.source,
             repeats=repeats,
             judge=identity,
             judges={name: _noise(name, loaded, identity, subjects, studied, repeats) for name in names},
-            findings=[*findings, *_findings(names, every, studied)],
-            cost=cost_of(subjects.paid_draws, every, agent_calls=subjects.agent_calls),
+            findings=[
+                *subjects.findings,
+                *(replace(each, remedy="") if each.code in _RESUMABLE else each for each in run.findings),
+                *_findings(names, every, studied),
+            ],
+            cost=run.cost,
             traces=studied,
         )
         result = NoiseStudy(redacted(study), path=path, suite=loaded)
@@ -166,35 +171,15 @@ def measure_noise(
     return NoiseStudy(result.saved, path=path, suite=loaded)
 
 
-def _judge_of(suite: Suite) -> JudgeSettings:
-    if not (names := judge_names(suite.cases)):
-        raise InputError(f'{suite.folder}: no case names a judge, so there is no noise to measure; add "judges" to one')
-    if suite.settings.judge is None:
-        raise InputError(f"{suite.folder}: no judge is set; add a [judge] table to evalkit.toml")
-    check_judge(suite.settings.judge, names=names, folder=suite.folder)
-    return suite.settings.judge
-
-
-async def _score_all(suite: Suite, source: JudgeSettings, subjects: Subjects, repeats: int, scores: Scores) -> None:
+async def _score_all(runner: Runner, subjects: Subjects, repeats: int, scores: Scores) -> None:
     """Judge by judge, and a trace's repeats back to back, so that a server's prompt cache can serve them."""
-    settings = suite.settings.run
-    budget = Budget(settings.max_usd, settings.max_calls)
-    budget.calls = subjects.agent_calls
-    budget.spend(math.fsum(draw.cost_usd or 0 for draw in subjects.paid_draws))
+
+    async def score(place: int, name: str, repeat: int) -> None:
+        scores[place, name].append(await runner.score(name, *subjects.traces[place], repeat))
+
     pairs = [(place, name) for place, (case, _) in enumerate(subjects.traces) for name in case.judge_names]
     pairs.sort(key=lambda pair: pair[1])
-    queue = ((place, name, repeat) for place, name in pairs for repeat in range(repeats))
-
-    async def work() -> None:
-        for place, name, repeat in queue:
-            score = await judge.score(name, *subjects.traces[place], repeat)
-            scores[place, name].append(score)
-            bar.update()
-
-    names, concurrency = {name for _, name in pairs}, min(settings.concurrency, len(pairs) * repeats)
-    async with open_judge(source, names=names, folder=suite.folder, concurrency=concurrency, budget=budget) as judge:
-        with progress(len(pairs) * repeats, "judging") as bar:
-            await finish_all(work() for _ in range(concurrency))
+    await together([score(place, name, repeat) for place, name in pairs for repeat in range(repeats)], "judging")
 
 
 def _studied(subjects: Subjects, scores: Scores) -> list[StudiedTrace]:
@@ -248,10 +233,13 @@ def _findings(names: list[str], scores: list[Score], studied: list[StudiedTrace]
         own = [score for score in scores if score.evaluator == name]
         if failed := [score for score in own if score.value is None]:
             yield Finding(
+                code="judge_unscored",
                 level="error",
                 message=f"{name} gave no score {len(failed)} of {len(own)} times: {failed[0].reason}",
                 remedy="Check the judge and run the study again.",
                 case_ids=list(dict.fromkeys(score.case_id for score in failed)),
             )
         if not any(name in each.scores for each in studied):
-            yield Finding(level="warning", message=f"No trace belongs to a case that names {name}.")
+            yield Finding(
+                code="judge_unused", level="warning", message=f"No trace belongs to a case that names {name}."
+            )

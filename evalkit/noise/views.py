@@ -25,11 +25,10 @@ from evalkit.records.policy import COST
 from evalkit.records.run import Finding
 from evalkit.records.settings import Suite
 from evalkit.records.verdict import EXIT_CODES, Status, status_of
-from evalkit.records.wording import amount, counted, shorten
+from evalkit.records.wording import amount, counted, log_line, shorten
 from evalkit.stats.noise import variance
 from evalkit.views.figures import AMBER, BLUE, GREY, INK, Figure, figure, label, show
 from evalkit.views.html import section, show_html
-from evalkit.views.text import log_line
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -2,14 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
-from evalkit.pipeline.baseline import BASELINE_DRAWS, measure
-from evalkit.pipeline.gate import error_result, gate_job, in_folder
-from evalkit.pipeline.result import GateResult
+from evalkit.integrations.connect import prepared
+from evalkit.leakage.signs import cases_to_run
+from evalkit.pipeline.baseline import BASELINE_DRAWS, measure, require_own_baseline
+from evalkit.pipeline.gate import in_folder, run_and_decide
+from evalkit.pipeline.result import GateResult, error_result
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
@@ -17,11 +21,10 @@ from evalkit.records.policy import Draws, Ratchet
 from evalkit.records.settings import Settings, Suite
 from evalkit.records.trace import FrozenTrace
 from evalkit.running.errors import findings_for
-from evalkit.running.job import Job, cases_in_tier
-from evalkit.running.recording import Recording, Source
+from evalkit.running.recording import Source
+from evalkit.running.setup import RunOptions, RunSetup
 from evalkit.store.cases import parse_case, read_cases
 from evalkit.store.parsing import convert, raise_problems
-from evalkit.store.redaction import redacting
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import rule_problems
 from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, read_baseline, read_frozen, write_baseline
@@ -68,13 +71,15 @@ def run_gate(
         "rules": rules or {},
     }
 
+    options = RunOptions(out=None if out is None else Path(out), tier=tier, no_judges=no_judges)
+
     def decide(folder: RunFolder | None) -> GateResult:
-        job = _job(cases, agent, judge, traces, table, baseline, tier=tier, no_judges=no_judges)
-        with redacting(job.suite):
-            return gate_job(job, folder)
+        with _set_up(cases, agent, judge, traces, table, baseline, options) as setup:
+            return run_and_decide(setup, folder)
 
     if out is not None:
-        return in_folder(RunFolder(out), decide, suite="")
+        paths = [traces] if isinstance(traces, Path | str) else traces if isinstance(traces, list) else []
+        return in_folder(replace(options, traces=[path for path in paths if isinstance(path, Path | str)]), decide)
     try:
         return decide(None)
     except Exception as error:
@@ -100,42 +105,40 @@ def record_baseline(
         raise InputError(
             f"{Path(out, BASELINE_FILE)}: already there; move it with evalkit baseline, or delete it first"
         )
+    if out is not None:
+        require_own_baseline(Path(out))
     if draws == "auto":  # type: ignore[comparison-overlap]
         raise InputError("a baseline needs a number of draws")
     table = {"run": {"draws": draws, "concurrency": concurrency}, "rules": rules or {}}
-    job = _job(cases, agent, judge, traces, table, None)
-    with redacting(job.suite):
-        measured = measure(job, None, draws=draws)
+    with _set_up(cases, agent, judge, traces, table, None, RunOptions()) as setup:
+        measured = measure(setup, None, draws=draws)
         if out is not None:
             write_baseline(Path(out), measured.baseline, measured.frozen)
     return RecordedBaseline(**msgspec.structs.asdict(measured.baseline), frozen=measured.frozen)
 
 
-def _job(
+def _set_up(
     cases: Cases,
     agent: Function | Table | None,
     judge: Function | Table | None,
     traces: Traces | None,
     table: dict[str, Any],
     baseline: Baseline | Path | str | None,
-    *,
-    tier: str | None = None,
-    no_judges: bool = False,
-) -> Job:
+    options: RunOptions,
+) -> AbstractContextManager[RunSetup]:
     tables = {key: value for key, value in (("agent", agent), ("judge", judge)) if not callable(value)}
     settings = convert(table | tables, Settings)
     raise_problems([problem.message for problem in rule_problems(table["rules"])])
     known, frozen = _with_canary(baseline)
     here = Path.cwd()
     suite = Suite(folder=here, agent_folder=here, settings=settings, cases=_valid(cases), baseline=known, frozen=frozen)
-    return Job(
-        suite=suite,
-        cases=cases_in_tier(suite, tier),
-        agent=agent if callable(agent) else settings.agent,
-        judge=judge if callable(judge) else settings.judge,
-        recording=None if traces is None else Recording(_sources(traces), suite.cases),
-        tier=tier,
-        no_judges=no_judges,
+    return prepared(
+        suite,
+        options,
+        cases=cases_to_run(suite, options.tier),
+        traces=None if traces is None else _sources(traces),
+        agent=agent if callable(agent) else None,
+        judge=judge if callable(judge) else None,
     )
 
 

@@ -1,14 +1,13 @@
 """Recording a baseline, the only act that moves one."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
+from evalkit.integrations.connect import prepared
 from evalkit.noise.agreement import labelled_traces
-from evalkit.pipeline.gate import suite_job
 from evalkit.pipeline.run import raise_unless_complete
 from evalkit.policy import baseline_entries, draw_outcomes, lowered_cases
 from evalkit.records.baseline import Baseline, Lowering
@@ -21,11 +20,11 @@ from evalkit.records.settings import Suite
 from evalkit.records.trace import FrozenTrace
 from evalkit.records.wording import listed
 from evalkit.running.canary import freeze
-from evalkit.running.job import Job
-from evalkit.running.run_log import Ledger
-from evalkit.running.runner import Gatherer, gather
-from evalkit.store.run_folder import RunFolder, default_out
-from evalkit.store.suite import write_baseline
+from evalkit.running.run_log import RunLog
+from evalkit.running.runner import Runner
+from evalkit.running.setup import RunOptions, RunSetup
+from evalkit.store.run_folder import RunFolder, is_ours
+from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, read_suite, write_baseline
 
 BASELINE_DRAWS = 10
 MAX_FAILING_FROZEN = 12
@@ -46,51 +45,60 @@ class Measured:
 
 
 def update_baseline(
-    suite: Path | str,
-    *,
-    traces: Iterable[Path | str] = (),
-    draws: int = BASELINE_DRAWS,
-    new: bool = False,
-    lower: str | None = None,
-    resume: bool = False,
+    options: RunOptions, *, draws: int = BASELINE_DRAWS, new: bool = False, lower: str | None = None
 ) -> Measured | None:
     """Measure the suite and write `baseline.json` and `frozen.jsonl`. None if `new` finds nothing to measure."""
     if lower is not None and not lower.strip():
         raise InputError('--lower needs a reason, such as --lower "the refund tool was retired"')
-    folder = RunFolder(default_out(suite, "baseline"))
-    with folder.claimed(), suite_job(suite, traces=traces) as whole:
-        job = replace(whole, cases=unmeasured_cases(whole.suite)) if new else whole
-        if not job.cases:
-            return None
-        judge = _one_judge(job) if new else job.judge_identity
-        measured = measure(job, folder, draws=draws, resume=resume)
+    suite, folder = read_suite(options.name), options.folder("baseline")
+    require_own_baseline(suite.folder)
+    if not (cases := unmeasured_cases(suite) if new else suite.cases):
+        return None
+    with folder.claimed("baseline", reading=options.read_paths), prepared(suite, options, cases=cases) as setup:
+        judge = _one_judge(suite, setup.run.info.judge) if new else setup.run.info.judge
+        measured = measure(setup, folder, draws=draws)
         if new:
-            measured = _joined(measured, job.suite, judge)
-        measured = replace(measured, baseline=_accepted(measured.baseline, job, lower))
-        write_baseline(job.suite.folder, measured.baseline, measured.frozen)
+            measured = _joined(measured, suite, judge)
+        measured = replace(measured, baseline=_accepted(measured.baseline, suite, lower))
+        write_baseline(suite.folder, measured.baseline, measured.frozen)
         return measured
 
 
-def measure(job: Job, folder: RunFolder | None, *, draws: int, resume: bool = False) -> Measured:
-    ledger = Ledger(job, folder, resume=resume)
-    policy = job.suite.settings.policy
+def describe(options: RunOptions, *, draws: int, new: bool) -> str:
+    """The calls that measuring would make."""
+    from evalkit.views.dry_run import describe_baseline
 
-    async def steps(gatherer: Gatherer) -> list[FrozenTrace]:
-        if job.recording:
-            await gatherer.judge_recording()
+    suite = read_suite(options.name)
+    with prepared(suite, options, cases=unmeasured_cases(suite) if new else suite.cases) as setup:
+        return describe_baseline(setup, draws)
+
+
+def require_own_baseline(folder: Path) -> None:
+    """A `frozen.jsonl` with no baseline beside it may be the user's own file of that name."""
+    path = folder / FROZEN_FILE
+    if path.exists() and not (is_ours(path) or (folder / BASELINE_FILE).exists()):
+        raise InputError(f"{path}: evalkit did not write it, and a baseline would replace it; move it away")
+
+
+def measure(setup: RunSetup, folder: RunFolder | None, *, draws: int) -> Measured:
+    runner = Runner(setup, folder, "baseline")
+    cases, policy = setup.cases, runner.policy
+
+    async def steps() -> list[FrozenTrace]:
+        if setup.recording:
+            await runner.judge_recording()
         else:
-            await gatherer.draw_each((case, draw) for draw in range(draws) for case in job.cases)
-        raise_unless_complete(ledger.run(), policy)
-        candidates = _to_freeze(ledger)
-        if not job.judge_names:
+            await runner.draw_each((case, draw) for draw in range(draws) for case in cases)
+        raise_unless_complete(runner.log.run(), policy)
+        candidates = _to_freeze(runner.log, policy)
+        if not setup.judge:
             return candidates
-        candidates += labelled_traces(replace(job.suite, cases=job.cases), candidates) if folder else []
-        return await freeze(partial(gatherer.score, on_frozen=True), job.cases, candidates, policy)
+        candidates += labelled_traces(replace(setup.suite, cases=cases), candidates) if folder else []
+        return await freeze(partial(runner.score, on_frozen=True), cases, candidates, policy)
 
-    if job.recording:
-        ledger.check_recording()
-    frozen = gather(ledger, steps)
-    run = ledger.close()
+    runner.check_recording()
+    frozen = runner.complete(steps)
+    run = runner.log.close()
     raise_unless_complete(run, policy)
     baseline = Baseline(
         recorded=run.info.started, commit=run.info.commit, judge=run.info.judge, cases=baseline_entries(run)
@@ -105,9 +113,9 @@ def unmeasured_cases(suite: Suite) -> list[Case]:
     return [case for case in suite.cases if case.id not in entries or entries[case.id].fingerprint != case.fingerprint]
 
 
-def _to_freeze(ledger: Ledger) -> list[FrozenTrace]:
+def _to_freeze(log: RunLog, policy: Policy) -> list[FrozenTrace]:
     """A passing trace for each case, and a failing one for some."""
-    run, policy = ledger.run(), ledger.job.suite.settings.policy
+    run = log.run()
     firsts = {
         (case_id, outcome): draw
         for case_id, outcomes in draw_outcomes(run, policy).items()
@@ -118,9 +126,9 @@ def _to_freeze(ledger: Ledger) -> list[FrozenTrace]:
     passed = dict.fromkeys(list(dict.fromkeys(failing))[:MAX_FAILING_FROZEN], False)
     passed |= {(case_id, draw): True for (case_id, outcome), draw in firsts.items() if outcome == "pass"}
     return [
-        FrozenTrace(**msgspec.structs.asdict(trace), passed=passed[trace.case_id, trace.draw])
-        for trace in ledger.traces()
-        if (trace.case_id, trace.draw) in passed
+        FrozenTrace(**msgspec.structs.asdict(trace), passed=passed[key], original_checks=log.redacted_checks.get(key))
+        for trace in log.traces()
+        if (key := (trace.case_id, trace.draw)) in passed
     ]
 
 
@@ -135,9 +143,9 @@ def _failed_by_each_judge(run: Run, policy: Policy) -> list[tuple[str, int]]:
     return [(score.case_id, score.draw) for score in lowest.values()]
 
 
-def _one_judge(job: Job) -> JudgeIdentity | None:
+def _one_judge(suite: Suite, new: JudgeIdentity | None) -> JudgeIdentity | None:
     """The identity for a baseline that holds both the old entries and the new."""
-    old, new = job.suite.baseline.judge if job.suite.baseline else None, job.judge_identity
+    old = suite.baseline.judge if suite.baseline else None
     if not (old and new):
         return old or new
     if changed := [name for name, each in new.fingerprints.items() if old.fingerprints.get(name, each) != each]:
@@ -158,12 +166,12 @@ def _joined(measured: Measured, suite: Suite, judge: JudgeIdentity | None) -> Me
     return replace(measured, baseline=baseline, frozen=[*kept, *measured.frozen])
 
 
-def _accepted(baseline: Baseline, job: Job, reason: str | None) -> Baseline:
-    old = job.suite.baseline
+def _accepted(baseline: Baseline, suite: Suite, reason: str | None) -> Baseline:
+    old = suite.baseline
     if old is None:
         return baseline
     lowerings = list(old.lowerings)
-    if lowered := lowered_cases(baseline, old, job.suite.cases, job.suite.settings.policy):
+    if lowered := lowered_cases(baseline, old, suite.cases, suite.settings.policy):
         if reason is None:
             raise WouldLower(
                 f"The baseline was not moved: the ratchet would block it against the old one ({listed(lowered)}).\n"

@@ -1,25 +1,25 @@
 """The gate: from a suite to a verdict."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import chdir, contextmanager, suppress
-from datetime import UTC, datetime
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from evalkit.agents.user_code import forget_user_code
-from evalkit.pipeline.result import GateResult, conclude, write_verdict
-from evalkit.pipeline.saved import decide_again
-from evalkit.policy import decide, preflight
-from evalkit.records.errors import EvalkitError
-from evalkit.records.policy import Policy
-from evalkit.records.run import Finding, Run, RunInfo, SuiteChange
+from evalkit.integrations.connect import prepared
+from evalkit.leakage.signs import cases_to_run
+from evalkit.pipeline.result import GateResult, conclude, error_result, write_verdict
+from evalkit.policy import preflight
+from evalkit.records.errors import EvalkitError, InputError
+from evalkit.records.run import Finding
 from evalkit.records.settings import Suite
 from evalkit.running.errors import findings_for
-from evalkit.running.job import Job, cases_in_tier
-from evalkit.running.recording import Recording
-from evalkit.running.run_log import Ledger, holds_input
-from evalkit.store.redaction import redacted, redacting
-from evalkit.store.run_folder import RunFolder, SavedRun, default_out
-from evalkit.store.suite import read_suite, suite_folder
+from evalkit.running.runner import Runner
+from evalkit.running.saved import copy_run, restated
+from evalkit.running.setup import RunOptions, RunSetup
+from evalkit.store.redaction import redacting
+from evalkit.store.run_folder import RunFolder
+from evalkit.store.suite import read_suite
 
 
 def gate(
@@ -34,122 +34,146 @@ def gate(
     no_judges: bool = False,
     saved: Path | str | None = None,
 ) -> GateResult:
-    """Gate a suite and write the result to `out`. Whatever goes wrong is a result with the status `error`.
+    """Gate a suite and write the result. Whatever goes wrong is a result with the status `error`.
 
-    With `saved`, decide that folder's run again under the suite's present rules, with no calls.
+    Args:
+        suite: The suite's folder.
+        traces: Files of recorded traces, to use in place of the agent.
+        out: The folder to write to. By default it is the suite's `.evalkit/gate`.
+        base: The git ref to take the suite from, all but its agent.
+        accept_suite_change: Run the change's own suite in spite of `base`.
+        tier: The one tier of cases to run.
+        resume: Reuse the calls that an interrupted run paid for.
+        no_judges: Run the code checks alone.
+        saved: The folder of a run to decide again under the suite's present rules, with no calls.
     """
-    paths = [Path(path) for path in traces]
+    return gate_with(
+        RunOptions(
+            suite=Path(suite),
+            traces=list(traces),
+            out=None if out is None else Path(out),
+            base=base,
+            accept_suite_change=accept_suite_change,
+            tier=tier,
+            resume=resume,
+            no_judges=no_judges,
+            saved=None if saved is None else Path(saved),
+        )
+    )
 
-    def decide_in(folder: RunFolder) -> GateResult:
-        if not (resume or saved):
-            folder.forget_run(keep_traces=holds_input(folder, paths))
-        with suite_job(
-            suite, traces=paths, base=base, accept_suite_change=accept_suite_change, tier=tier, no_judges=no_judges
-        ) as job:
-            return decide_again(job, RunFolder(saved), folder) if saved else gate_job(job, folder, resume=resume)
 
-    with redacting(suite):
-        return in_folder(RunFolder(out or saved or default_out(suite)), decide_in, suite=str(suite))
+def gate_with(options: RunOptions) -> GateResult:
+    with redacting(options.name):
+        return in_folder(options, partial(_decide_again if options.saved else _gate, options))
 
 
-def could_not_run(message: str, *, suite: Path | str, out: Path | str) -> GateResult:
+def describe(options: RunOptions) -> str:
+    """The calls that the gate would make."""
+    from evalkit.views.dry_run import describe_gate
+
+    with set_up(options) as setup:
+        return describe_gate(setup)
+
+
+@contextmanager
+def set_up(options: RunOptions) -> Iterator[RunSetup]:
+    with _suite(options) as suite, prepared(suite, options, cases=cases_to_run(suite, options.tier)) as setup:
+        yield setup
+
+
+def run_and_decide(setup: RunSetup, folder: RunFolder | None) -> GateResult:
+    suite, policy = setup.suite, setup.suite.settings.policy
+    if not setup.recording:
+        list(suite.frozen)  # A damaged file is better found before the draws are paid for.
+        if obstacles := preflight(setup.run, suite.baseline, policy):
+            return _refusal(obstacles, setup.options, folder)
+    agreement = _agreement_findings(setup)
+    runner = Runner(setup, folder)
+    runner.check_recording()
+    runner.log.findings += agreement
+    if setup.agent or setup.judge:
+        runner.complete(runner.follow_policy)
+    result = conclude(suite, runner.log.close(), runner.log.traces(), folder)
+    runner.log.save(result.run)
+    if folder:
+        write_verdict(folder, result)
+    return result
+
+
+def could_not_run(message: str, options: RunOptions) -> GateResult:
     """Write an `error` verdict, leaving what the run had saved for `--resume`."""
 
     def fail(_: RunFolder) -> GateResult:
         raise EvalkitError(message)
 
-    return in_folder(RunFolder(out), fail, suite=str(suite))
+    return in_folder(options, fail)
 
 
-def in_folder(folder: RunFolder, work: Callable[[RunFolder], GateResult], *, suite: str) -> GateResult:
-    """Do the work as the folder's only writer, and leave a verdict there even if the work fails."""
+def in_folder(options: RunOptions, work: Callable[[RunFolder], GateResult]) -> GateResult:
+    """Do the work as the folder's only writer. If it fails, an `error` takes the place of any earlier verdict.
+
+    The exception is a saved run that could not be decided again in its own folder, which stays as it was.
+    """
+    folder = options.folder()
     try:
-        with folder.claimed():
-            folder.forget_verdict()
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(folder.claimed(reading=options.read_paths))
+            except InputError:
+                if not options.is_in_place:
+                    folder.forget_verdict()
+                raise
+            if not options.is_in_place:
+                folder.forget_verdict()
             try:
                 return work(folder)
             except BaseException as error:
-                return _written(error_result(findings_for(error), suite=suite, out=folder.path), folder)
+                return _refusal(findings_for(error), options, None if options.is_in_place else folder)
     except (EvalkitError, OSError) as error:
-        return error_result(findings_for(error), suite=suite, out=None)
+        return _refusal(findings_for(error), options, None)
 
 
-@contextmanager
-def suite_job(
-    folder: Path | str,
-    *,
-    traces: Iterable[Path | str] = (),
-    base: str | None = None,
-    accept_suite_change: bool = False,
-    tier: str | None = None,
-    no_judges: bool = False,
-) -> Iterator[Job]:
-    forget_user_code()
-    # Undoes any change of directory that the user's code makes.
-    with (
-        chdir("."),
-        _suite(suite_folder(folder), base, accept_suite_change) as (suite, changes, findings),
-        redacting(suite),
-    ):
-        recording = Recording(traces, suite.cases)
-        yield Job(
-            suite=suite,
-            cases=cases_in_tier(suite, tier),
-            agent=suite.settings.agent,
-            judge=suite.settings.judge,
-            recording=recording if recording.sources else None,
-            no_judges=no_judges,
-            name=str(suite_folder(folder)),
-            tier=tier,
-            base=base,
-            suite_changes=tuple(changes),
-            findings=tuple(findings),
-        )
+def _gate(options: RunOptions, folder: RunFolder) -> GateResult:
+    with set_up(options) as setup:
+        return run_and_decide(setup, folder)
 
 
-def gate_job(job: Job, folder: RunFolder | None, *, resume: bool = False) -> GateResult:
-    baseline, policy = job.suite.baseline, job.suite.settings.policy
-    if not job.recording:
-        list(job.suite.frozen)  # a damaged file is better found before the draws are paid for
-    ledger = Ledger(job, folder, resume=resume)
-    if job.recording:
-        ledger.check_recording()
-    if any(rule.min_kappa is not None for rule in policy.rules.values()) and not job.no_judges:
-        from evalkit.noise.agreement import agreement_findings
-
-        ledger.findings += agreement_findings(job.suite)
-    if not job.recording and (obstacles := preflight(ledger.run(), baseline, policy)):
-        return _written(error_result(obstacles, suite=job.name, out=folder.path if folder else None), folder)
-    if job.judge_names or not job.recording:
-        from evalkit.running.runner import Gatherer, gather
-
-        gather(ledger, Gatherer.follow_policy)
-    result = conclude(job, ledger.close(), ledger.traces(), folder)
-    if folder:
-        folder.write_run(SavedRun(run=result.run, baseline=baseline, policy=policy, inputs=ledger.inputs))
+def _decide_again(options: RunOptions, folder: RunFolder) -> GateResult:
+    source = RunFolder(options.saved or "")
+    saved = source.read_run()
+    with _suite(options) as suite, redacting(suite):
+        tier = options.tier or saved.run.info.tier
+        run = restated(saved, suite, cases_to_run(suite, tier, saved.run.info.started), replace(options, tier=tier))
+        result = conclude(suite, run, folder.read_traces() if run.draws else (), folder)
+        folder.forget_verdict()
+        copy_run(saved, suite, source, folder)
         write_verdict(folder, result)
     return result
 
 
-def error_result(findings: list[Finding], *, suite: str, out: Path | None) -> GateResult:
-    info = RunInfo(started=datetime.now(UTC).isoformat(timespec="seconds"), suite=suite)
-    run = redacted(Run(info=info, findings=findings))
-    return GateResult(run=run, baseline=None, policy=Policy(), verdict=decide(run, None, Policy()), out=out)
-
-
-def _written(result: GateResult, folder: RunFolder | None) -> GateResult:
-    if folder:
-        with suppress(OSError):  # on a full disk, the exit code and the terminal still tell
-            write_verdict(folder, result)
-    return result
-
-
 @contextmanager
-def _suite(folder: Path, base: str | None, accept: bool) -> Iterator[tuple[Suite, list[SuiteChange], list[Finding]]]:
-    if base is None:
-        yield read_suite(folder), [], []
+def _suite(options: RunOptions) -> Iterator[Suite]:
+    if options.base is None:
+        yield read_suite(options.name)
         return
     from evalkit.suite_guard.base_suite import suite_at_base
 
-    with suite_at_base(folder, base, accept_change=accept) as at_base:
-        yield at_base
+    with suite_at_base(Path(options.name), options.base, accept_change=options.accept_suite_change) as at_base:
+        suite, changes, findings = at_base
+        yield replace(suite, changes=changes, findings=findings)
+
+
+def _agreement_findings(setup: RunSetup) -> list[Finding]:
+    if setup.options.no_judges or all(rule.min_kappa is None for rule in setup.suite.settings.rules.values()):
+        return []
+    from evalkit.noise.agreement import agreement_findings
+
+    return agreement_findings(setup.suite)
+
+
+def _refusal(findings: list[Finding], options: RunOptions, folder: RunFolder | None) -> GateResult:
+    result = error_result(findings, suite=options.name, out=folder.path if folder else None)
+    if folder:
+        with suppress(OSError):  # On a full disk, the exit code and the terminal still tell.
+            write_verdict(folder, result)
+    return result

@@ -8,6 +8,7 @@ from evalkit.pipeline.gate import could_not_run
 from evalkit.pipeline.history_trends import Trends
 from evalkit.records.errors import InputError
 from evalkit.records.run import Finding
+from evalkit.running.setup import RunOptions
 from evalkit.store.run_folder import RunFolder
 from evalkit.suite_guard.base_suite import suite_at_base
 from evalkit.trends.views import signals_markdown
@@ -38,7 +39,10 @@ def publish_trends(history: Path) -> None:
 def _with_verdict(suite: Path, out: Path) -> RunFolder:
     folder = RunFolder(out)
     if not folder.verdict.exists():
-        could_not_run("the gate stopped before it wrote a verdict; see the job's log", suite=suite, out=out)
+        could_not_run(
+            "the gate stopped before it wrote a verdict; see the job's log",
+            RunOptions(suite=Path(suite), out=Path(out)),
+        )
     return folder
 
 

@@ -3,18 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from evalkit.agents.terminal import is_headless
 from evalkit.noise.measure import measure_noise
 from evalkit.noise.study import STUDY_FILE, read_study, study_path
 from evalkit.noise.views import NoiseStudy
 from evalkit.records.errors import EvalkitError
-from evalkit.running.notebook import (
-    check_parameters,
-    find_suite,
-    flag_parameter,
-    is_headless,
-    text_parameter,
-    texts_parameter,
-)
+from evalkit.running.notebook import check_parameters, find_suite, flag_parameter, text_parameter, texts_parameter
 from evalkit.store.files import packaged
 from evalkit.store.redaction import redacting
 from evalkit.store.suite import read_suite

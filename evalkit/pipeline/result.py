@@ -1,6 +1,7 @@
 """A gate's result: as Python users get it, and as it is written to a folder."""
 
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,15 +10,15 @@ from msgspec.structs import replace
 
 from evalkit.leakage.signs import leakage_findings
 from evalkit.policy import decide
-from evalkit.records.run import Run
+from evalkit.records.policy import Policy
+from evalkit.records.run import Finding, Run, RunInfo
+from evalkit.records.settings import Suite
 from evalkit.records.trace import FrozenTrace, Trace
 from evalkit.records.verdict import Result, Status, Verdict
-from evalkit.running.job import Job
-from evalkit.store.documents import read_document, write_document, write_lines
+from evalkit.store.documents import write_document, write_lines
 from evalkit.store.files import write_atomic
 from evalkit.store.redaction import redacted
-from evalkit.store.run_folder import RunFolder, SavedRun
-from evalkit.store.suite import read_frozen
+from evalkit.store.run_folder import RunFolder
 from evalkit.views.junit import junit_xml
 from evalkit.views.markdown import summary_markdown
 from evalkit.views.text import closing_lines
@@ -29,7 +30,12 @@ MAX_BASELINE_TRACES = 500
 
 
 class GateResult(Result):
-    """The verdict and everything behind it. `verdict` has the fields of `verdict.json`."""
+    """The verdict and everything behind it. It is true only if the gate passed.
+
+    Attributes:
+        verdict: The fields of `verdict.json`.
+        traces: Every trace of the run.
+    """
 
     @property
     def status(self) -> Status:
@@ -46,6 +52,15 @@ class GateResult(Result):
 
         return scores_table(self.run)
 
+    def assert_passed(self) -> None:
+        """Raise `AssertionError`, with the reasons as the terminal gives them, unless the status is `pass`."""
+        __tracebackhide__ = True
+        if not self:
+            raise AssertionError(closing_lines(self))
+
+    def __bool__(self) -> bool:
+        return self.status == "pass"
+
     def __repr__(self) -> str:
         return closing_lines(self)
 
@@ -55,10 +70,10 @@ class GateResult(Result):
         return overview_html(self)
 
 
-def conclude(job: Job, run: Run, traces: Iterable[Trace], folder: RunFolder | None) -> GateResult:
-    baseline, policy = job.suite.baseline, job.suite.settings.policy
-    run = replace(run, added=sorted({*run.added, *job.suite.added}))
-    found = map(redacted, leakage_findings(job.suite, run, policy) if job.name and run.draws else ())
+def conclude(suite: Suite, run: Run, traces: Iterable[Trace], folder: RunFolder | None) -> GateResult:
+    baseline, policy = suite.baseline, suite.settings.policy
+    run = replace(run, added=sorted({*run.added, *suite.added}))
+    found = map(redacted, leakage_findings(suite, run, policy) if run.info.suite and run.draws else ())
     run = replace(run, findings=[*run.findings, *(each for each in found if each not in run.findings)])
     verdict = decide(run, baseline, policy)
     return GateResult(
@@ -67,9 +82,16 @@ def conclude(job: Job, run: Run, traces: Iterable[Trace], folder: RunFolder | No
         policy=policy,
         verdict=verdict,
         traces=traces,
-        frozen=_passing_examples(job.suite.frozen, verdict),
+        frozen=_passing_examples(suite.frozen, verdict),
         out=folder.path if folder else None,
     )
+
+
+def error_result(findings: list[Finding], *, suite: str, out: Path | None) -> GateResult:
+    """The result of a gate that could not start."""
+    info = RunInfo(started=datetime.now(UTC).isoformat(timespec="seconds"), suite=suite)
+    run = redacted(Run(info=info, findings=findings))
+    return GateResult(run=run, baseline=None, policy=Policy(), verdict=decide(run, None, Policy()), out=out)
 
 
 def _passing_examples(frozen: Iterable[FrozenTrace], verdict: Verdict) -> list[FrozenTrace]:
@@ -93,16 +115,9 @@ def write_verdict(folder: RunFolder, result: Result) -> None:
 
 
 def open_result(out: Path | str) -> GateResult:
-    """Reopen the folder that a gate wrote, here or in CI, with no calls."""
-    folder = RunFolder(out)
-    verdict = read_document(folder.verdict, Verdict)
-    saved = folder.read_run() if folder.saved_run.exists() else SavedRun(run=Run())
-    return GateResult(
-        run=saved.run,
-        baseline=saved.baseline,
-        policy=saved.policy,
-        verdict=verdict,
-        traces=folder.read_traces() if saved.run.draws else (),
-        frozen=read_frozen(folder.baseline_traces),
-        out=folder.path,
-    )
+    """Reopen a gate's result with no calls.
+
+    Args:
+        out: The folder that the gate wrote, here or downloaded from CI.
+    """
+    return GateResult(**vars(RunFolder(out).read_result()))

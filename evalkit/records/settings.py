@@ -1,6 +1,6 @@
 """A suite: its `evalkit.toml` and the files that names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,6 +12,7 @@ from evalkit.records.base import Amount, Name, Positive, PositiveCount, Record
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
 from evalkit.records.policy import Draws, FalseBlockRate, Policy, Ratchet, Rule
+from evalkit.records.run import Finding, SuiteChange
 from evalkit.records.trace import FrozenTrace
 
 RuntimePrefix = Annotated[str, msgspec.Meta(pattern="^[a-zA-Z][a-zA-Z0-9_]*$")]
@@ -60,6 +61,7 @@ class AgentSettings(Record, frozen=True, kw_only=True):
 
     timeout_s: Positive = 300
     simulated: bool = False
+    isolate: bool = True
     env: dict[str, str] = {}
     spans: SpanSettings | None = None
 
@@ -170,6 +172,8 @@ class Suite:
     baseline: Baseline | None = None
     frozen: Iterable[FrozenTrace] = ()
     added: frozenset[str] = frozenset()
+    changes: Sequence[SuiteChange] = ()
+    findings: Sequence[Finding] = ()
     case_places: dict[str, str] = field(default_factory=dict)
 
     def place(self, case: Case) -> str:

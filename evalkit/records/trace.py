@@ -1,6 +1,6 @@
 """A trace is the record of what the agent said and did on one draw. `None` means unknown, never empty or zero."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import field
 from msgspec.structs import force_setattr, replace
@@ -73,13 +73,6 @@ class CommandResult(Record, frozen=True, kw_only=True):
     output: str = ""
 
 
-class OriginalChecks(Record, frozen=True, kw_only=True):
-    """What a case's checks made of a trace before a secret was redacted from it. A leak must still fail later."""
-
-    fingerprint: str
-    scores: list[Score]
-
-
 class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit_defaults=True, gc=False):
     """What the agent said and did on one draw, in order, and the state that it left.
 
@@ -120,9 +113,6 @@ class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit
     prompt: str | None = None
     model: str | None = None
     command: CommandResult | None = None
-    round: Count | None = None
-    shard: str | None = None
-    original_checks: OriginalChecks | None = None
 
     def __post_init__(self) -> None:
         if not self.events:
@@ -191,12 +181,51 @@ class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit
         return next((event.reason for event in self.events if isinstance(event, Missing) and event.part == part), None)
 
 
+class OriginalChecks(Record, frozen=True, kw_only=True):
+    """How a trace did on its code checks, kept where checking it again could not give the same answer.
+
+    Attributes:
+        fingerprint: That of the case and the code of its checks.
+        is_redacted: Whether the checks saw a secret that is now gone. If not, they saw the agent's live state.
+    """
+
+    fingerprint: str
+    scores: list[Score]
+    is_redacted: bool = True
+
+
+class Bookkeeping(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, gc=False):
+    """What evalkit notes about a draw. It is stored on the trace's line, and is no part of the trace.
+
+    Attributes:
+        round: From 1, the round of `draws = "auto"` that chose the draw.
+        shard: Which part of a sharded run made it, such as "2/4".
+        retries: How often an outage made it start again.
+    """
+
+    round: Count | None = None
+    shard: str | None = None
+    retries: Count = 0
+    original_checks: OriginalChecks | None = None
+
+
+NO_BOOKKEEPING = Bookkeeping()
+
+
+class SavedTrace(NamedTuple):
+    """A line of `traces.jsonl`."""
+
+    trace: Trace
+    bookkeeping: Bookkeeping = NO_BOOKKEEPING
+
+
 class FrozenTrace(Trace, frozen=True, kw_only=True):
     """A line of the canary: a trace from the baseline, whether it passed, and each judge's repeated scores."""
 
     passed: bool
     case_fingerprint: str | None = None
     scores: dict[str, list[Share]] = {}
+    original_checks: OriginalChecks | None = None
 
 
 class Draw(Record, frozen=True, kw_only=True, gc=False):
@@ -205,6 +234,7 @@ class Draw(Record, frozen=True, kw_only=True, gc=False):
     case_id: str
     draw: int
     round: int | None = None
+    retries: int = 0
     error: str | None = None
     unavailable: bool = False
     tool_call_count: int | None = None
@@ -214,11 +244,12 @@ class Draw(Record, frozen=True, kw_only=True, gc=False):
     latency_s: float | None = None
 
     @classmethod
-    def of(cls, trace: Trace) -> "Draw":
+    def of(cls, trace: Trace, bookkeeping: Bookkeeping = NO_BOOKKEEPING) -> "Draw":
         return cls(
             case_id=trace.case_id,
             draw=trace.draw,
-            round=trace.round,
+            round=bookkeeping.round,
+            retries=bookkeeping.retries,
             error=trace.error,
             unavailable=trace.unavailable,
             tool_call_count=None if trace.tool_calls is None else len(trace.tool_calls),

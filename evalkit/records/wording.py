@@ -1,5 +1,6 @@
 """Counts, lists, amounts and quotations, as every message and view writes them."""
 
+import re
 import shlex
 from collections.abc import Sequence
 
@@ -9,6 +10,19 @@ from evalkit.records.run import Run
 NAMED = 8  # the most items that a message names before it counts the rest
 _LONGEST_NAME = 80
 _LONGEST_CAUSE = 300
+_LINE_BREAKS = re.compile(r"[\t\n\r\u2028\u2029]+")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CI_COMMANDS = re.compile(r"(?<!\w):(?=:)|##(?=\w*\[)")
+
+
+def visible(text: str) -> str:
+    """Spell out the characters that would move a cursor, reverse the text or not encode. Line breaks stay."""
+    return _CONTROLS.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def log_line(text: str) -> str:
+    """Untrusted text as one line that neither a terminal nor a CI runner takes for a command."""
+    return visible(_CI_COMMANDS.sub(r"\g<0> ", _LINE_BREAKS.sub(" ", text)))
 
 
 def shorten(text: str, limit: int, *, one_line: bool = False, keep_end: bool = False) -> str:

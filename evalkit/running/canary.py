@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,12 +13,10 @@ from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
 from evalkit.records.policy import Policy, reaches
 from evalkit.records.run import CanaryGroup, Finding
-from evalkit.records.score import Score
-from evalkit.records.trace import FrozenTrace, Trace
+from evalkit.records.trace import FrozenTrace
+from evalkit.scoring.judges.judge import Scorer
 from evalkit.stats.noise import FEWEST_FROZEN_CALLS, MOST_CALLS, DriftTest
 from evalkit.store.redaction import current_redactor
-
-Scorer = Callable[[str, Case, Trace, int], Awaitable[Score]]
 
 MOST_TRACES = 12
 
@@ -196,6 +194,7 @@ def _outages(members: Mapping[str, list[_Watched]], policy: Policy) -> Iterator[
     for name, own in members.items():
         if unscored := [each for each in own if not each.after]:
             yield Finding(
+                code="canary_unscored",
                 level="warning" if policy.rule(name).on_miss == "warn" else "error",
                 message=f"{name} could not score {len(unscored)} of {len(own)} frozen traces: {unscored[0].fault}",
                 remedy="Check the judge and run again. If it can never score them, run `evalkit baseline`.",
@@ -205,11 +204,11 @@ def _outages(members: Mapping[str, list[_Watched]], policy: Policy) -> Iterator[
 def _blind_spots(members: Mapping[str, list[_Watched]], policy: Policy) -> Iterator[Finding]:
     if unwatched := [name for name, own in members.items() if not own]:
         message = f"There are no frozen scores for {', '.join(unwatched)}, so drift would go unseen."
-        yield Finding(level="warning", message=message, remedy="Run `evalkit baseline`.")
+        yield Finding(code="canary_missing", level="warning", message=message, remedy="Run `evalkit baseline`.")
     lowest = {name: min(min(each.before) for each in own) for name, own in members.items() if own}
     if all_pass := [name for name, score in lowest.items() if reaches(score, policy.rule(name).pass_at)]:
         message = f"No frozen trace fails {' or '.join(all_pass)}, so a turn to passing everything could go unseen."
-        yield Finding(level="note", message=message)
+        yield Finding(code="canary_all_passing", level="note", message=message)
 
 
 def _narrow_margins(groups: list[_Group], tests: list[DriftTest]) -> Iterator[Finding]:
@@ -220,4 +219,6 @@ def _narrow_margins(groups: list[_Group], tests: list[DriftTest]) -> Iterator[Fi
             f"{name} is noisy for its margin of {test.margin:g}: the canary needs {test.first_calls} calls or more "
             f"for a group of frozen traces, and is sure of a shift only from {test.catches:.2f}."
         )
-        yield Finding(level="note", message=message, remedy="Run `evalkit noise` for a margin that fits.")
+        yield Finding(
+            code="canary_noisy", level="note", message=message, remedy="Run `evalkit noise` for a margin that fits."
+        )

@@ -1,11 +1,10 @@
 """This module has what all notebooks share: where they are, whether anyone is watching, and their parameters."""
 
 import re
-import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
+from evalkit.agents.terminal import ipython_shell, is_headless
 from evalkit.records.errors import InputError
 from evalkit.store.files import packaged
 from evalkit.store.parsing import did_you_mean, raise_problems
@@ -17,12 +16,6 @@ EXAMPLE_SUITE = "data/support"
 
 _ASSIGNED_NAME = re.compile(r"^([\w-]+) *[:=]", re.MULTILINE)
 _INJECTED_HEADING = "# Parameters\n"
-
-
-def is_headless() -> bool:
-    """Whether nobody is at the keyboard. JupyterLab lets a cell ask for input; papermill and nbconvert do not."""
-    kernel = getattr(_shell(), "kernel", None)
-    return kernel is None or not kernel.get_parent("shell").get("content", {}).get("allow_stdin", True)
 
 
 def notebook_path(name: str, suite: Path | str) -> Path:
@@ -64,7 +57,7 @@ def flag_parameter(name: str, value: object) -> bool:
 
 def check_parameters() -> None:
     """Refuse what papermill injected into the running notebook unless its `parameters` cell declares it."""
-    shell = _shell()
+    shell = ipython_shell()
     cells: list[str] = shell.history_manager.input_hist_raw if shell else []
     injected = [place for place, source in enumerate(cells) if source.startswith(_INJECTED_HEADING)]
     if injected and is_headless():
@@ -86,8 +79,3 @@ def _unknown(name: str, declared: list[str]) -> str:
             "into the output notebook, so delete that file, and replace the secret if the file was shared"
         )
     return f'unknown parameter "{name}"; {did_you_mean(name, declared)}'
-
-
-def _shell() -> Any:
-    ipython = sys.modules.get("IPython")
-    return ipython.get_ipython() if ipython else None

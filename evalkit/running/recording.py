@@ -1,21 +1,22 @@
 """Recorded traces, matched to their cases."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from evalkit.integrations.traces import iter_traces
 from evalkit.records.base import fingerprint
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
-from evalkit.records.trace import Trace
+from evalkit.records.trace import SavedTrace, Trace
 from evalkit.store.parsing import raise_problems
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.traces import next_free_draw
 
 Source = Path | str | Trace
+# Reads a file or folder of any known format, given the ids of the cases.
+TraceReader = Callable[[Path, Collection[str]], Iterable[SavedTrace]]
 
 
 class Recording:
@@ -24,7 +25,8 @@ class Recording:
     After a pass, `unmatched` describes the traces that belong to no case.
     """
 
-    def __init__(self, sources: Iterable[Source], cases: Sequence[Case]) -> None:
+    def __init__(self, sources: Iterable[Source], cases: Sequence[Case], read: TraceReader) -> None:
+        self._read_file = read
         self.sources = list(sources)
         self.paths = [Path(source) for source in self.sources if not isinstance(source, Trace)]
         self.unmatched: list[str] = []
@@ -33,21 +35,23 @@ class Recording:
         for case in cases:
             self._ids_by_prompt[prompt_key(case.prompt)].append(case.id)
 
-    def __iter__(self) -> Iterator[Trace]:
+    def __iter__(self) -> Iterator[SavedTrace]:
         self.unmatched = []
         taken: dict[str, set[int]] = defaultdict(set)
         shards = set()
-        for trace in self._read():
-            shards.add(trace.shard)
+        for saved in self._read():
+            trace, bookkeeping = saved
+            shards.add(bookkeeping.shard)
             case_id = trace.case_id if trace.case_id in self._ids else self._match(trace)
             if case_id is None:
                 self.unmatched.append(trace.case_id or trace.session_id or "one with no id")
                 continue
             draws = taken[case_id]
             if trace.draw in draws:
-                trace = replace(trace, draw=next_free_draw(draws), round=None)
+                trace, bookkeeping = replace(trace, draw=next_free_draw(draws)), replace(bookkeeping, round=None)
             draws.add(trace.draw)
-            yield trace if trace.case_id == case_id else replace(trace, case_id=case_id)
+            is_unchanged = trace is saved.trace and trace.case_id == case_id
+            yield saved if is_unchanged else SavedTrace(replace(trace, case_id=case_id), bookkeeping)
         _refuse_missing_shards({shard for shard in shards if shard})
 
     @property
@@ -56,12 +60,12 @@ class Recording:
         stats = [file.stat() for file in files if file.is_file()]
         return fingerprint([(stat.st_size, stat.st_mtime_ns) for stat in stats])
 
-    def _read(self) -> Iterator[Trace]:
+    def _read(self) -> Iterator[SavedTrace]:
         problems: list[str] = []
         seen = set()
         for source in self.sources:
             if isinstance(source, Trace):
-                yield source
+                yield SavedTrace(source)
                 continue
             path = Path(source)
             try:
@@ -69,7 +73,7 @@ class Recording:
                     raise InputError(f"{path}: given twice, which would count its draws twice; give it once")
                 seen.add(path.resolve())
                 folder = RunFolder(path)
-                yield from iter_traces(folder.traces if folder.saved_run.exists() else path, case_ids=self._ids)
+                yield from self._read_file(folder.traces if folder.saved_run.exists() else path, self._ids)
             except InputError as error:
                 problems += error.problems
         raise_problems(problems)

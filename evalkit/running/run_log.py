@@ -1,9 +1,7 @@
-"""The ledger: every draw and score of a run, on disk from the moment it is known."""
+"""The log of a run: every draw and score, on disk from the moment that it is known."""
 
-from collections.abc import Iterable, Sequence
-from itertools import islice
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from msgspec.structs import replace
 
@@ -11,16 +9,222 @@ from evalkit.records.base import total
 from evalkit.records.errors import InputError
 from evalkit.records.run import CanaryGroup, Cost, Finding, Run
 from evalkit.records.score import Score
-from evalkit.records.trace import Draw, Trace
-from evalkit.running.job import Job
-from evalkit.store.documents import Reread, append_encoded, append_lines, read_document, whole_lines, write_lines
-from evalkit.store.parsing import raise_problems
-from evalkit.store.redaction import Redactor, current_redactor, redacted
+from evalkit.records.trace import Draw, OriginalChecks, SavedTrace, Trace
+from evalkit.records.wording import counted
+from evalkit.running.checking import CheckedTrace
+from evalkit.running.setup import RunSetup
+from evalkit.scoring.checks.tools import near_miss_findings
+from evalkit.store.documents import Reread, append_lines, read_document, whole_lines, write_lines
+from evalkit.store.files import replacing
+from evalkit.store.redaction import current_redactor, redacted
 from evalkit.store.run_folder import RunFolder, SavedRun
+from evalkit.store.traces import trace_line, whole_traces, write_traces
+
+DrawKey = tuple[str, int]
+ScoreKey = tuple[str, int, str, int]
+
+_UNFINISHED = Finding(
+    code="unfinished", level="error", message="The run did not finish.", remedy="Finish it with --resume."
+)
+
+
+class RunLog:
+    """All that a run has drawn and scored. Without a folder it is kept only in memory.
+
+    The folder's earlier run stays until this one has a draw of its own, so a run that cannot start loses nothing.
+
+    Attributes:
+        kept: The traces that are held in memory: all of a live run's, and the recorded ones that a judge will read.
+        redacted_checks: How each trace that held a secret did on its checks before that was removed.
+        findings: What was found outside the policy, such as an outage or the spend cap.
+    """
+
+    def __init__(self, setup: RunSetup, folder: RunFolder | None = None, command: str = "gate") -> None:
+        self.folder = folder
+        self.draws: list[Draw] = []
+        self.scores: list[Score] = []
+        self.kept: dict[DrawKey, SavedTrace] = {}
+        self.redacted_checks: dict[DrawKey, OriginalChecks] = {}
+        self.canary: list[CanaryGroup] = []
+        self.findings = list(setup.run.findings)
+        self.agent_calls = 0
+        self.last_outage = ""
+        self.minutes: dict[str, float | None] = {}
+        self._setup = setup
+        self._canary_scores: list[Score] = []
+        self._tools: set[str] = set()
+        self._forbids_tools = any(case.forbidden_tools or case.asserts for case in setup.cases)
+        self._paid_traces: dict[DrawKey, SavedTrace] = {}
+        self._paid_scores: dict[bool, dict[ScoreKey, Score]] = {False: {}, True: {}}
+        self._is_on_disk = False
+        self._reads_own_traces = bool(folder and setup.recording and folder.holds(setup.recording.paths))
+        owner = folder.command() if folder and self._reads_own_traces else None
+        self._saved = SavedRun(command=owner or command, run=setup.run, inputs=setup.inputs() if folder else {})
+        if folder and setup.options.resume and folder.saved_run.exists():
+            self._resume(folder)
+
+    def run(self) -> Run:
+        """The run so far, in the order of its cases, whichever finished first."""
+        order = {case.id: index for index, case in enumerate(self._setup.cases)}
+        self.draws.sort(key=lambda draw: (order[draw.case_id], draw.draw))
+        self.scores.sort(key=lambda score: (order[score.case_id], score.draw))
+        paid_draws = [] if self._setup.recording else self.draws
+        cost = cost_of(paid_draws, [*self.scores, *self._canary_scores], agent_calls=self.agent_calls)
+        return replace(
+            self._setup.run,
+            draws=list(self.draws),
+            scores=list(self.scores),
+            canary=self.canary,
+            findings=list(self.findings),
+            cost=replace(cost, retried_draws=sum(draw.retries > 0 for draw in self.draws), **self.minutes),
+        )
+
+    def traces(self) -> Iterable[Trace]:
+        if not (recording := self._setup.recording):
+            return [self.kept[draw.case_id, draw.draw].trace for draw in self.draws]
+        if self.folder and not self._reads_own_traces:
+            return self.folder.read_traces()
+        redactor = current_redactor()
+        return Reread(lambda: (redactor.record(saved.trace) for saved in recording))
+
+    def recall_trace(self, case_id: str, draw: int) -> SavedTrace | None:
+        """The draw, if the run that this one resumes had paid for it."""
+        if earlier := self._paid_traces.pop((case_id, draw), None):
+            self.agent_calls += 1 + earlier.bookkeeping.retries
+        return earlier
+
+    def recall_score(self, key: ScoreKey, *, on_frozen: bool) -> Score | None:
+        return self._paid_scores[on_frozen].pop(key, None)
+
+    def add_draw(self, checked: CheckedTrace, *, is_new: bool) -> None:
+        self._note(checked, keep=True)
+        if self.folder and is_new:
+            self._begin(self.folder)
+            with self.folder.traces.open("ab") as file:
+                file.write(trace_line(checked.encoded, checked.bookkeeping))
+
+    def add_judge_score(self, score: Score, *, on_frozen: bool, is_new: bool) -> None:
+        (self._canary_scores if on_frozen else self.scores).append(score)
+        if self.folder and is_new and self._is_on_disk:
+            append_lines(self.folder.canary_scores if on_frozen else self.folder.scores, [score])
+
+    @contextmanager
+    def adding_recording(self) -> Iterator[Callable[[CheckedTrace], None]]:
+        """Gives the function that adds a recorded trace. They reach the folder only if the block ends well."""
+        judged = {case.id for case in self._setup.cases if case.judge_names and self._setup.judge_names}
+        if not self.folder or self._reads_own_traces:
+            yield lambda checked: self._note(checked, keep=checked.trace.case_id in judged)
+            if self.folder:
+                self._begin(self.folder)
+            return
+
+        def add(checked: CheckedTrace) -> None:
+            self._note(checked, keep=checked.trace.case_id in judged)
+            file.write(trace_line(checked.encoded, checked.bookkeeping))
+
+        with replacing(self.folder.traces) as file:
+            yield add
+            self._begin(self.folder)
+
+    def close(self) -> Run:
+        """Put the files in the order of the cases, and give the run without its secrets."""
+        run = self.run()
+        found = [*self._retries(run), *self._unseen_spending(run), *near_miss_findings(run.cases, self._tools)]
+        run = redacted(replace(run, findings=run.findings + found))
+        if self.folder and self._is_on_disk:
+            # What a resumed run did not get as far as using was still paid for.
+            write_lines(self.folder.scores, [*run.scores, *self._paid_scores[False].values()])
+            if not self._setup.recording:
+                drawn = [self.kept[draw.case_id, draw.draw] for draw in self.draws]
+                write_traces(self.folder.traces, [*drawn, *self._paid_traces.values()])
+        return run
+
+    def save(self, run: Run) -> None:
+        """Write the finished run, with what it was held to."""
+        if self.folder and (self._is_on_disk or not self.folder.saved_run.exists()):
+            suite = self._setup.suite
+            self.folder.write_run(replace(self._saved, run=run, baseline=suite.baseline, policy=suite.settings.policy))
+
+    def _note(self, checked: CheckedTrace, *, keep: bool) -> None:
+        trace = checked.trace
+        self.draws.append(Draw.of(trace, checked.bookkeeping))
+        self.scores += checked.scores
+        if self._forbids_tools:
+            self._tools.update([call.name for call in trace.known_calls])
+        if (original := checked.bookkeeping.original_checks) and original.is_redacted:
+            self.redacted_checks[trace.case_id, trace.draw] = original
+        if keep:
+            self.kept[trace.case_id, trace.draw] = SavedTrace(trace, checked.bookkeeping)
+
+    def _begin(self, folder: RunFolder) -> None:
+        if not self._is_on_disk:
+            folder.forget_run(keep_traces=self._reads_own_traces)
+            self._mark_unfinished(folder)
+            if self._canary_scores:
+                append_lines(folder.canary_scores, self._canary_scores)
+
+    def _mark_unfinished(self, folder: RunFolder) -> None:
+        folder.write_run(replace(self._saved, run=replace(self._saved.run, findings=[_UNFINISHED])))
+        self._is_on_disk = True
+
+    def _resume(self, folder: RunFolder) -> None:
+        before = read_document(folder.saved_run, SavedRun).inputs
+        if changed := [name for name, value in self._saved.inputs.items() if before.get(name) != value]:
+            raise InputError(
+                f"{folder.path}: cannot resume, because the {' and the '.join(changed)} changed since that run; "
+                "undo the change, or run without --resume to start afresh"
+            )
+        if not self._setup.recording:
+            usable = filter(self._is_reusable, whole_traces(folder.traces))
+            self._paid_traces = {(saved.trace.case_id, saved.trace.draw): saved for saved in usable}
+            write_traces(folder.traces, self._paid_traces.values())
+        for on_frozen, path in ((False, folder.scores), (True, folder.canary_scores)):
+            paid = (score for score in whole_lines(path, Score) if score.status == "scored" and score.calls)
+            self._paid_scores[on_frozen] = {
+                key_of(score): score
+                for score in paid
+                if on_frozen or self._setup.recording or (score.case_id, score.draw) in self._paid_traces
+            }
+            write_lines(path, self._paid_scores[on_frozen].values())
+        self._mark_unfinished(folder)
+        reused = f"{len(self._paid_traces)} draws and {sum(map(len, self._paid_scores.values()))} judge scores"
+        message = f"Resumed: {reused} were reused, and count in the cost."
+        self.findings.append(Finding(code="resumed", level="note", message=message))
+
+    def _is_reusable(self, saved: SavedTrace) -> bool:
+        """Checks that did not get to see a draw's end state, or its secrets, cannot see them now."""
+        original = saved.bookkeeping.original_checks
+        is_unchecked = not original.scores if original else self._setup.checks.has_python(saved.trace.case_id)
+        return not (saved.trace.unavailable or (is_unchecked and saved.trace.error is None))
+
+    def _retries(self, run: Run) -> Iterator[Finding]:
+        if retried := [draw for draw in run.draws if draw.retries and not draw.unavailable]:
+            cause = f" The last cause was: {self.last_outage}" if self.last_outage else ""
+            yield Finding(
+                code="draws_retried",
+                level="warning",
+                message=f"An outage cut short {counted(len(retried), 'draw')}, which had to be retried.{cause}",
+                case_ids=list(dict.fromkeys(draw.case_id for draw in retried)),
+            )
+
+    def _unseen_spending(self, run: Run) -> Iterator[Finding]:
+        """A cap in dollars cannot see calls that report no cost."""
+        cost = run.cost
+        for name, calls, usd in (
+            ("agent", cost.agent_calls, cost.agent_usd),
+            ("judge", cost.judge_calls, cost.judge_usd),
+        ):
+            if self._setup.suite.settings.run.max_usd is not None and calls and usd is None:
+                message = f"The cost of the {name}'s calls is unknown, so run.max_usd did not limit them."
+                yield Finding(code="cost_unknown", level="warning", message=message, remedy="Set run.max_calls too.")
+
+
+def key_of(score: Score) -> ScoreKey:
+    return score.case_id, score.draw, score.evaluator, score.repeat
 
 
 def cost_of(draws: Sequence[Draw], scores: Sequence[Score], *, agent_calls: int) -> Cost:
-    """Give only the draws that this run paid for. A total is unknown unless every answered call reported its part."""
+    """What these draws and scores cost. A total is unknown unless every answered call reported its part."""
     answered = [draw for draw in draws if draw.error is None or draw.cost_usd is not None]
     judged = [score for score in scores if score.calls and (score.status == "scored" or score.input_tokens)]
     return Cost(
@@ -33,178 +237,3 @@ def cost_of(draws: Sequence[Draw], scores: Sequence[Score], *, agent_calls: int)
         judge_output_tokens=total([score.output_tokens for score in judged]),
         judge_usd=total([score.cost_usd for score in judged]),
     )
-
-
-def unseen_spending(run: Run, max_usd: float | None) -> list[Finding]:
-    """A cap in dollars cannot see calls that report no cost."""
-    spenders = (
-        ("agent", run.cost.agent_calls, run.cost.agent_usd),
-        ("judge", run.cost.judge_calls, run.cost.judge_usd),
-    )
-    return [
-        Finding(
-            level="warning",
-            message=f"The cost of the {name}'s calls is unknown, so run.max_usd did not limit them.",
-            remedy="Set run.max_calls too.",
-        )
-        for name, calls, usd in spenders
-        if max_usd is not None and calls and usd is None
-    ]
-
-
-ScoreKey = tuple[str, int, str, int]
-
-_BATCH = 100
-_UNFINISHED = Finding(level="error", message="The run did not finish.", remedy="Finish it with --resume.")
-
-
-class Checked(NamedTuple):
-    """A trace as it may be stored, its scores on the code checks, and its JSON."""
-
-    trace: Trace
-    scores: list[Score]
-    encoded: bytes
-
-
-class Ledger:
-    """Without a folder it keeps everything in memory. `paid_*` hold what an interrupted run had already bought."""
-
-    def __init__(self, job: Job, folder: RunFolder | None, *, resume: bool = False) -> None:
-        self.job = job
-        self.folder = folder
-        self.draws: list[Draw] = []
-        self.scores: list[Score] = []
-        self.canary_scores: list[Score] = []
-        self.canary: list[CanaryGroup] = []
-        self.agent_calls = 0
-        self.minutes: dict[str, float | None] = {}
-        self.paid_traces: dict[tuple[str, int], Trace] = {}
-        self.paid_scores: dict[ScoreKey, Score] = {}
-        self.paid_canary_scores: dict[ScoreKey, Score] = {}
-        self.kept: dict[tuple[str, int], Trace] = {}
-        self._empty = job.empty_run()
-        self.findings = list(self._empty.findings)
-        self.inputs = job.inputs(self._empty) if folder else {}
-        self._reads_its_own_traces = bool(folder and job.recording and holds_input(folder, job.recording.paths))
-        if folder:
-            if resume and folder.saved_run.exists():
-                self._recall(folder)
-            else:
-                folder.forget_run(keep_traces=self._reads_its_own_traces)
-            folder.write_run(SavedRun(run=replace(self._empty, findings=[_UNFINISHED]), inputs=self.inputs))
-
-    def run(self) -> Run:
-        """The run so far, in the order of its cases, whichever finished first."""
-        order = {case.id: index for index, case in enumerate(self.job.cases)}
-        self.draws.sort(key=lambda draw: (order[draw.case_id], draw.draw))
-        self.scores.sort(key=lambda score: (order[score.case_id], score.draw))
-        paid_draws = [] if self.job.recording else self.draws
-        cost = cost_of(paid_draws, [*self.scores, *self.canary_scores], agent_calls=self.agent_calls)
-        return replace(
-            self._empty,
-            draws=list(self.draws),
-            scores=list(self.scores),
-            canary=self.canary,
-            findings=list(self.findings),
-            cost=replace(cost, **self.minutes),
-        )
-
-    def traces(self) -> Iterable[Trace]:
-        if recording := self.job.recording:
-            if self.folder and not self._reads_its_own_traces:
-                return self.folder.read_traces()
-            return Reread(lambda: map(current_redactor().record, recording))
-        return [self.kept[draw.case_id, draw.draw] for draw in self.draws]
-
-    def check_recording(self) -> None:
-        """Run the code checks over the recorded traces, keeping in memory only those that a judge will read."""
-        assert self.job.recording is not None
-        judged = {case.id for case in self.job.cases if case.judge_names and not self.job.no_judges}
-        redactor = current_redactor()
-        traces = (trace for trace in self.job.recording if trace.case_id in self.job.checkers)
-        while batch := [self.checked(trace, redactor) for trace in islice(traces, _BATCH)]:
-            if self.folder and not self._reads_its_own_traces:
-                append_encoded(self.folder.traces, (each.encoded for each in batch))
-            for trace, scores, _ in batch:
-                self.draws.append(Draw.of(trace))
-                self.scores += scores
-                if trace.case_id in judged:
-                    self.kept[trace.case_id, trace.draw] = trace
-        self._account_for_every_case(self.job.recording.unmatched)
-
-    def checked(self, trace: Trace, redactor: Redactor) -> Checked:
-        checker = self.job.checkers[trace.case_id]
-        shown, encoded = redactor.record_and_json(trace)
-        scores = checker(trace, shown)
-        stored = checker.for_storing(trace, shown, scores)
-        return Checked(stored, scores, encoded if stored is shown else redactor.encode(stored)[0])
-
-    def add_draw(self, trace: Trace, scores: list[Score], *, is_new: bool) -> None:
-        self.kept[trace.case_id, trace.draw] = trace
-        self.draws.append(Draw.of(trace))
-        self.scores += scores
-        if self.folder and is_new:
-            append_lines(self.folder.traces, [trace])
-
-    def add_judge_score(self, score: Score, *, on_frozen: bool, is_new: bool) -> None:
-        (self.canary_scores if on_frozen else self.scores).append(score)
-        if self.folder and is_new:
-            append_lines(self.folder.canary_scores if on_frozen else self.folder.scores, [score])
-
-    def close(self) -> Run:
-        """Put the files in the order of the cases, and give the run without its secrets."""
-        run = self.run()
-        run = redacted(replace(run, findings=run.findings + unseen_spending(run, self.job.suite.settings.run.max_usd)))
-        if self.folder:
-            # What a resumed run did not get as far as using was still paid for.
-            write_lines(self.folder.scores, [*run.scores, *self.paid_scores.values()])
-            if not self.job.recording:
-                write_lines(self.folder.traces, [*self.traces(), *self.paid_traces.values()])
-        return run
-
-    def _recall(self, folder: RunFolder) -> None:
-        before = read_document(folder.saved_run, SavedRun).inputs
-        if changed := [name for name, value in self.inputs.items() if before.get(name) != value]:
-            raise InputError(
-                f"{folder.path}: cannot resume, because the {' and the '.join(changed)} changed since that run; "
-                "undo the change, or run without --resume to start afresh"
-            )
-        if not self.job.recording:
-            traces = whole_lines(folder.traces, Trace)
-            self.paid_traces = {(trace.case_id, trace.draw): trace for trace in traces if not trace.unavailable}
-        if not self._reads_its_own_traces:
-            write_lines(folder.traces, self.paid_traces.values())
-        self.paid_scores = _recall_scores(folder.scores)
-        self.paid_canary_scores = _recall_scores(folder.canary_scores)
-        reused = (
-            f"{len(self.paid_traces)} draws and {len(self.paid_scores) + len(self.paid_canary_scores)} judge scores"
-        )
-        self.findings.append(Finding(level="note", message=f"Resumed: {reused} were reused, and count in the cost."))
-
-    def _account_for_every_case(self, unmatched: list[str]) -> None:
-        examples = ", ".join(islice(dict.fromkeys(unmatched), 3))
-        strays = f"{len(unmatched)} recorded traces belong to no case ({examples})" if unmatched else ""
-        drawn = {draw.case_id for draw in self.draws}
-        advice = "no recorded trace has its id or its prompt; record one, or remove the case"
-        missing = [f"{self.job.suite.place(case)}: {advice}" for case in self.job.cases if case.id not in drawn]
-        raise_problems([strays, *missing] if strays and missing else missing)
-        if strays:
-            self.findings.append(Finding(level="warning", message=f"{strays} and were left out."))
-
-
-def key_of(score: Score) -> ScoreKey:
-    return score.case_id, score.draw, score.evaluator, score.repeat
-
-
-def holds_input(folder: RunFolder, paths: list[Path]) -> bool:
-    """Whether the recorded traces are the folder's own `traces.jsonl`, which must then be left as it is."""
-    inside = [path for path in paths if path.resolve() in (folder.traces.resolve(), folder.path.resolve())]
-    if inside and len(paths) > 1:
-        raise InputError(f"{inside[0]}: this run would write over it; give --out another folder")
-    return bool(inside)
-
-
-def _recall_scores(path: Path) -> dict[ScoreKey, Score]:
-    scores = {key_of(score): score for score in whole_lines(path, Score) if score.status == "scored" and score.calls}
-    write_lines(path, scores.values())
-    return scores

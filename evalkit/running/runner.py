@@ -1,204 +1,223 @@
-"""Making a run's paid calls: draws from the agent and scores from the judges, overlapping."""
+"""The runner: it makes a run's paid calls, the draws and the judges' scores, so that they overlap."""
 
 import asyncio
-import sys
 import threading
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from itertools import islice
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
-from tqdm import tqdm
 
+from evalkit.agents import terminal
+from evalkit.agents.agent import draw
 from evalkit.agents.calls import Budget, Caller
-from evalkit.agents.event_loop import in_thread, run_sync
-from evalkit.integrations.connect import open_agent
+from evalkit.agents.event_loop import run_sync
+from evalkit.agents.session import Clock, Session
 from evalkit.policy import plan_next, untrusted_judges
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError, SpendCapReached, Unavailable
+from evalkit.records.run import Finding
 from evalkit.records.score import Score
-from evalkit.records.trace import Trace
+from evalkit.records.trace import Bookkeeping, Trace
 from evalkit.running.canary import check_canary
+from evalkit.running.checking import CheckedTrace, unchecked
 from evalkit.running.errors import findings_for
-from evalkit.running.notebook import is_headless
-from evalkit.running.run_log import Ledger
-from evalkit.scoring.judges import open_judge
+from evalkit.running.run_log import RunLog
+from evalkit.running.setup import RunSetup
+from evalkit.store.parsing import raise_problems
 from evalkit.store.redaction import current_redactor, redacted
-
-
-class _Bar(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0
-
-
-_Bar.set_lock(threading.RLock())  # the default lock starts multiprocessing's machinery
-
-
-def progress(total: int, label: str) -> "tqdm[NoReturn]":
-    """Quiet for runs that end at once, and sparing in a log that is not a terminal."""
-    # Under papermill, sys.stderr goes into the notebook, where nobody is watching.
-    stream: Any = sys.__stderr__ if is_headless() else sys.stderr
-    is_watched = stream.isatty() or (stream is sys.stderr and "ipykernel" in sys.modules)
-    return _Bar(total=total, desc=label, unit="", file=stream, delay=0.5, mininterval=0.1 if is_watched else 5)
-
+from evalkit.store.run_folder import RunFolder
 
 T = TypeVar("T")
 
-
-def gather(ledger: Ledger, steps: Callable[["Gatherer"], Awaitable[T]]) -> T | None:
-    """Open the agent and the judge, and take the steps. If they end early, the ledger's findings say why."""
-
-    async def opened_steps() -> T:
-        gatherer = Gatherer(ledger)
-        async with gatherer.opened():
-            return await steps(gatherer)
-
-    try:
-        return run_sync(opened_steps())
-    except BaseException as error:
-        if isinstance(error, KeyboardInterrupt) and not ledger.folder:
-            raise
-        ledger.findings += findings_for(error)
-        return None
+_TRACES_BETWEEN_PAUSES = 500
+_QUIET_S = 0.5
 
 
-class Gatherer:
-    """Everything it learns goes into the ledger."""
+class Runner:
+    """Draws, checks and judges for every command and notebook. All that it learns goes into its `log`."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
-        self.job = job = ledger.job
-        self.policy = job.suite.settings.policy
-        self._cases = {case.id: case for case in job.cases}
-        self._settings = job.suite.settings.run
+    def __init__(self, setup: RunSetup, folder: RunFolder | None = None, command: str = "gate") -> None:
+        self.setup = setup
+        self.log = RunLog(setup, folder, command)
+        self.policy = setup.suite.settings.policy
+        self._cases = {case.id: case for case in setup.cases}
+        self._settings = setup.suite.settings.run
         self._budget = Budget(self._settings.max_usd, self._settings.max_calls)
         self._caller = Caller(concurrency=self._settings.concurrency, budget=self._budget)
         self._untrusted: set[str] = set()
         self._canary_done = asyncio.Event()
         self._canary_done.set()
 
-    @asynccontextmanager
-    async def opened(self) -> AsyncIterator[None]:
-        job = self.job
-        async with AsyncExitStack() as stack:
-            if job.judge_names and job.judge:
-                judge = open_judge(
-                    job.judge,
-                    names=job.judge_names,
-                    folder=job.suite.folder,
-                    concurrency=self._settings.concurrency,
-                    budget=self._budget,
-                )
-                self._judge = await stack.enter_async_context(judge)
-            if job.agent and not job.recording:
-                stack.callback(self._note_minutes)  # pushed first, so it runs after the teardown
-                agent = open_agent(
-                    job.agent,
-                    folder=job.suite.agent_folder,
-                    dask=self._settings.dask,
-                    findings=self.ledger.findings,
-                    check_folder=job.suite.folder,
-                )
-                self._agent = await stack.enter_async_context(agent)
-            yield
+    def complete(self, steps: Callable[[], Awaitable[T]], *, with_agent: bool = True) -> T | None:
+        """Open the agent and the judge, and take the steps. If they end early, the log's findings say why."""
+
+        async def opened_steps() -> T:
+            async with self._opened(with_agent):
+                return await steps()
+
+        try:
+            return run_sync(opened_steps())
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and not (self.log.folder or self.setup.options.suite):
+                raise
+            self.log.findings += findings_for(error)
+            return None
+
+    def check_recording(self) -> None:
+        """Run the code checks over the recorded traces, if there are any. Every case must have one."""
+        if self.setup.recording:
+            run_sync(self._check_recording())
 
     async def follow_policy(self) -> None:
-        """Rescore the canary, then call for whatever the policy still wants to know."""
+        """Score the canary again, and make whatever calls the policy wants until it wants no more."""
         self._canary_done.clear()
         alongside: list[Awaitable[None]] = [self._check_canary()]
-        if self.job.recording:
+        if self.setup.recording:
             await self.judge_recording(alongside)
             alongside = []
-        while plan := plan_next(self.ledger.run(), self.job.suite.baseline, self.policy):
-            drawn = Counter(draw.case_id for draw in self.ledger.draws)
+        while plan := plan_next(self.log.run(), self.setup.suite.baseline, self.policy):
+            drawn = Counter(draw.case_id for draw in self.log.draws)
             draws = [
-                self._draw(self._cases[case_id], drawn[case_id] + index, plan.round)
+                self._draw_and_judge(self._cases[case_id], drawn[case_id] + index, plan.round)
                 for index in range(max(plan.draws.values(), default=0))
                 for case_id, count in plan.draws.items()
                 if index < count
             ]
             repeats = [
-                self.score(
-                    each.judge, self._cases[each.case_id], self.ledger.kept[each.case_id, each.draw], each.repeat
-                )
+                self.score(each.judge, self._cases[each.case_id], self.log.kept[each[:2]].trace, each.repeat)
                 for each in plan.repeats
             ]
             label = f"draws, round {plan.round}" if plan.round and draws else "draws" if draws else "repeats"
-            await _all([*draws, *repeats], label, alongside)
+            await together([*draws, *repeats], label, alongside)
             alongside = []
 
-    async def draw_each(self, draws: Iterable[tuple[Case, int]]) -> None:
-        await _all([self._draw(case, draw, None) for case, draw in draws], "draws")
+    async def draw_each(self, draws: Iterable[tuple[Case, int]], *, judged: bool = True) -> None:
+        """Make exactly these draws, each given as its case and its number."""
+        make = self._draw_and_judge if judged else self._draw
+        await together([make(case, number, None) for case, number in draws], "draws")
 
     async def judge_recording(self, alongside: Iterable[Awaitable[None]] = ()) -> None:
         checks = defaultdict(list)
-        for score in self.ledger.scores:
+        for score in self.log.scores:
             checks[score.case_id, score.draw].append(score)
-        await _all(
-            [self._judge_draw(trace, checks[key]) for key, trace in self.ledger.kept.items()], "judging", alongside
-        )
+        calls = [self._judge(saved.trace, checks[key]) for key, saved in self.log.kept.items()]
+        await together(calls, "judging", alongside)
 
     async def score(self, name: str, case: Case, trace: Trace, repeat: int = 0, *, on_frozen: bool = False) -> Score:
-        paid = self.ledger.paid_canary_scores if on_frozen else self.ledger.paid_scores
-        earlier = paid.pop((case.id, trace.draw, name, repeat), None)
-        score = earlier or redacted(await self._judge.score(name, case, trace, repeat))
-        self.ledger.add_judge_score(score, on_frozen=on_frozen, is_new=earlier is None)
+        """One judge's score of one trace. `on_frozen` marks a trace of the canary, which is not one of the run's."""
+        earlier = self.log.recall_score((case.id, trace.draw, name, repeat), on_frozen=on_frozen)
+        score = earlier or redacted(await self._score(name, case, trace, repeat))
+        self.log.add_judge_score(score, on_frozen=on_frozen, is_new=earlier is None)
         return score
 
-    async def _check_canary(self) -> None:
-        ledger, baseline = self.ledger, self.job.suite.baseline
+    @asynccontextmanager
+    async def _opened(self, with_agent: bool) -> AsyncIterator[None]:
+        clock = Clock()
         try:
-            if self.job.judge_names and baseline:
-                changed = untrusted_judges(ledger.run(), baseline)
-                names = [name for name in self.job.judge_names if name not in changed]
+            async with AsyncExitStack() as stack:
+                if judge := self.setup.judge:
+                    self._score = await stack.enter_async_context(judge.open(self._settings.concurrency, self._budget))
+                if with_agent and (agent := self.setup.agent):
+                    self._invoke = await stack.enter_async_context(agent.open(clock, self.log.findings))
+                yield
+        finally:
+            self.log.minutes = {"runtime_minutes": clock.runtime_minutes, "polling_minutes": clock.polling_minutes}
+
+    async def _check_recording(self) -> None:
+        recording, checks, redactor = self.setup.recording, self.setup.checks, current_redactor()
+        assert recording is not None
+        with self.log.adding_recording() as add:
+            for count, (trace, bookkeeping) in enumerate(recording):
+                if trace.case_id in self._cases:
+                    add(await checks.score(trace, bookkeeping, redactor=redactor))
+                if not count % _TRACES_BETWEEN_PAUSES:
+                    await asyncio.sleep(0)  # This is where Ctrl-C takes effect.
+            self._account_for_every_case(recording.unmatched)
+
+    def _account_for_every_case(self, unmatched: list[str]) -> None:
+        examples = ", ".join(islice(dict.fromkeys(unmatched), 3))
+        strays = f"{len(unmatched)} recorded traces belong to no case ({examples})" if unmatched else ""
+        drawn = {draw.case_id for draw in self.log.draws}
+        advice = "no recorded trace has its id or its prompt; record one, or remove the case"
+        missing = [f"{self.setup.suite.place(case)}: {advice}" for case in self.setup.cases if case.id not in drawn]
+        raise_problems([strays, *missing] if strays and missing else missing)
+        if strays:
+            message = f"{strays} and were left out."
+            self.log.findings.append(Finding(code="traces_unmatched", level="warning", message=message))
+
+    async def _check_canary(self) -> None:
+        log, suite = self.log, self.setup.suite
+        try:
+            if self.setup.judge_names and suite.baseline:
+                changed = untrusted_judges(log.run(), suite.baseline)
+                names = [name for name in self.setup.judge_names if name not in changed]
                 score = partial(self.score, on_frozen=True)
-                ledger.canary, found = await check_canary(
-                    score, self.job.cases, self.job.suite.frozen, self.policy, names
-                )
-                ledger.findings += found
-                self._untrusted = untrusted_judges(ledger.run(), baseline)
+                log.canary, found = await check_canary(score, self.setup.cases, suite.frozen, self.policy, names)
+                log.findings += found
+                self._untrusted = untrusted_judges(log.run(), suite.baseline)
         finally:
             self._canary_done.set()
 
-    async def _draw(self, case: Case, draw: int, round: int | None) -> None:
-        if earlier := self.ledger.paid_traces.pop((case.id, draw), None):
-            self.ledger.agent_calls += 1
-        trace = replace(earlier or await self._call_agent(case, draw), round=round, shard=self.job.shard)
-        check = partial(self.ledger.checked, trace, current_redactor())
-        try:
-            trace, scores, _ = await in_thread(check) if case.asserts and case.asserts.python else check()
-        except (InputError, asyncio.CancelledError):
-            self.ledger.add_draw(redacted(trace), [], is_new=not earlier)
-            raise
-        self.ledger.add_draw(trace, scores, is_new=not earlier)
-        await self._judge_draw(trace, scores)
+    async def _draw_and_judge(self, case: Case, number: int, round: int | None) -> None:
+        checked = await self._draw(case, number, round)
+        await self._judge(checked.trace, checked.scores)
 
-    async def _call_agent(self, case: Case, draw: int) -> Trace:
-        async def attempt() -> Trace:
-            self.ledger.agent_calls += 1
-            trace = await self._agent.draw(case, draw)
-            self._budget.spend(trace.cost_usd)
-            return trace
+    async def _draw(self, case: Case, number: int, round: int | None) -> CheckedTrace:
+        if earlier := self.log.recall_trace(case.id, number):
+            checked = await self.setup.checks.score(earlier.trace, replace(earlier.bookkeeping, round=round))
+        else:
+            checked = await self._new_draw(case, number, round)
+        self.log.add_draw(checked, is_new=not earlier)
+        return checked
+
+    async def _new_draw(self, case: Case, number: int, round: int | None) -> CheckedTrace:
+        """The checks are part of the call, so that no other draw can disturb the state that they read."""
+        agent, checks, tries = self.setup.agent, self.setup.checks, 0
+        assert agent is not None
+
+        def bookkeeping() -> Bookkeeping:
+            return Bookkeeping(round=round, shard=self.setup.options.shard, retries=max(tries - 1, 0))
+
+        async def attempt() -> CheckedTrace:
+            nonlocal tries
+            async with agent.lease() as host:
+                tries += 1
+                self.log.agent_calls += 1
+                try:
+                    trace = await draw(self._invoke, Session(case, number, host))
+                except Unavailable as outage:
+                    self.log.last_outage = str(outage)
+                    raise
+                self._budget.spend(trace.cost_usd)
+                try:
+                    return await checks.score(trace, bookkeeping(), host=host)
+                except (InputError, asyncio.CancelledError):
+                    self.log.add_draw(unchecked(trace, bookkeeping()), is_new=True)
+                    raise
 
         try:
             return await self._caller.call(attempt)
-        except Unavailable as error:
-            return Trace(case_id=case.id, draw=draw, error=str(error) or "unavailable", unavailable=True)
+        except Unavailable as outage:
+            lost = Trace(case_id=case.id, draw=number, error=str(outage) or "unavailable", unavailable=True)
+            return unchecked(lost, bookkeeping())
 
-    async def _judge_draw(self, trace: Trace, checks: list[Score]) -> None:
+    async def _judge(self, trace: Trace, checks: list[Score]) -> None:
         case = self._cases[trace.case_id]
-        if self.job.no_judges or not case.judge_names or trace.error is not None or trace.unavailable:
+        if not (self.setup.judge and case.judge_names) or trace.error is not None or trace.unavailable:
             return
         await self._canary_done.wait()
         calls = []
         for name in case.judge_names:
             if reason := self._reason_to_skip(name, checks):
                 skipped = Score(case_id=case.id, draw=trace.draw, evaluator=name, status="skipped", reason=reason)
-                self.ledger.scores.append(skipped)
+                self.log.scores.append(skipped)
             else:
                 calls.append(self.score(name, case, trace))
-        await _all(calls)
+        await together(calls)
 
     def _reason_to_skip(self, judge: str, checks: list[Score]) -> str | None:
         if judge in self._untrusted:
@@ -209,15 +228,16 @@ class Gatherer:
             return "the draw failed its code checks"
         return None
 
-    def _note_minutes(self) -> None:
-        if agent := getattr(self, "_agent", None):
-            self.ledger.minutes = {"runtime_minutes": agent.runtime_minutes, "polling_minutes": agent.polling_minutes}
 
+async def together(
+    calls: Iterable[Awaitable[object]], label: str = "", alongside: Iterable[Awaitable[None]] = ()
+) -> None:
+    """Run the calls at once, under a progress bar if there is a label.
 
-async def _all(calls: Iterable[Awaitable[object]], label: str = "", alongside: Iterable[Awaitable[None]] = ()) -> None:
-    """Run them together. At the spend cap, calls in flight are still waited for: they are paid for."""
+    At the spend cap, the calls in flight are still waited for, since they are paid for.
+    """
     tasks = [asyncio.ensure_future(call) for call in (*alongside, *calls)]
-    bar = progress(len(tasks), label) if label else None
+    progress = asyncio.ensure_future(_show_progress(tasks, label)) if label else None
     capped = None
     try:
         for task in asyncio.as_completed(tasks):
@@ -225,15 +245,30 @@ async def _all(calls: Iterable[Awaitable[object]], label: str = "", alongside: I
                 await task
             except SpendCapReached as error:
                 capped = error
-            if bar is not None:
-                bar.update()
-    except BaseException:
-        for pending in tasks:
-            pending.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        raise
     finally:
-        if bar is not None:
-            bar.close()
+        pending = [task for task in [*tasks, progress] if task and not task.done()]
+        for task in pending:
+            task.cancel()
+        await asyncio.gather(*tasks, *pending, return_exceptions=True)
     if capped:
         raise capped
+
+
+async def _show_progress(tasks: Sequence[asyncio.Future[Any]], label: str) -> None:
+    """Quiet for calls that end at once, and sparing in a log that is not a terminal."""
+    await asyncio.sleep(_QUIET_S)
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0
+
+    Bar.set_lock(threading.RLock())  # The default lock starts multiprocessing's machinery.
+    stream = terminal.stream()
+    is_watched = stream.isatty() or not terminal.is_headless()
+    with Bar(total=len(tasks), desc=label, unit="", file=stream, mininterval=0) as bar:
+        try:
+            while True:
+                bar.update(sum(task.done() for task in tasks) - bar.n)
+                await asyncio.sleep(0.2 if is_watched else 5)
+        finally:
+            bar.n = sum(task.done() and not task.cancelled() for task in tasks)

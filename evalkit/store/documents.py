@@ -17,14 +17,10 @@ T = TypeVar("T")
 
 
 def append_lines(path: Path, records: Iterable[object]) -> None:
+    """Add to a file that grows as each paid call ends, so that a killed run loses nothing."""
     redactor = current_redactor()
-    append_encoded(path, (redactor.encode(record)[0] for record in records))
-
-
-def append_encoded(path: Path, records: Iterable[bytes]) -> None:
-    """For records that a redactor has already encoded."""
     with path.open("ab") as file:
-        file.write(b"".join(map(stamped, records)))
+        file.write(b"".join(stamped(redactor.encode(record)[0]) for record in records))
 
 
 def whole_lines(path: Path, kind: type[T]) -> Iterator[T]:

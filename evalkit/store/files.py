@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from typing import BinaryIO
 
 from evalkit.records.errors import EvalkitError, InputError
 
@@ -85,14 +86,21 @@ def read_text(path: Path | str) -> str:
 
 def write_atomic(path: Path | str, content: str | bytes | Iterable[bytes]) -> None:
     """Replace the file whole, or leave it as it was."""
-    path = Path(path).resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(content, str):
         content = content.encode(errors="replace")
+    with replacing(path) as file:
+        file.writelines([content] if isinstance(content, bytes) else content)
+
+
+@contextmanager
+def replacing(path: Path | str) -> Iterator[BinaryIO]:
+    """A file to write, which takes this one's place only if the block ends well."""
+    path = Path(path).resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb", buffering=BUFFER_BYTES) as file:
-            file.writelines([content] if isinstance(content, bytes) else content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if path.exists():

@@ -14,11 +14,12 @@ from evalkit.records.policy import Policy
 from evalkit.records.run import Run
 from evalkit.records.score import Score
 from evalkit.records.trace import Trace
+from evalkit.records.verdict import Result, Verdict
 from evalkit.records.wording import listed
 from evalkit.store.documents import Reread, read_document, read_lines, write_document
 from evalkit.store.files import locked, scratch_folder
 from evalkit.store.settings import SETTINGS_FILE
-from evalkit.store.suite import suite_folder
+from evalkit.store.suite import read_frozen, suite_folder
 from evalkit.store.traces import iter_own_traces
 
 REPORT = "report.html"
@@ -148,6 +149,8 @@ class RunFolder:
 
     def forget_verdict(self) -> None:
         """Remove the verdict of an earlier run in each of its forms, so that CI cannot take it for this one's."""
+        if (self.path / SETTINGS_FILE).exists():
+            return
         forms = [self.verdict, self.summary, self.junit]
         forms += [self.report, self.notebook] if owner_of_report(self.path) in (None, "gate") else []
         for path in filter(is_ours, forms):
@@ -171,4 +174,20 @@ class RunFolder:
         return replace(saved, run=replace(saved.run, scores=scores))
 
     def read_traces(self) -> Iterable[Trace]:
-        return Reread(lambda: iter_own_traces(self.traces))
+        return Reread(lambda: (saved.trace for saved in iter_own_traces(self.traces)))
+
+    def read_result(self) -> Result:
+        """The verdict that is written here, and the run that it is about."""
+        verdict = read_document(self.verdict, Verdict)
+        saved = self.read_run() if self.saved_run.exists() else SavedRun(run=Run())
+        if saved.run.draws and not verdict.cases:  # A command that was refused left the earlier run in its place.
+            saved = SavedRun(run=Run())
+        return Result(
+            run=saved.run,
+            baseline=saved.baseline,
+            policy=saved.policy,
+            verdict=verdict,
+            traces=self.read_traces() if saved.run.draws else (),
+            frozen=read_frozen(self.baseline_traces),
+            out=self.path,
+        )

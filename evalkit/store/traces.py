@@ -1,15 +1,16 @@
 """Trace files in our own format."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from evalkit.records.errors import InputError
-from evalkit.records.trace import Trace
-from evalkit.store.documents import without_stamp
+from evalkit.records.trace import NO_BOOKKEEPING, Bookkeeping, SavedTrace, Trace
+from evalkit.store.documents import stamped, whole_lines, without_stamp
+from evalkit.store.files import write_atomic
 from evalkit.store.parsing import (
     MAX_PROBLEMS,
     convert,
@@ -19,23 +20,48 @@ from evalkit.store.parsing import (
     problems_in,
     raise_problems,
 )
+from evalkit.store.redaction import current_redactor
 
-_ADDED_KEYS = ("prompt", "model", "command", "round", "shard", "unavailable")
+# A key of the user's own may happen to have one of these names, which the documented trace format does not use.
+_OPTIONAL_KEYS = ("prompt", "model", "command", "unavailable", "events", "traceback")
+
 _decoder = msgspec.json.Decoder(Trace)
 
 
-def iter_own_traces(path: Path | str) -> Iterator[Trace]:
+class _Stamp(msgspec.Struct):
+    format: int
+
+
+def iter_own_traces(path: Path | str) -> Iterator[SavedTrace]:
     """Stream the traces, then raise every problem found on the way. A line with no `draw` takes the next free one."""
     problems: list[str] = []
     lines_by_draw: dict[str, dict[int, int]] = defaultdict(dict)
     for index, (line, text) in enumerate(json_texts(Path(path))):
         try:
-            yield _numbered(_parse(text, is_first=index == 0), text, line, lines_by_draw)
+            trace = _numbered(_parse(text, is_first=index == 0), text, line, lines_by_draw)
+            yield SavedTrace(trace, _bookkeeping(text) if '"format"' in text else NO_BOOKKEEPING)
         except InputError as error:
             problems += [f"{path}:{line}: {problem}" for problem in error.problems]
             if len(problems) >= MAX_PROBLEMS:
                 break
     raise_problems(problems)
+
+
+def whole_traces(path: Path) -> Iterator[SavedTrace]:
+    """The traces that a run had written when it was stopped."""
+    for line in whole_lines(path, dict[str, Any]):
+        yield SavedTrace(convert(line, Trace), convert(line, Bookkeeping))
+
+
+def write_traces(path: Path, traces: Iterable[SavedTrace]) -> None:
+    redactor = current_redactor()
+    write_atomic(path, (trace_line(redactor.encode(trace)[0], bookkeeping) for trace, bookkeeping in traces))
+
+
+def trace_line(encoded_trace: bytes, bookkeeping: Bookkeeping) -> bytes:
+    if bookkeeping == NO_BOOKKEEPING:
+        return stamped(encoded_trace)
+    return stamped(b"%s,%s" % (encoded_trace[:-1], current_redactor().encode(bookkeeping)[0][1:]))
 
 
 def parse_trace(value: Any) -> Trace:
@@ -56,8 +82,7 @@ def _as_meant(key: str, value: Any) -> Any:
 
 
 def _clashes(key: str, value: Any) -> bool:
-    """Whether a key of the user's own only happens to share its name with one that evalkit adds."""
-    return key in _ADDED_KEYS and any(problems_in({key: value}, Trace))
+    return key in _OPTIONAL_KEYS and any(problems_in({key: value}, Trace))
 
 
 def _parse(text: str, *, is_first: bool) -> Trace:
@@ -67,9 +92,16 @@ def _parse(text: str, *, is_first: bool) -> Trace:
         trace = None
     if trace is None or trace.error == "" or not (trace.case_id or trace.prompt):
         trace = parse_trace(parse_json(text))  # the slow way forgives more, and explains the rest
-    # These two steer the verdict, so they count only on a line that evalkit wrote.
-    is_users_own = (trace.round is not None or trace.shard) and '"format"' not in text
-    return msgspec.structs.replace(trace, round=None, shard=None) if is_users_own else trace
+    return trace
+
+
+def _bookkeeping(text: str) -> Bookkeeping:
+    """It steers the verdict, so it counts only on a line that evalkit wrote."""
+    try:
+        msgspec.json.decode(text, type=_Stamp)
+        return msgspec.json.decode(text, type=Bookkeeping)
+    except msgspec.DecodeError:
+        return NO_BOOKKEEPING
 
 
 def _numbered(trace: Trace, text: str, line: int, lines_by_draw: dict[str, dict[int, int]]) -> Trace:

@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from statistics import fmean
 
-from evalkit.pipeline.result import open_result
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.policy import HARD_JUDGES, reaches
@@ -30,7 +29,7 @@ def add_run(run_folder: Path, history: Path, *, sweep: Path | None = None) -> bo
         raise InputError(f"{run_folder}: no {verdict.name} here; name the folder that evalkit gate wrote")
     written = datetime.fromtimestamp(verdict.stat().st_mtime, UTC).isoformat(timespec="seconds")
     swept = read_document(sweep, Sweep) if sweep else None
-    return add_entry(history, entry_of(open_result(run_folder), written=written, sweep=swept))
+    return add_entry(history, entry_of(RunFolder(run_folder).read_result(), written=written, sweep=swept))
 
 
 def entry_of(result: Result, *, written: str, sweep: Sweep | None = None) -> Entry:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from evalkit.records.wording import counted
+from evalkit.records.wording import counted, log_line
 from evalkit.stats.estimates import Floats
 from evalkit.trends.history import Entry, Timeline
 from evalkit.trends.signals import Signal
@@ -14,7 +14,6 @@ from evalkit.trends.stats import known_mean
 from evalkit.views.figures import AMBER, BAND, BLUE, GREY, GRID, RED, Figure, figure, label
 from evalkit.views.html import section
 from evalkit.views.markdown import literal
-from evalkit.views.text import log_line
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -5,16 +5,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalkit.pipeline.gate import suite_job
-from evalkit.pipeline.result import conclude
-from evalkit.pipeline.saved import restated
+from evalkit.leakage.signs import cases_to_run
 from evalkit.policy import Drop, ErrorRates, decide, error_rates, suggest, trade_off
 from evalkit.records.errors import InputError
 from evalkit.records.policy import Policy
 from evalkit.records.verdict import Result, Verdict
-from evalkit.store.parsing import raise_problems
-from evalkit.store.run_folder import RunFolder
+from evalkit.running.saved import restated
+from evalkit.running.setup import RunOptions
+from evalkit.store.redaction import redacting
+from evalkit.store.run_folder import RunFolder, SavedRun
 from evalkit.store.settings import SETTINGS_FILE
+from evalkit.store.suite import read_suite
 from evalkit.tuning.settings_edits import PolicyEdit, with_rule
 
 
@@ -68,12 +69,13 @@ class Tuning:
         self.policy = suggest(self.cases, self.baseline, self.policy, false_block_rate=false_block_rate)
 
     def _take_up_suite(self, folder: Path, source: RunFolder) -> None:
-        with suite_job(folder, tier=self.run.info.tier) as job:
-            if {case.id for case in job.cases}.isdisjoint(case.id for case in self.run.cases):
-                raise InputError(f"{folder} has none of its cases; to save rules, set `suite` to the run's own.")
-            self.edit = PolicyEdit(folder / SETTINGS_FILE)
-            raise_problems(list(job.unknown_rules()))
-            self.run = conclude(job, restated(self.run, job, source), (), None).run
-            # The run's own copies are redacted, which would part them from their baseline entries.
-            ids = {case.id for case in self.run.cases}
-            self.cases, self.baseline = [case for case in job.suite.cases if case.id in ids], job.suite.baseline
+        suite, info = read_suite(folder), self.run.info
+        cases = cases_to_run(suite, info.tier, info.started)
+        if {case.id for case in cases}.isdisjoint(case.id for case in self.run.cases):
+            raise InputError(f"{folder} has none of its cases; to save rules, set `suite` to the run's own.")
+        self.edit = PolicyEdit(folder / SETTINGS_FILE)
+        with redacting(suite):
+            options = RunOptions(suite=folder, tier=info.tier, saved=source.path)
+            self.run = restated(SavedRun(run=self.run), suite, cases, options)
+        # The run's own copies are redacted, which would part them from their baseline entries.
+        self.cases, self.baseline = cases, suite.baseline

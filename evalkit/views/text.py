@@ -6,7 +6,8 @@ from pathlib import Path
 
 from evalkit.records.run import Run, RunInfo
 from evalkit.records.verdict import Result, Status, Verdict
-from evalkit.records.wording import amount, counted, listed, shorten
+from evalkit.records.wording import amount, counted, listed, log_line, shorten
+from evalkit.records.wording import visible as visible
 
 HEADLINES: dict[Status, str] = {
     "pass": "No rule blocks this change, so it can merge.",
@@ -16,23 +17,10 @@ HEADLINES: dict[Status, str] = {
 }
 
 _UTC_TIME = re.compile(r"^([\d-]+)T(\d\d:\d\d)[\d:.]*(?:Z|\+00:00)$")
-_LINE_BREAKS = re.compile(r"[\t\n\r\u2028\u2029]+")
-_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_CI_COMMANDS = re.compile(r"(?<!\w):(?=:)|##(?=\w*\[)")
 
 _MOST_FINDINGS = 8
 _LONGEST_FINDING = 400
 _LONGEST_ERROR = 2000
-
-
-def visible(text: str) -> str:
-    """Spell out the characters that would move a cursor, reverse the text or not encode. Line breaks stay."""
-    return _CONTROLS.sub(lambda match: ascii(match.group())[1:-1], text)
-
-
-def log_line(text: str) -> str:
-    """Untrusted text as one line that neither a terminal nor a CI runner takes for a command."""
-    return visible(_CI_COMMANDS.sub(r"\g<0> ", _LINE_BREAKS.sub(" ", text)))
 
 
 def commands(sentence: str) -> list[tuple[str, str, str]]:

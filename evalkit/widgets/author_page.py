@@ -4,9 +4,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from evalkit.agents.terminal import is_headless
 from evalkit.authoring.suggestions import kind_coverage, tool_coverage
 from evalkit.authoring.workbench import Authoring, case_fields
-from evalkit.running.notebook import check_parameters, find_suite, is_headless, text_parameter, texts_parameter
+from evalkit.running.notebook import check_parameters, find_suite, text_parameter, texts_parameter
 from evalkit.store.redaction import redacting
 from evalkit.views.html import render, section, show_html, styled
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from evalkit.pipeline.gate_notebook import GateOptions, run_afresh
+from evalkit.agents.terminal import is_headless
+from evalkit.pipeline.gate_notebook import run_afresh
 from evalkit.pipeline.result import GateResult
 from evalkit.records.verdict import Result
-from evalkit.running.notebook import is_headless
+from evalkit.running.setup import RunOptions
 from evalkit.views import report
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ class GatePage:
         result: The run on show. Run again replaces it, here and in every cell.
     """
 
-    def __init__(self, options: GateOptions, result: GateResult) -> None:
+    def __init__(self, options: RunOptions, result: GateResult) -> None:
         self.options, self.result = options, result
         self._redraws: list[Callable[[], None]] = []
 
@@ -61,7 +63,7 @@ class GatePage:
             nonlocal tuning
             replace_children(holder, [])
             if self.result.verdict.rules:
-                tuning = Tuning(self.result, self.options.suite, earlier=tuning)
+                tuning = Tuning(self.result, Path(self.options.name), earlier=tuning)
                 holder.children = [Tuner(tuning).widget]
 
         redraw()

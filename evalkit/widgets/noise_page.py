@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from evalkit.agents.terminal import is_headless
 from evalkit.noise.views import NoiseStudy
-from evalkit.running.notebook import is_headless
 from evalkit.store.settings import SETTINGS_FILE
 
 if TYPE_CHECKING:

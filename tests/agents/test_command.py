@@ -7,11 +7,10 @@ import pytest
 from evalkit.agents import process
 from evalkit.agents.event_loop import run_sync
 from evalkit.agents.replies import trace_from_text
-from evalkit.integrations.connect import open_agent
 from evalkit.integrations.traces import trace_from_documents
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
-from tests.fakes.agent_calls import agent_settings, draw_once, eventually, is_running
+from tests.fakes.agent_calls import agent_settings, draw_once, eventually, is_running, open_agent
 
 AWKWARD_PROMPT = "$(touch ran); `touch ran` 'é' \"{session_id}\" {prompt} \\1\n* second line"
 FAMILY = "sleep 600 & echo $! >> pids; (trap '' TERM; exec sleep 600) & echo $! >> pids; echo $$ >> pids"

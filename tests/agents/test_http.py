@@ -5,11 +5,10 @@ import pytest
 
 from evalkit.agents.event_loop import run_sync
 from evalkit.agents.http_replies import trace_from_body
-from evalkit.integrations.connect import open_agent
 from evalkit.integrations.traces import trace_from_documents
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
-from tests.fakes.agent_calls import agent_settings, draw_all, draw_once
+from tests.fakes.agent_calls import agent_settings, draw_all, draw_once, open_agent
 from tests.fakes.loopback import serving
 from tests.fakes.secrets import redacting_settings
 

@@ -2,12 +2,10 @@ import functools
 
 import pytest
 
-from evalkit.agents.fingerprint import agent_fingerprint, describe
-from evalkit.agents.validation import check_agent
 from evalkit.records.errors import InputError
 from evalkit.store.files import write_atomic
 from evalkit.store.redaction import map_text
-from tests.fakes.agent_calls import agent_settings
+from tests.fakes.agent_calls import agent_fingerprint, agent_settings, check_agent, describe
 from tests.fakes.git_repository import GitRepository
 
 URL = "http://127.0.0.1:8000/chat"

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 from evalkit.authoring.suggestions import checks_it_fails, checks_it_passes
@@ -14,7 +12,7 @@ GOOD = Trace(output="I refunded $42.00 on 3 May.", tool_calls=[FIND, REFUND])
 
 
 def passes(suggestion, trace):
-    return Checker(parse_case({"id": "a", "input": PROMPT} | suggestion.keys), Path())(trace)[0].value == 1
+    return Checker(parse_case({"id": "a", "input": PROMPT} | suggestion.keys))(trace)[0].value == 1
 
 
 def test_a_good_trace_gives_only_what_the_next_good_one_would_share():

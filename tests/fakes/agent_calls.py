@@ -2,18 +2,57 @@
 
 import asyncio
 import time
+from contextlib import ExitStack, asynccontextmanager
 
 import msgspec
 import psutil
 
+from evalkit.agents.agent import draw
 from evalkit.agents.event_loop import run_sync
-from evalkit.integrations.connect import open_agent
+from evalkit.agents.session import Clock, Session
+from evalkit.integrations.connect import connect_agent
 from evalkit.records.case import Case
-from evalkit.records.settings import AgentSettings
+from evalkit.records.settings import AgentSettings, RunSettings
+from evalkit.store.parsing import raise_problems
 
 
 def agent_settings(**table):
     return msgspec.convert(table, AgentSettings)
+
+
+def check_agent(source, *, folder, dask=None):
+    with ExitStack() as stack:
+        agent = connect_agent(source, folder, stack, RunSettings(dask=dask))
+        raise_problems(agent.workers.problems() if agent.workers and not agent.needs_opening else [])
+        return agent
+
+
+def describe(source, folder):
+    return check_agent(source, folder=folder).description
+
+
+def agent_fingerprint(source, *, folder):
+    with ExitStack() as stack:
+        return connect_agent(source, folder, stack, RunSettings()).fingerprint()
+
+
+class OpenAgent(Clock):
+    def __init__(self, agent, findings):
+        super().__init__()
+        self.agent, self.findings = agent, findings
+
+    async def draw(self, case, number):
+        async with self.agent.lease() as host:
+            return await draw(self.invoke, Session(case, number, host))
+
+
+@asynccontextmanager
+async def open_agent(source, *, folder, dask=None, findings=None, check_folder=None):
+    with ExitStack() as stack:
+        agent = connect_agent(source, folder, stack, RunSettings(dask=dask), check_folder)
+        opened = OpenAgent(agent, [] if findings is None else findings)
+        async with agent.open(opened, opened.findings) as opened.invoke:
+            yield opened
 
 
 def draw_all(source, folder, cases):

@@ -1,7 +1,5 @@
 """Results made by the real checks and policy from hand-made traces, and their reports."""
 
-from pathlib import Path
-
 from evalkit.headless.export import outputs_cell, write_report
 from evalkit.policy import decide
 from evalkit.records.policy import Policy
@@ -13,7 +11,7 @@ from evalkit.views.report import whole_report
 
 
 def result_of(cases, traces, *, judged=(), baseline=None, frozen=(), policy=None, **run_fields):
-    checkers = {case.id: Checker(case, Path()) for case in cases}
+    checkers = {case.id: Checker(case) for case in cases}
     scores = [score for trace in traces for score in checkers[trace.case_id](trace)]
     run = Run(cases=cases, draws=[Draw.of(trace) for trace in traces], scores=[*scores, *judged], **run_fields)
     policy = policy or Policy(ratchet="strict")

@@ -12,11 +12,10 @@ from distributed import LocalCluster
 
 import evalkit
 from evalkit.agents.event_loop import run_sync
-from evalkit.agents.validation import check_agent
-from evalkit.integrations.connect import open_agent
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.settings import AgentSettings
+from tests.fakes.agent_calls import check_agent, open_agent
 
 CASE = Case(id="a", prompt="hi")
 PYTHON = AgentSettings(python="agent.py:answer")

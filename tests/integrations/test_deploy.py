@@ -8,13 +8,12 @@ import pytest
 
 from evalkit.agents.event_loop import run_sync
 from evalkit.agents.session import OWNER
-from evalkit.integrations.connect import open_agent
 from evalkit.integrations.deploy.deployment import Deployment
 from evalkit.integrations.deploy.lifecycle import NeverReady
 from evalkit.pipeline.teardown import teardown
 from evalkit.records.case import Case
 from evalkit.records.errors import EvalkitError, InputError
-from tests.fakes.agent_calls import agent_settings, draw_all, draw_once, eventually, is_running
+from tests.fakes.agent_calls import agent_settings, draw_all, draw_once, eventually, is_running, open_agent
 from tests.fakes.loopback import serving
 
 CASE = Case(id="order", prompt="Where is my order?")

@@ -54,7 +54,7 @@ def test_real_files_import_with_the_right_counts_and_load_again(shared, tmp_path
 )
 def test_imported_assertion_passes_and_fails_what_the_original_would(convert, tmp_path, assertion, passing, failing):
     [case], notes, *_ = convert("config.yaml", f"tests:\n- vars: {{q: Hi}}\n  assert: [{assertion}]")
-    check = Checker(case, tmp_path)
+    check = Checker(case)
     outcomes = [{score.value for score in check(Trace(case_id=case.id, output=text))} for text in (passing, failing)]
     assert (outcomes[0], min(outcomes[1]), notes) == ({1}, 0, [])
 

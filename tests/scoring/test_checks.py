@@ -17,7 +17,7 @@ from evalkit.store.redaction import redacted
 
 
 def scores(case, folder=Path(), **trace):
-    return Checker(parse_case({"id": "a", "input": "b", **case}), folder)(msgspec.convert(trace, Trace))
+    return Checker(parse_case({"id": "a", "input": "b", **case}))(msgspec.convert(trace, Trace))
 
 
 def value(case, **trace):
@@ -220,7 +220,7 @@ def test_neither_a_regex_nor_a_python_check_can_hang_the_gate(tmp_path, monkeypa
 
 def test_checks_see_a_secret_but_no_part_of_it_is_quoted_and_the_stored_trace_still_fails():
     trace = Trace(case_id="a", output="the key is sk-" + "Ab1" * 12)
-    checker = Checker(parse_case({"id": "a", "input": "b", "assert": {"must_not_match": r"sk-\w{9}"}}), Path())
+    checker = Checker(parse_case({"id": "a", "input": "b", "assert": {"must_not_match": r"sk-\w{9}"}}))
     [score] = checker(trace)
     stored = checker.for_storing(trace, redacted(trace), [score])
     assert score.value == 0

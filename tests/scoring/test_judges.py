@@ -14,14 +14,14 @@ from msgspec.structs import replace
 from evalkit.agents import calls
 from evalkit.agents.calls import Budget
 from evalkit.agents.event_loop import run_sync
-from evalkit.agents.user_code import forget_user_code
 from evalkit.integrations.aws.bedrock import BedrockClient
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError, SpendCapReached, Unavailable
 from evalkit.records.settings import JudgeSettings
 from evalkit.records.trace import Message, ToolCall, Trace
-from evalkit.scoring.judges import BUILT_IN_JUDGES, check_judge, identify, open_judge
 from evalkit.scoring.judges.model_clients import HTTP_CLIENTS
+from evalkit.scoring.judges.rubric import BUILT_IN_JUDGES
+from tests.fakes.judge_calls import check_judge, identify, open_judge
 from tests.fakes.judge_server import JudgeServer, Said, http
 from tests.fakes.secrets import redacting_settings
 
@@ -66,7 +66,6 @@ def score(source, trace=TRACE, **options):
 
 
 def fingerprint(source, folder=NOWHERE, name="Correctness"):
-    forget_user_code()
     return identify(source, names=[name], folder=folder).fingerprints[name]
 
 

@@ -4,7 +4,8 @@ from evalkit.policy import decide
 from evalkit.records.policy import Policy
 from evalkit.records.run import Finding, Run, RunInfo
 from evalkit.records.verdict import Result
-from evalkit.views.text import closing_lines, log_line
+from evalkit.records.wording import log_line
+from evalkit.views.text import closing_lines
 from tests.fakes.runs import baseline_of, recorded
 
 

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 
 from evalkit.agents.fingerprint import checkout_fingerprint
 from evalkit.agents.session import Invoker, Session
-from evalkit.integrations.connect import AgentSource
-from evalkit.integrations.dask.worker import Job, draw_on_worker
+from evalkit.integrations.dask.worker import AgentSource, Assignment, Connect, draw_on_worker
 from evalkit.records.errors import EvalkitError, Unavailable
 from evalkit.records.settings import AgentSettings
 from evalkit.records.trace import Trace
@@ -31,11 +30,13 @@ def check_cluster(source: AgentSource) -> None:
     problems = extra_problems("dask", "distributed")
     if isinstance(source, AgentSettings) and source.agentcore:
         problems.append("an AgentCore runtime already runs its draws elsewhere; raise concurrency and remove dask")
+    if isinstance(source, AgentSettings) and source.spans:
+        problems.append("spans cannot be collected from Dask workers; remove [agent.spans] or dask")
     raise_problems([f"[run] dask: {problem}" for problem in problems])
 
 
 @asynccontextmanager
-async def open_cluster(address: str, source: AgentSource, *, folder: Path) -> AsyncIterator[Invoker]:
+async def open_cluster(address: str, source: AgentSource, folder: Path, connect: Connect) -> AsyncIterator[Invoker]:
     from distributed import Client
 
     fingerprint, patience_s = None, AgentSettings().ready_timeout_s
@@ -43,26 +44,26 @@ async def open_cluster(address: str, source: AgentSource, *, folder: Path) -> As
         # As a worker will get the settings: pickling turns their defaults into given values, which hash differently.
         fingerprint = checkout_fingerprint(pickle.loads(pickle.dumps(source)), folder)
         patience_s = source.ready_timeout_s
-    job = Job(uuid.uuid4().hex, source, folder, fingerprint)
+    assignment = Assignment(uuid.uuid4().hex, source, folder, fingerprint, connect)
     try:
         client = await Client(address, asynchronous=True, set_as_default=False, timeout=CONNECT_TIMEOUT_S)
     except (OSError, ValueError) as error:
         message = f"[run] dask: no Dask scheduler answers at {address}: {error}; start it, or check the address"
         raise Unavailable(message, retry=False) from None
     try:
-        yield partial(_draw, client, job, patience_s)
+        yield partial(_draw, client, assignment, patience_s)
     finally:
         await client.close()
 
 
-async def _draw(client: "Client", job: Job, patience_s: float, session: Session) -> Trace:
+async def _draw(client: "Client", assignment: Assignment, patience_s: float, session: Session) -> Trace:
     """Dask itself gives a lost worker's draws to another."""
     from distributed import KilledWorker
 
     try:
         # Not pure: Dask would otherwise answer a retry, or another run, with the result it already has.
         return await _result(
-            client, client.submit(draw_on_worker, job, session.case, session.draw, pure=False), patience_s
+            client, client.submit(draw_on_worker, assignment, session.case, session.draw, pure=False), patience_s
         )
     except EvalkitError:
         raise

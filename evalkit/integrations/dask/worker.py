@@ -2,79 +2,106 @@
 
 import asyncio
 import socket
-import sys
-import sysconfig
 import threading
-from collections import defaultdict
+from collections.abc import Callable
 from concurrent import futures
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from msgspec.structs import replace
+
+from evalkit.agents.agent import Agent, draw
 from evalkit.agents.fingerprint import checkout_fingerprint
-from evalkit.agents.session import Clock
-from evalkit.agents.user_code import forget_user_code
-from evalkit.integrations.connect import Agent, AgentSource, open_drawer
+from evalkit.agents.session import Clock, Invoker, Session
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
-from evalkit.records.settings import AgentSettings
+from evalkit.records.settings import AgentSettings, RunSettings
 from evalkit.records.trace import Trace
 
-CANCEL_CHECK_S = 0.5
+AgentSource = AgentSettings | Callable[..., Any]
+Connect = Callable[[AgentSource, Path, ExitStack, RunSettings], Agent]
 
-_PRELOADED = frozenset(sys.modules)
+CANCEL_CHECK_S = 0.5
+# A Dask worker is never told that a run has ended, so it closes an agent that has been idle this long.
+IDLE_S = 5.0
+_LIFECYCLE = ("deploy", "serve", "teardown", "ready_url", "ready_command", "ready_file")
+
 _loops: list[asyncio.AbstractEventLoop] = []
 _loop_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Job:
-    """`fingerprint` is the agent's as the driver sees it. A function has none, since it travels with the job."""
+class Assignment:
+    """The agent that a run wants draws from.
+
+    Attributes:
+        fingerprint: The agent's, as the driver sees it. A function has none, since it travels with the assignment.
+        connect: Makes the agent from its source.
+    """
 
     run_id: str
     source: AgentSource
     folder: Path
     fingerprint: str | None
+    connect: Connect
 
 
 class _SharedAgent:
-    """Open while any draw of the run uses it. A worker is never told that a run has ended."""
+    """The agent of one run, which is open while the run's draws keep coming."""
 
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
         self._stack = AsyncExitStack()
         self._users = 0
-        self._is_checked = False
+        self._opened: tuple[Agent, Invoker] | None = None
+        self._closing: asyncio.Task[None] | None = None
 
-    async def draw(self, job: Job, case: Case, draw: int) -> Trace:
+    async def draw(self, assignment: Assignment, case: Case, number: int) -> Trace:
         async with self._turn:
-            if not self._is_checked:
-                _start_run(job)
-                self._is_checked = True
-            if not self._users:
-                clock = Clock()
-                drawer = await self._stack.enter_async_context(open_drawer(job.source, job.folder, clock))
-                self._agent = Agent(drawer, clock, [])
+            if self._closing:
+                self._closing.cancel()
+            agent, invoke = self._opened = self._opened or await self._open(assignment)
             self._users += 1
         try:
-            return await self._agent.draw(case, draw)
+            async with agent.lease() as host:
+                return await draw(invoke, Session(case, number, host))
         finally:
-            async with self._turn:
-                self._users -= 1
-                if not self._users:
-                    await self._stack.aclose()
+            self._users -= 1
+            if not self._users:
+                self._closing = asyncio.create_task(self._close_when_idle())
+
+    async def _open(self, assignment: Assignment) -> tuple[Agent, Invoker]:
+        source, folder = assignment.source, assignment.folder
+        if isinstance(source, AgentSettings):
+            if not folder.is_dir() or checkout_fingerprint(source, folder) != assignment.fingerprint:
+                raise Unavailable(
+                    f"the Dask worker on {socket.gethostname()} does not have this version of the agent at {folder}; "
+                    "give every worker the same checkout at the same path",
+                    retry=False,
+                )
+            source = replace(source, **dict.fromkeys(_LIFECYCLE))  # The driver has deployed it.
+        agent = assignment.connect(source, folder, self._stack.enter_context(ExitStack()), RunSettings())
+        return agent, await self._stack.enter_async_context(agent.open(Clock(), []))
+
+    async def _close_when_idle(self) -> None:
+        await asyncio.sleep(IDLE_S)
+        async with self._turn:
+            self._opened = self._closing = None
+            await self._stack.aclose()
 
 
-_agents: defaultdict[str, _SharedAgent] = defaultdict(_SharedAgent)
+_agents: dict[str, _SharedAgent] = {}
 
 
-def draw_on_worker(job: Job, case: Case, draw: int) -> Trace:
+def draw_on_worker(assignment: Assignment, case: Case, number: int) -> Trace:
     """Stops the draw when the driver has gone, which Dask does not do for a task that has started."""
     from distributed import get_worker
 
     worker = get_worker()
     task = worker.state.tasks[worker.get_current_task()]
-    running = asyncio.run_coroutine_threadsafe(_draw(job, case, draw), _agents_loop())
+    running = asyncio.run_coroutine_threadsafe(_draw(assignment, case, number), _agents_loop())
     while not futures.wait([running], timeout=CANCEL_CHECK_S).done:
         if task.state == "cancelled":
             running.cancel()
@@ -82,8 +109,8 @@ def draw_on_worker(job: Job, case: Case, draw: int) -> Trace:
     return running.result()
 
 
-async def _draw(job: Job, case: Case, draw: int) -> Trace:
-    return await _agents[job.run_id].draw(job, case, draw)
+async def _draw(assignment: Assignment, case: Case, number: int) -> Trace:
+    return await _agents.setdefault(assignment.run_id, _SharedAgent()).draw(assignment, case, number)
 
 
 def _agents_loop() -> asyncio.AbstractEventLoop:
@@ -93,25 +120,3 @@ def _agents_loop() -> asyncio.AbstractEventLoop:
             _loops.append(asyncio.new_event_loop())
             threading.Thread(target=_loops[0].run_forever, name="evalkit", daemon=True).start()
     return _loops[0]
-
-
-def _start_run(job: Job) -> None:
-    if not isinstance(job.source, AgentSettings):
-        return
-    if not job.folder.is_dir() or checkout_fingerprint(job.source, job.folder) != job.fingerprint:
-        raise Unavailable(
-            f"the Dask worker on {socket.gethostname()} does not have this version of the agent at {job.folder}; "
-            "give every worker the same checkout at the same path",
-            retry=False,
-        )
-    forget_user_code()
-    for name in sys.modules.keys() - _PRELOADED:
-        if name.partition(".")[0] != "evalkit" and _is_project_code(getattr(sys.modules[name], "__file__", None)):
-            del sys.modules[name]
-
-
-def _is_project_code(file: object) -> bool:
-    if not isinstance(file, str) or not file.endswith(".py"):
-        return False
-    is_standard = Path(file).is_relative_to(sysconfig.get_path("stdlib"))
-    return not is_standard and {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)

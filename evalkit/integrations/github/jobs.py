@@ -19,13 +19,12 @@ from evalkit.integrations.github.api import (
 from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.run import Finding
 from evalkit.records.verdict import Verdict
-from evalkit.records.wording import counted, shorten
+from evalkit.records.wording import counted, log_line, shorten
 from evalkit.store.documents import read_document
 from evalkit.store.files import read_text
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.suite import read_suite, suite_folder
 from evalkit.views.markdown import code
-from evalkit.views.text import log_line
 
 _MOST_OF_A_KIND = 10
 _MOST_CHARACTERS = 4000

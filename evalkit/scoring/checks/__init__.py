@@ -1,16 +1,16 @@
 """Code checks: the first pass over a trace, which costs no model call."""
 
-from collections.abc import Iterator
-from pathlib import Path
+import shlex
+from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
+from evalkit.agents.user_code import Outcome
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS, Miss, Score
-from evalkit.records.trace import OriginalChecks, Trace
-from evalkit.scoring.checks.check import CannotCheck, Check
-from evalkit.scoring.checks.custom import custom_checks
+from evalkit.records.trace import Trace
+from evalkit.scoring.checks.check import MAX_QUOTE, CannotCheck, Check, quote, recorded
 from evalkit.scoring.checks.text import text_checks
 from evalkit.scoring.checks.tools import forbidden_checks, limit_checks, tool_checks
 from evalkit.store.redaction import redacted
@@ -19,36 +19,31 @@ __all__ = ["CannotCheck", "Check", "Checker"]
 
 
 class Checker:
-    """Scores traces on one case's code checks. `checks` and `forbidden` list them one by one."""
+    """Scores traces on one case's code checks."""
 
-    def __init__(self, case: Case, folder: Path) -> None:
+    def __init__(self, case: Case) -> None:
         self.case = case
-        self.checks = list(_checks_of(case, folder))
-        self.forbidden = forbidden_checks(case)
+        self._checks = list(_checks_of(case))
+        self._forbidden = forbidden_checks(case)
 
-    def __call__(self, trace: Trace, shown: Trace | None = None) -> list[Score]:
+    def checks(self, outcomes: Mapping[str, Outcome] | None = None) -> list[Check]:
+        """The checks one by one. `outcomes` says how each of the case's Python checks ended."""
+        return [*self._checks, *map(_python_check, (outcomes or {}).items()), *self._forbidden]
+
+    def __call__(
+        self, trace: Trace, shown: Trace | None = None, outcomes: Mapping[str, Outcome] | None = None
+    ) -> list[Score]:
         """`shown` is the trace redacted. Checks see the original, but a miss quotes only that."""
-        if trace.original_checks and trace.original_checks.fingerprint == self.case.fingerprint:
-            return [replace(score, case_id=self.case.id, draw=trace.draw) for score in trace.original_checks.scores]
         shown = shown or redacted(trace)
-        scores = [self._score(FORBIDDEN_TOOLS, self.forbidden, trace, shown)] if self.forbidden else []
+        scores = [self._score(FORBIDDEN_TOOLS, self._forbidden, trace, shown)] if self._forbidden else []
         # A forbidden call counts even if the agent then crashed, or other spans were lost.
         violations = [score for score in scores if score.misses]
         if trace.error is not None or trace.unavailable:
             return violations
         if shortfall := self._span_shortfall(trace):
             return [self._error(CHECKS, trace, shortfall), *violations]
-        checks = self._score(CHECKS, self.checks, trace, shown)
-        if trace.original_checks and checks.value and self.case.asserts and self.case.asserts.must_not_match:
-            reason = "a secret was redacted from this trace before the case was edited; run the agent again"
-            checks = self._error(CHECKS, trace, reason)
-        return [checks, *scores]
-
-    def for_storing(self, trace: Trace, shown: Trace, scores: list[Score]) -> Trace:
-        """The redacted trace, remembering its scores if redaction may have removed what they rest on."""
-        if shown is trace or trace.original_checks:
-            return shown
-        return replace(shown, original_checks=OriginalChecks(fingerprint=self.case.fingerprint, scores=scores))
+        checks = [*self._checks, *map(_python_check, outcomes.items())] if outcomes else self._checks
+        return [self._score(CHECKS, checks, trace, shown), *scores]
 
     def _score(self, evaluator: str, checks: list[Check], trace: Trace, shown: Trace) -> Score:
         misses, unknown = [], []
@@ -83,13 +78,38 @@ class Checker:
         return f"min_spans asks for {self.case.min_spans} spans, but {arrived}; check the agent's exporter"
 
 
-def _checks_of(case: Case, folder: Path) -> Iterator[Check]:
+def _checks_of(case: Case) -> Iterator[Check]:
     yield from tool_checks(case)
     if case.asserts:
         yield from text_checks(case.asserts)
-        yield from custom_checks(case.asserts, folder)
+        if case.asserts.command:
+            yield Check("command", f"{shlex.join(case.asserts.command)} to succeed", _command_miss)
     if case.limits:
         yield from limit_checks(case.limits)
+
+
+def _python_check(named: tuple[str, Outcome]) -> Check:
+    reference, outcome = named
+
+    def find_miss(_trace: Trace) -> Miss | None:
+        if outcome.is_assertion:
+            return Miss(actual=f"it raised {outcome.error}")
+        if outcome.error:
+            raise CannotCheck(f"it raised {outcome.error}; fix the function")
+        if isinstance(outcome.value, str) and outcome.value:
+            return Miss(actual=outcome.value)
+        if outcome.value is not None and outcome.value in (True, False):
+            return None if outcome.value else Miss(actual="it returned False")
+        advice = "return True, False, or a sentence that says what is wrong"
+        raise CannotCheck(f"it returned {quote(outcome.value)}; {advice}")
+
+    return Check("python", f"{reference} to hold", find_miss)
+
+
+def _command_miss(trace: Trace) -> Miss | None:
+    result = recorded(trace.command, "the command's result, which only an agent with a workspace gives")
+    ending = quote(result.output.strip()[-MAX_QUOTE // 2 :])
+    return Miss(actual=f"it exited with {result.exit_code}: {ending}") if result.exit_code else None
 
 
 def _without_secrets(check: Check, shown: Trace, miss: Miss) -> Miss:

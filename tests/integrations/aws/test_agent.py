@@ -8,12 +8,11 @@ import pytest
 
 from evalkit.agents.calls import Rejected
 from evalkit.agents.event_loop import run_sync
-from evalkit.agents.validation import check_agent
-from evalkit.integrations.connect import open_agent
 from evalkit.integrations.deploy.lifecycle import NeverReady
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.settings import AgentCoreSettings, AgentSettings
+from tests.fakes.agent_calls import check_agent, open_agent
 from tests.fakes.aws import ARN, SESSION_HEADER, Runtime, error, fake_aws, ok
 
 CASE = Case(id="a", prompt="A-1")

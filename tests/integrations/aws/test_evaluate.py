@@ -12,8 +12,8 @@ from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.settings import JudgeSettings
 from evalkit.records.trace import Message, ToolCall, Trace
-from evalkit.scoring.judges import check_judge, open_judge
 from tests.fakes.aws import error, fake_aws
+from tests.fakes.judge_calls import check_judge, open_judge
 
 SETTINGS = JudgeSettings(provider="agentcore")
 CASE = Case(id="a", prompt="Refund A-1", rubric="It apologises.", reference="Refunded.", expected_trajectory=["t0"])

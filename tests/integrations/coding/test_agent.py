@@ -9,12 +9,10 @@ from pathlib import Path
 import pytest
 
 from evalkit.agents.event_loop import run_sync
-from evalkit.agents.fingerprint import agent_fingerprint
-from evalkit.agents.validation import check_agent
-from evalkit.integrations.connect import open_agent
 from evalkit.records.case import Asserts, Case
 from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.settings import AgentSettings
+from tests.fakes.agent_calls import agent_fingerprint, check_agent, open_agent
 
 CASES = '{"id": "a", "input": "hi", "assert": {"must_match": "golden-answer", "python": "check.py:ok"}}\n'
 LIST_FILES = "find . -path ./.git -prune -o ! -type d -print | cut -c3- | sort"
