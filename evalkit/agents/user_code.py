@@ -140,14 +140,12 @@ def load_problems(functions: Sequence[UserFunction], preparations: Sequence[Call
     return problems
 
 
-async def drive(task: Task[T] | T) -> T:
+async def drive(task: Task[T]) -> T:
     """Run a task beside others: its sync calls on threads, and its async ones on this event loop."""
     import asyncio
 
     from evalkit.agents.event_loop import in_thread
 
-    if not isinstance(task, Generator):
-        return task
     step, result = task.send, None
     try:
         while True:

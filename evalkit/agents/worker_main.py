@@ -90,7 +90,7 @@ class _Server:
     def serve_together(self) -> None:
         from evalkit.agents.event_loop import in_thread
 
-        async def answer(number: int, task: object) -> None:
+        async def answer(number: int, task: Task[object]) -> None:
             try:
                 self.send(number, await drive(task))
             except Exception as error:

@@ -48,14 +48,14 @@ class TimedOut(EvalkitError):
 class Host(Protocol):
     """A place where the user's code runs."""
 
-    async def run(self, task: Callable[..., Task[T] | T], *arguments: object, timeout_s: float) -> T:
+    async def run(self, task: Callable[..., Task[T]], *arguments: object, timeout_s: float) -> T:
         """The task's result. It raises `TimedOut`, or `WorkerDied` if the user's code ended the process."""
 
 
 class ThisProcess:
     """The host of functions that were handed to the Python API. One that times out is abandoned, not stopped."""
 
-    async def run(self, task: Callable[..., Task[T] | T], *arguments: object, timeout_s: float) -> T:
+    async def run(self, task: Callable[..., Task[T]], *arguments: object, timeout_s: float) -> T:
         try:
             async with asyncio.timeout(timeout_s):
                 return await drive(task(*arguments))
@@ -89,16 +89,16 @@ class Worker:
         self._printer = _in_background(self._pass_on_output)
         self._reader = _in_background(self._read_replies)
 
-    async def run(self, task: Callable[..., Task[T] | T], *arguments: object, timeout_s: float) -> T:
+    async def run(self, task: Callable[..., Task[T]], *arguments: object, timeout_s: float) -> T:
         reply = self.submit(task, *arguments, timeout_s=timeout_s)
         try:
-            return await asyncio.wrap_future(reply)
+            return cast(T, await asyncio.wrap_future(reply))
         finally:
             if not reply.done():
                 self.stop()
 
-    def submit(self, task: Callable[..., Task[T] | T], *arguments: object, timeout_s: float) -> Future[T]:
-        number, reply = next(self._numbers), Future[T]()
+    def submit(self, task: Callable[..., object], *arguments: object, timeout_s: float) -> Future[Any]:
+        number, reply = next(self._numbers), Future[Any]()
         reply.set_running_or_notify_cancel()
         request = pickle.dumps((task, arguments))
         self._pending[number] = reply
@@ -252,7 +252,7 @@ class Workers:
         finally:
             self._release(claim)
 
-    async def run(self, task: Callable[..., Task[T] | T], *arguments: object, timeout_s: float) -> T:
+    async def run(self, task: Callable[..., Task[T]], *arguments: object, timeout_s: float) -> T:
         """Run one task on any worker."""
         async with self.lease() as worker:
             return await worker.run(task, *arguments, timeout_s=timeout_s)
@@ -261,7 +261,7 @@ class Workers:
         """Call one of our own functions in a worker, and wait for it."""
         claim = self._claim()
         try:
-            return claim.result().submit(function, *arguments, timeout_s=LOAD_LIMIT_S).result()
+            return cast(T, claim.result().submit(function, *arguments, timeout_s=LOAD_LIMIT_S).result())
         finally:
             self._release(claim)
 

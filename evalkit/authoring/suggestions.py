@@ -78,7 +78,7 @@ def _tested(ideas: Iterable[Idea], *, passing: Sequence[Trace], failing: Sequenc
             continue  # the agent never wrote that
         checker = Checker(parse_case({"id": "-", "input": "-"} | keys))
         if all(_value(checker, trace) == 1 for trace in passing) and all(_value(checker, t) == 0 for t in failing):
-            expected = checker.checks[0].expected
+            expected = checker.checks()[0].expected
             found.setdefault(expected, Suggestion(keys, expected, why))
         if len(found) == MOST_SUGGESTIONS:
             break

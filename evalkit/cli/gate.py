@@ -32,7 +32,7 @@ def command(suite: str, *, no_report: bool, dry_run: bool, **choices: Any) -> No
         from evalkit.pipeline.gate import describe
         from evalkit.running.setup import RunOptions
 
-        say(describe(RunOptions(suite=Path(suite), **choices | {"out": None, "resume": False})))
+        say(describe(RunOptions(suite=Path(suite), **choices)))
         return
     if no_report:
         from evalkit.pipeline.gate import gate

@@ -271,7 +271,7 @@ async def _set_up(
 
 
 def _capture_spans(workers: Workers, telemetry: "Telemetry") -> Surroundings:
-    from evalkit.integrations.otel.exports import spans_from
+    from evalkit.integrations.otel.spans import spans_from
     from evalkit.integrations.otel.in_process import forward_spans, under_our_span
 
     loop = asyncio.get_running_loop()
