@@ -84,8 +84,12 @@ def is_outage(error: str, *, of_a_model_call: bool = False) -> bool:
     return any(pattern.search(error) for pattern in (_PROVIDER_FAILED, _THROTTLED, _NO_ACCESS))
 
 
-def infrastructure_fault(error: BaseException) -> Unavailable | None:
-    """The outage behind `error`, looking through its causes. None if the function has only itself to blame."""
+def infrastructure_fault(error: BaseException, *, of_any_service: bool = False) -> Unavailable | None:
+    """The outage behind `error`, looking through its causes. None if the function has only itself to blame.
+
+    An agent answers for its own tools, so only its model's provider can have an outage. A judge is not under test,
+    and `of_any_service` lets whatever it calls have one.
+    """
     causes = list(_causes(error, set()))
     if any(isinstance(cause, TypeError) for cause in causes):
         # litellm reports a request that it could not even write as a failure of the server or the connection.
@@ -93,7 +97,7 @@ def infrastructure_fault(error: BaseException) -> Unavailable | None:
     for cause in causes:
         if isinstance(cause, Unavailable):
             return cause
-        if (fault := _failure(cause)) and _comes_from_a_model_call(cause):
+        if (fault := _failure(cause)) and (of_any_service or _comes_from_a_model_call(cause)):
             return fault
         if fault := _error_taken_for_a_reply(cause):
             return fault

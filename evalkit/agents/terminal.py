@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import suppress
+from io import UnsupportedOperation
 from typing import Any, TextIO
 
 from evalkit.records.wording import log_line
@@ -20,8 +21,12 @@ def ipython_shell() -> Any:
 
 
 def stream() -> TextIO:
-    """Under papermill, sys.stderr goes into the notebook, where nobody is watching."""
-    return sys.__stderr__ or sys.stderr if is_headless() else sys.stderr
+    """Standard error. Under papermill that goes into the notebook, where nobody is watching, so it is the one behind."""
+    if type(sys.stderr).__module__ != "ipykernel.iostream" or not is_headless():
+        return sys.stderr
+    with suppress(UnsupportedOperation):  # It has a descriptor only while it copies the process's own.
+        return os.fdopen(sys.stderr.fileno(), "w", errors="backslashreplace", closefd=False)
+    return sys.__stderr__ or sys.stderr
 
 
 def echo(text: str) -> None:

@@ -98,10 +98,10 @@ def call(
     if (keyword := _extra_parameter(loaded, function.role)) is not None:
         bound = partial(bound, **{keyword: extra}) if keyword else partial(bound, extra)
     with around():
-        return (yield from attempt(_only_call(bound)))
+        return (yield from attempt(_only_call(bound), function.role))
 
 
-def attempt(steps: Task[object]) -> Task[Outcome]:
+def attempt(steps: Task[object], role: Role) -> Task[Outcome]:
     """Take the steps, and describe whatever the user's code raises in them."""
     started = time.perf_counter()
     try:
@@ -116,7 +116,7 @@ def attempt(steps: Task[object]) -> Task[Outcome]:
             error=describe_exception(error),
             traceback=_traceback(error),
             is_assertion=isinstance(error, AssertionError),
-            outage=infrastructure_fault(error),
+            outage=infrastructure_fault(error, of_any_service=role != "agent"),
         )
     return Outcome(seconds=time.perf_counter() - started, value=plain(value))
 

@@ -159,7 +159,7 @@ class CaseTrial:
         tried: list[Tried] = []
         try:
             if case and trace:
-                tried = try_checks(self._authoring.folder, case, trace)
+                tried = try_checks(self._authoring.folder, case, trace, sample.bookkeeping)
                 tried += self._judged[2] if self._judged[:2] == (case, trace) else []
         finally:
             calls = actual_calls(trace, [each.miss for each in tried if each.miss]) if trace else []
@@ -174,8 +174,8 @@ class CaseTrial:
         def work() -> None:
             if not case.prompt.strip():
                 raise InputError("Write a prompt first.")
-            trace = draw_once(self._authoring.folder, case)
-            sample = self._authoring.add_drawn(case.prompt, trace)
+            saved = draw_once(self._authoring.folder, case)
+            sample = self._authoring.add_drawn(case.prompt, saved)
             if self._draft() is draft:
                 self._sample = sample
             self.refresh()

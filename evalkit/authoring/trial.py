@@ -7,20 +7,21 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from evalkit.agents.event_loop import run_sync
+from evalkit.agents.user_code import Outcome
 from evalkit.integrations.connect import prepared
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
 from evalkit.records.policy import reaches
 from evalkit.records.score import Miss, Score
 from evalkit.records.settings import Suite
-from evalkit.records.trace import Trace
+from evalkit.records.trace import NO_BOOKKEEPING, Bookkeeping, SavedTrace, Trace
 from evalkit.running.runner import Runner
 from evalkit.running.setup import RunOptions
 from evalkit.scoring.checks import CannotCheck, Check, Checker
 from evalkit.store.parsing import raise_problems
 from evalkit.store.settings import SETTINGS_FILE, read_settings
 
-Outcome = Literal["pass", "fail", "unknown", "skipped"]
+Went = Literal["pass", "fail", "unknown", "skipped"]
 
 
 class Tried(NamedTuple):
@@ -28,36 +29,35 @@ class Tried(NamedTuple):
 
     name: str
     expected: str
-    outcome: Outcome
+    outcome: Went
     detail: str = ""
     miss: Miss | None = None
 
 
-def draw_once(folder: Path, case: Case) -> Trace:
+def draw_once(folder: Path, case: Case) -> SavedTrace:
     """One call to the agent as it is on disk now, deployed and torn down as for a gate. The trace is redacted."""
     with prepared(_suite(folder, case), RunOptions(no_judges=True)) as setup:
         runner = Runner(setup)
         _complete(runner, lambda: runner.draw_each([(case, 0)]))
-    trace = runner.log.kept[case.id, 0].trace
+    trace, _ = saved = runner.log.kept[case.id, 0]
     if trace.unavailable:
         raise Unavailable(f"The agent could not be reached: {trace.error}")
-    return trace
+    return saved
 
 
-def try_checks(folder: Path, case: Case, trace: Trace) -> list[Tried]:
+def try_checks(folder: Path, case: Case, trace: Trace, bookkeeping: Bookkeeping = NO_BOOKKEEPING) -> list[Tried]:
     """Each code check on its own. The misses are those that the gate would find."""
     if trace.error is not None or trace.unavailable:
         return [Tried("agent", "an answer", "unknown" if trace.unavailable else "fail", "there was none")]
-    trace, outcomes, checker = replace(trace, case_id=case.id), {}, Checker(case)
-    if case.asserts and case.asserts.python:
-        with prepared(_suite(folder, case), RunOptions(no_judges=True), traces=[trace]) as setup:
-            outcomes = run_sync(setup.checks.python_outcomes(trace))
-    scores = checker(trace, outcomes=outcomes)
+    trace = replace(trace, case_id=case.id)
+    with prepared(_suite(folder, case), RunOptions(no_judges=True), traces=[trace]) as setup:
+        scores = run_sync(setup.checks.score(trace, bookkeeping)).scores
     if errors := [score for score in scores if score.status == "error"]:
         unknown = [Tried(score.evaluator, "a complete trace", "unknown", score.reason) for score in errors]
         return unknown + [_missed(miss) for score in scores for miss in score.misses]
     misses = {(miss.check, miss.expected): _missed(miss) for score in scores for miss in score.misses}
-    checks = checker.checks(outcomes)
+    held = dict.fromkeys(case.asserts.python if case.asserts else (), Outcome(value=True))
+    checks = Checker(case).checks(held)
     return [misses.get((check.name, check.expected)) or _not_missed(check, trace) for check in checks]
 
 
@@ -100,5 +100,5 @@ def _judged(score: Score, pass_at: float) -> Tried:
     expected = f"a score of at least {pass_at:g}"
     if score.value is None:
         return Tried(score.evaluator, expected, "skipped" if score.status == "skipped" else "unknown", score.reason)
-    outcome: Outcome = "pass" if reaches(score.value, pass_at) else "fail"
+    outcome: Went = "pass" if reaches(score.value, pass_at) else "fail"
     return Tried(score.evaluator, expected, outcome, f"it gave {score.value:g}. {score.reason}".strip())

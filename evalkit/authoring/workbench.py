@@ -16,7 +16,7 @@ from evalkit.discover.finds import FINDS_FILE, Find
 from evalkit.integrations.traces import iter_traces
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
-from evalkit.records.trace import FrozenTrace, Trace
+from evalkit.records.trace import NO_BOOKKEEPING, Bookkeeping, FrozenTrace, SavedTrace, Trace
 from evalkit.running.recording import prompt_key
 from evalkit.store.documents import read_lines
 from evalkit.store.redaction import current_redactor, redacting
@@ -34,6 +34,7 @@ class Sample(NamedTuple):
 
     origin: str
     trace: Trace
+    bookkeeping: Bookkeeping = NO_BOOKKEEPING
 
 
 class Authoring:
@@ -72,8 +73,8 @@ class Authoring:
         """The traces of the draft's prompt, the newest first."""
         return self._samples.get(prompt_key(draft.prompt), [])
 
-    def add_drawn(self, prompt: str, trace: Trace) -> Sample:
-        sample = Sample(f"the agent at {datetime.now():%H:%M:%S}", trace)
+    def add_drawn(self, prompt: str, saved: SavedTrace) -> Sample:
+        sample = Sample(f"the agent at {datetime.now():%H:%M:%S}", *saved)
         self._add_sample(prompt, sample)
         return sample
 

@@ -271,8 +271,8 @@ async def _set_up(
 
 
 def _capture_spans(workers: Workers, telemetry: "Telemetry") -> Surroundings:
-    from evalkit.integrations.otel.spans import spans_from
     from evalkit.integrations.otel.in_process import forward_spans, under_our_span
+    from evalkit.integrations.otel.spans import spans_from
 
     loop = asyncio.get_running_loop()
 

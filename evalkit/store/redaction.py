@@ -167,7 +167,11 @@ class _Matcher:
         return _AT_SIGN in encoded and b"://" in encoded
 
     def masked(self, text: str) -> str:
-        return self._pattern.sub(lambda match: (match["keep"] or "") + MARK, text)
+        return self._pattern.sub(self._mask, text)
+
+    def _mask(self, match: re.Match[str]) -> str:
+        is_name = _PLAIN_WORDS.fullmatch(match[0]) and any(match[0] in case_id for case_id in self.case_ids)
+        return match[0] if is_name else (match["keep"] or "") + MARK
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:

@@ -80,7 +80,7 @@ def test_exit_code_75_means_infrastructure_and_may_be_retried(tmp_path):
 
 def test_missing_program_could_not_run(tmp_path):
     with pytest.raises(Unavailable, match="could not start") as raised:
-        draw_once(agent_settings(command=["./absent"]), tmp_path)
+        draw_once(agent_settings(command=["./absent"], deploy=["true"]), tmp_path)
     assert not raised.value.retry
 
 

@@ -23,7 +23,7 @@ def suite(make_suite):
         ({}, "has no kind of agent; give exactly one of python, command"),
         ({"python": "agent.py:answer", "http": URL}, "has python and http; give exactly one"),
         ({"python": "agent.py:answr"}, 'did you mean "answer"?'),
-        ({"python": "agent.py:two"}, "takes (prompt, history), but is called with the prompt alone"),
+        ({"python": "agent.py:two"}, "takes (prompt, history), but is called with (prompt)"),
         ({"python": "broken.py:answer"}, "No module named 'absent'"),
         ({"command": ["cat"], "answer": "text"}, "answer works only with http or agentcore"),
         ({"http": "http://me:pw@localhost/chat", "headers": {"authorization": "x"}}, "a password and headers has"),
@@ -68,15 +68,15 @@ def test_program_that_the_deploy_builds_need_not_exist_yet(suite):
 
 
 def test_agent_passed_from_python_must_take_one_prompt(suite):
-    with pytest.raises(InputError, match="the agent is a str"):
-        check_agent("agent.py", folder=suite)
+    with pytest.raises(InputError, match="the agent is a int"):
+        check_agent(7, folder=suite)
     with pytest.raises(InputError, match=r"the agent takes \(\)"):
         check_agent(lambda: "hi", folder=suite)
 
 
 def test_description_names_the_agent_without_a_urls_query():
     assert describe(agent_settings(http=URL + "?key=abc")) == URL
-    assert describe(agent_settings(command=["my agent", "-v"])) == "'my agent' -v"
+    assert describe(agent_settings(command=["echo", "my agent"])) == "echo 'my agent'"
     assert describe(functools.partial(print, end="")) == "print"
 
 

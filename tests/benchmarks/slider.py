@@ -12,6 +12,7 @@ from pathlib import Path
 
 from evalkit.pipeline.baseline import update_baseline
 from evalkit.pipeline.gate import gate
+from evalkit.running.setup import RunOptions
 from evalkit.store.files import packaged
 from tests.fakes.jupyter_lab import lab_page
 
@@ -56,7 +57,7 @@ def write_suite(folder):
     (folder / "simulated.py").write_text(CODE)
     (folder / "evalkit.toml").write_text(SETTINGS)
     shutil.copy(packaged("notebooks") / "gate.ipynb", folder)
-    update_baseline(folder)
+    update_baseline(RunOptions(suite=folder))
     return gate(folder)
 
 

@@ -28,7 +28,7 @@ def bill(kind):
         file.write(".")
     if os.environ.get("FAULT_AT") == f"{kind} {path.stat().st_size}":
         if "SIGNAL" in os.environ:
-            os.kill(os.getpid(), getattr(signal, os.environ["SIGNAL"]))
+            os.kill(os.getppid(), getattr(signal, os.environ["SIGNAL"]))
         while not Path(os.environ["BILL"], "go").exists():
             time.sleep(0.01)
 

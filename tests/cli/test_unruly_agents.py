@@ -1,4 +1,4 @@
-"""A Python agent or judge shares the gate's process, and may do anything to it."""
+"""A Python agent or judge may do anything to its process."""
 
 import json
 
@@ -23,7 +23,7 @@ def test_changing_the_working_directory_moves_no_file(run_evalkit, make_suite, t
 def test_ending_the_process_is_neither_a_pass_nor_a_block(run_evalkit, make_suite, status):
     suite = make_suite(CASES, TOML, {"agent.py": WELL_BEHAVED.replace('return "ok"', f"os._exit({status})")})
     done = run_evalkit("gate", suite, "--no-report")
-    assert (done.returncode, f"os._exit({status})" in done.stderr) == (2, True)
+    assert (done.returncode, f"exited with code {status}" in done.stdout) == (2, True)
 
 
 def test_a_thread_that_never_ends_does_not_keep_the_command_from_ending(run_evalkit, make_suite):

@@ -156,7 +156,7 @@ def test_a_small_sample_reaches_a_rare_intent(suite):
         f"When will the {a} {b} be available again" for a in ("red", "huge", "woollen") for b in ("rug", "teapot")
     ]
     discovery = Discovery(suite, file_of(suite, [*common * 50, "Close my account for good"]), sample=3)
-    assert "Close my account for good" in [case.prompt for case in discovery.job.cases]
+    assert "Close my account for good" in [case.prompt for case in discovery.cases]
 
 
 def test_a_dry_run_counts_the_calls_and_makes_none(suite, run_evalkit):

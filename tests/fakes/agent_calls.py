@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
 
 import msgspec
 import psutil
@@ -27,8 +28,8 @@ def check_agent(source, *, folder, dask=None):
         return agent
 
 
-def describe(source, folder):
-    return check_agent(source, folder=folder).description
+def describe(source):
+    return check_agent(source, folder=Path()).description
 
 
 def agent_fingerprint(source, *, folder):

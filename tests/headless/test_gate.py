@@ -83,7 +83,7 @@ def test_plain_papermill_keeps_what_an_agents_child_process_prints_out_of_the_no
     suite = suite_with()
     (suite / "agent.py").write_text("import os\ndef answer(prompt):\n    os.system('echo chatter')\n    return 'hello'")
     ended = papermill("-p", "suite", suite, cwd=tmp_path)
-    assert (ended.returncode, ended.stdout.split()[0]) == (0, "chatter")
+    assert (ended.returncode, "chatter" in ended.stderr.split()) == (0, True)
     assert "chatter" not in (tmp_path / "executed.ipynb").read_text(encoding="utf-8")
 
 

@@ -11,7 +11,7 @@ import pytest
 AGENT = """
 import os, pathlib, time
 def answer(prompt):
-    pathlib.Path("pid.partial").write_text(str(os.getpid()))
+    pathlib.Path("pid.partial").write_text(str(os.getppid()))
     pathlib.Path("pid.partial").rename("kernel.pid")
     time.sleep(300)
 """

@@ -15,6 +15,7 @@ from evalkit.pipeline.baseline import update_baseline
 from evalkit.pipeline.gate import gate
 from evalkit.pipeline.noise_notebook import open_study
 from evalkit.records.errors import InputError
+from evalkit.running.setup import RunOptions
 from evalkit.store.files import packaged
 from tests.fakes.judge_server import JudgeServer, http
 
@@ -80,7 +81,7 @@ def test_the_command_makes_forty_calls_for_four_traces_and_writes_their_noise(su
 def test_without_traces_it_scores_fresh_draws_and_after_a_baseline_the_frozen_ones(suite):
     fresh = measure_noise(suite, repeats=3).saved
     assert (fresh.source, len(fresh.traces), fresh.cost.agent_calls, fresh.cost.judge_calls) == ("fresh", 8, 8, 24)
-    update_baseline(suite)
+    update_baseline(RunOptions(suite=suite))
     study = measure_noise(suite, repeats=3)
     frozen = study.saved
     assert (frozen.source, len(frozen.traces), frozen.cost.agent_calls, frozen.cost.judge_calls) == ("frozen", 4, 0, 12)
@@ -197,19 +198,19 @@ def test_labels_for_a_misspelt_judge_are_not_dropped_in_silence(suite):
 def test_case_and_draw_name_a_recorded_trace_but_never_a_frozen_one(suite):
     (suite / "labels.jsonl").write_text('{"case_id": "a", "draw": 0, "judge": "Helpfulness", "label": "pass"}')
     assert recorded_study(suite).agreement["Helpfulness"].labels == 1
-    update_baseline(suite)
+    update_baseline(RunOptions(suite=suite))
     assert measure_noise(suite).agreement["Helpfulness"].labels == 0
 
 
 def test_min_kappa_holds_the_judge_to_labels_that_outlive_each_baseline(suite):
     add_settings(suite, "[rules.Helpfulness]\nmin_kappa = 0.6\n")
-    update_baseline(suite)
+    update_baseline(RunOptions(suite=suite))
     assert gate(suite).status == "error"
     study = recorded_study(suite)
     label(study, a="pass", b="pass", d="fail")
-    update_baseline(suite)
+    update_baseline(RunOptions(suite=suite))
     study.path.unlink()
-    update_baseline(suite)
+    update_baseline(RunOptions(suite=suite))
     assert gate(suite).status == "pass"
     label(study, b="fail")
     result = gate(suite)

@@ -7,6 +7,7 @@ import pytest
 
 import evalkit
 from evalkit.pipeline.baseline import update_baseline
+from evalkit.running.setup import RunOptions
 from evalkit.store.files import packaged
 
 CASES = [{"id": name, "input": name, "assert": {"must_match": "^ok"}} for name in ("a", "b", "c")]
@@ -174,11 +175,12 @@ def test_a_tier_runs_only_its_cases(make_suite):
 def test_an_earlier_pass_does_not_survive_a_run_that_could_not_start(make_suite):
     suite = make_suite(CASES, AGENT, {"agent.py": COUNTING_AGENT})
     out = evalkit.gate(suite).out
-    (out / "report.html").write_text("pass")
+    (out / "report.html").write_text("<style>.ek {}</style>pass")
     (suite / "cases.jsonl").write_text("{")
     evalkit.gate(suite)
     assert json.loads((out / "verdict.json").read_text())["status"] == "error"
-    assert lines(out / "traces.jsonl") == []
+    assert len(lines(out / "traces.jsonl")) == 9
+    assert evalkit.open_result(out).run.draws == []
     assert not (out / "report.html").exists()
     assert evalkit.gate(suite, saved=out).status == "error"
 
@@ -187,7 +189,7 @@ def test_a_saved_run_is_decided_again_under_new_rules_with_no_calls(make_suite):
     judge = '[judge]\npython = "judge.py:score"\n'
     files = {"agent.py": COUNTING_AGENT, "judge.py": "def score(name, case, trace): return 0.7"}
     suite = make_suite([{**case, "judges": "Correctness"} for case in CASES], AGENT + judge, files)
-    update_baseline(suite)
+    update_baseline(RunOptions(suite=suite))
     first = evalkit.gate(suite)
     assert evalkit.gate(suite, saved=first.out).verdict == first.verdict
     (suite / "agent.py").unlink()

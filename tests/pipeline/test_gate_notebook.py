@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from evalkit.agents import terminal
 from evalkit.pipeline.gate import gate
 from evalkit.pipeline.gate_notebook import GateFailed, open_or_run, read_options, require_pass, run_age
 from evalkit.records.errors import InputError
@@ -42,7 +43,8 @@ def in_lab(monkeypatch):
     """Stands in for a kernel whose request allows input."""
     kernel = SimpleNamespace(get_parent=lambda channel: {"content": {"allow_stdin": True}})
     shell = SimpleNamespace(kernel=kernel, history_manager=SimpleNamespace(input_hist_raw=[""]))
-    monkeypatch.setattr(notebook, "_shell", lambda: shell)
+    for module in (notebook, terminal):
+        monkeypatch.setattr(module, "ipython_shell", lambda: shell)
 
 
 def test_notebook_has_a_parameter_for_every_option_of_the_gate():

@@ -7,17 +7,29 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from evalkit.agents.event_loop import run_sync
+from evalkit.integrations.connect import prepared
 from evalkit.records.errors import InputError
-from evalkit.records.trace import Trace
-from evalkit.scoring.checks import Checker, check, custom
+from evalkit.records.settings import Settings, Suite
+from evalkit.records.trace import NO_BOOKKEEPING, Trace
+from evalkit.running import checking
+from evalkit.running.setup import RunOptions
+from evalkit.scoring.checks import Checker, check
 from evalkit.scoring.checks.tools import near_miss_findings
 from evalkit.store import patterns
 from evalkit.store.cases import parse_case
 from evalkit.store.redaction import redacted
 
 
+def checked(case, trace, bookkeeping=NO_BOOKKEEPING, folder=Path()):
+    cases = [parse_case({"id": "a", "input": "b", **case})]
+    suite = Suite(folder=folder, agent_folder=folder, settings=Settings(), cases=cases)
+    with prepared(suite, RunOptions(no_judges=True), traces=()) as setup:
+        return run_sync(setup.checks.score(trace, bookkeeping))
+
+
 def scores(case, folder=Path(), **trace):
-    return Checker(parse_case({"id": "a", "input": "b", **case}))(msgspec.convert(trace, Trace))
+    return checked(case, msgspec.convert({"case_id": "a"} | trace, Trace), folder=folder).scores
 
 
 def value(case, **trace):
@@ -211,7 +223,7 @@ def test_a_python_check(tmp_path, keyword, body, expected, reason):
 
 def test_neither_a_regex_nor_a_python_check_can_hang_the_gate(tmp_path, monkeypatch):
     monkeypatch.setattr(patterns, "SEARCH_LIMIT_S", 0.05)
-    monkeypatch.setattr(custom, "FUNCTION_LIMIT_S", 0.05)
+    monkeypatch.setattr(checking, "CHECK_LIMIT_S", 0.05)
     (tmp_path / "mine.py").write_text("import time\ndef check(trace): time.sleep(30)")
     for asserts in ({"must_match": "(a|aa)+$"}, {"json_schema": {"pattern": "(a|aa)+$"}}, {"python": "mine.py:check"}):
         with pytest.raises(InputError, match=r'case "a": .* ran for over'):
@@ -220,12 +232,13 @@ def test_neither_a_regex_nor_a_python_check_can_hang_the_gate(tmp_path, monkeypa
 
 def test_checks_see_a_secret_but_no_part_of_it_is_quoted_and_the_stored_trace_still_fails():
     trace = Trace(case_id="a", output="the key is sk-" + "Ab1" * 12)
-    checker = Checker(parse_case({"id": "a", "input": "b", "assert": {"must_not_match": r"sk-\w{9}"}}))
-    [score] = checker(trace)
-    stored = checker.for_storing(trace, redacted(trace), [score])
-    assert score.value == 0
+    case = {"assert": {"must_not_match": r"sk-\w{9}"}}
+    stored = checked(case, trace)
+    assert [score.value for score in stored.scores] == [0]
     assert "Ab1" not in repr(stored)
-    assert checker(stored) == [score]
+    assert checked(case, stored.trace, stored.bookkeeping).scores == stored.scores
+    [edited] = checked({"assert": {"must_not_match": r"sk-\w{8}"}}, stored.trace, stored.bookkeeping).scores
+    assert edited.status == "error"
 
 
 PREFIXED = ["mcp__shop__refund", "mcp_shop_refund", "shop/refund", "shop.refund", "shop:refund", "shop___refund"]

@@ -1,11 +1,8 @@
-import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from evalkit.agents.user_code import forget_user_code, load_function
 from evalkit.records.baseline import Baseline, BaselineEntry, Lowering
 from evalkit.records.errors import InputError
 from evalkit.records.trace import FrozenTrace, ToolCall, Trace
@@ -67,13 +64,13 @@ def test_a_baseline_comes_back_whole_with_one_line_a_case(tmp_path):
 def test_traces_come_back_whole_and_unknown_stays_unknown(tmp_path):
     traces = [Trace(case_id="a"), Trace(case_id="a", draw=1, output="", tool_calls=[ToolCall(name="t", arguments={})])]
     write_lines(tmp_path / "t.jsonl", traces)
-    assert list(iter_own_traces(tmp_path / "t.jsonl")) == traces
+    assert [trace for trace, _ in iter_own_traces(tmp_path / "t.jsonl")] == traces
     assert (tmp_path / "t.jsonl").read_text().startswith('{"format":1,"case_id":"a","draw":0}\n')
 
 
 def test_traces_as_other_programs_write_them_are_read(tmp_path):
     lines = ['{"case_id": 7, "extra": 1}', '{"case_id": "7", "output": "\\ud83d", "score": NaN}']
-    traces = list(iter_own_traces(saved(tmp_path, "\r\n".join(lines))))
+    traces = [trace for trace, _ in iter_own_traces(saved(tmp_path, "\r\n".join(lines)))]
     assert [(trace.case_id, trace.draw) for trace in traces] == [("7", 0), ("7", 1)]
 
 
@@ -146,47 +143,3 @@ def test_a_locked_file_has_one_writer(tmp_path):
         thread.start()
         thread.join()
     assert len(refused) == 1
-
-
-def test_two_folders_keep_their_own_neighbours_and_edits_are_seen(tmp_path):
-    for name in ("base", "change"):
-        (tmp_path / name).mkdir()
-        saved(tmp_path / name, f"WORD = {name!r}", "wording.py")
-        saved(tmp_path / name, "from wording import WORD\ndef f(): return WORD", "code.py")
-    base, change = (load_function("code.py:f", tmp_path / name) for name in ("base", "change"))
-    assert (base(), change()) == ("base", "change")
-    saved(tmp_path / "change", "def f(): return 'edited'", "code.py")
-    forget_user_code()
-    assert load_function("code.py:f", tmp_path / "change")() == "edited"
-
-
-@pytest.mark.parametrize(
-    ("reference", "cause"),
-    [("agent.py", "file.py:function"), ("agent.py:anser", 'did you mean "answer"'), ("broken.py:f", "SystemExit: 3")],
-)
-def test_a_function_that_cannot_be_loaded_says_why(tmp_path, reference, cause):
-    saved(tmp_path, "def answer(prompt): ...", "agent.py")
-    saved(tmp_path, "raise SystemExit(3)", "broken.py")
-    with pytest.raises(InputError, match=cause):
-        load_function(reference, tmp_path)
-
-
-@pytest.mark.parametrize("marker", ["__init__.py", "notes.txt"])
-def test_a_file_in_a_package_imports_its_siblings_either_way(tmp_path, marker):
-    agent = "from .tools import A\nfrom shop_app.tools import B\ndef answer():\n    return A + B\n"
-    (tmp_path / "shop_app").mkdir()
-    (tmp_path / "evals").mkdir()
-    for name, text in {marker: "", "tools.py": "A, B = 1, 2", "agent.py": agent}.items():
-        (tmp_path / "shop_app" / name).write_text(text)
-    assert load_function("../shop_app/agent.py:answer", tmp_path / "evals")() == 3
-
-
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-def test_a_module_that_runs_a_loop_as_it_loads_is_loaded_inside_a_running_one(tmp_path):
-    saved(tmp_path, "import asyncio\nWORD = asyncio.run(asyncio.sleep(0, 'ok'))\ndef f(): return WORD", "eager.py")
-
-    async def in_a_notebook():
-        return load_function("eager.py:f", tmp_path)()
-
-    with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(asyncio.run, in_a_notebook()).result() == "ok"
