@@ -158,8 +158,8 @@ class CaseTrial:
         case, trace = self._draft().case, self._sample.trace if self._sample else None
         tried: list[Tried] = []
         try:
-            if case and trace:
-                tried = try_checks(self._authoring.folder, case, trace, sample.bookkeeping)
+            if case and trace and self._sample:
+                tried = try_checks(self._authoring.folder, case, trace, self._sample.bookkeeping)
                 tried += self._judged[2] if self._judged[:2] == (case, trace) else []
         finally:
             calls = actual_calls(trace, [each.miss for each in tried if each.miss]) if trace else []

@@ -1,5 +1,6 @@
 """Tells which format a trace file is in, and reads it."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -9,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalkit.agents.messages import NoReply, trace_from_messages
+from evalkit.agents.replies import trace_from_value
 from evalkit.agents.values import Json, as_name, as_object, first
 from evalkit.integrations import runs
 from evalkit.integrations.coding.events import reader_for, split_runs, trace_from_events
@@ -32,6 +34,8 @@ NO_AGENT_SPANS = (
     "these spans show no agent, model or tool call; evalkit reads the GenAI, OpenInference, OpenLLMetry, Strands "
     "and ADK attributes, so instrument the agent with one of them"
 )
+
+_MORE_THAN_OUR_FIELDS = re.compile(r'<think|"messages"|_reason"|Reason"')
 
 Lines = Iterable[tuple[int, str]]
 
@@ -109,7 +113,7 @@ def _read_file(path: Path, spans: list[Span], case_id: str) -> Iterable[Trace | 
         if _is_only_a_crash(value):
             crashes += 1
         elif _is_own(value):
-            return iter_own_traces(path)
+            return iter_own_traces(path, _as_a_reply)
         if reader_for(value):
             return _read_events(path, chain(head, lines))
         if runs.is_run(value):
@@ -121,7 +125,7 @@ def _read_file(path: Path, spans: list[Span], case_id: str) -> Iterable[Trace | 
             spans += _named(found, case_id) if case_id else found
             return []
     if crashes:
-        return iter_own_traces(path)
+        return iter_own_traces(path, _as_a_reply)
     raise InputError(f"{path}: {'not a known format of traces' if head else 'no traces in this file'}; {WHAT_WE_READ}")
 
 
@@ -147,6 +151,16 @@ def _is_own(value: Any) -> bool:
         return "tool_calls" in fields or not runs.is_run(fields)
     ours = "tool_calls" in fields or "draw" in fields or isinstance(fields.get("output"), str)
     return ours and not (reader_for(fields) or runs.is_run(fields) or runs.is_message(fields) or spans_from(fields))
+
+
+def _as_a_reply(trace: Trace, line: str) -> Trace:
+    """A line that holds reasoning, messages or a reason for stopping is read as the same reply from an agent is."""
+    if trace.error is not None or not _MORE_THAN_OUR_FIELDS.search(line):
+        return trace
+    read = trace_from_value(parse_json(line), trace_from_documents)
+    if read.error is not None:
+        return trace
+    return replace(trace, output=read.output, tool_calls=read.tool_calls, events=read.events)
 
 
 def _read_events(path: Path, lines: Lines) -> Iterator[Trace]:

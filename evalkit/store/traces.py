@@ -1,7 +1,7 @@
 """Trace files in our own format."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +32,20 @@ class _Stamp(msgspec.Struct):
     format: int
 
 
-def iter_own_traces(path: Path | str) -> Iterator[SavedTrace]:
-    """Stream the traces, then raise every problem found on the way. A line with no `draw` takes the next free one."""
+def iter_own_traces(path: Path | str, refine: Callable[[Trace, str], Trace] | None = None) -> Iterator[SavedTrace]:
+    """Stream the traces, then raise every problem found on the way. A line with no `draw` takes the next free one.
+
+    `refine` is given each trace that another program wrote, with its line, which may say more than our fields do.
+    """
     problems: list[str] = []
     lines_by_draw: dict[str, dict[int, int]] = defaultdict(dict)
     for index, (line, text) in enumerate(json_texts(Path(path))):
         try:
             trace = _numbered(_parse(text, is_first=index == 0), text, line, lines_by_draw)
-            yield SavedTrace(trace, _bookkeeping(text) if '"format"' in text else NO_BOOKKEEPING)
+            bookkeeping = _bookkeeping(text) if '"format"' in text else None
+            yield (
+                SavedTrace(trace, bookkeeping) if bookkeeping else SavedTrace(refine(trace, text) if refine else trace)
+            )
         except InputError as error:
             problems += [f"{path}:{line}: {problem}" for problem in error.problems]
             if len(problems) >= MAX_PROBLEMS:
@@ -95,13 +101,13 @@ def _parse(text: str, *, is_first: bool) -> Trace:
     return trace
 
 
-def _bookkeeping(text: str) -> Bookkeeping:
+def _bookkeeping(text: str) -> Bookkeeping | None:
     """It steers the verdict, so it counts only on a line that evalkit wrote."""
     try:
         msgspec.json.decode(text, type=_Stamp)
         return msgspec.json.decode(text, type=Bookkeeping)
     except msgspec.DecodeError:
-        return NO_BOOKKEEPING
+        return None
 
 
 def _numbered(trace: Trace, text: str, line: int, lines_by_draw: dict[str, dict[int, int]]) -> Trace:

@@ -158,3 +158,15 @@ def test_an_answer_that_merely_is_json_is_no_trace(answer):
 @pytest.mark.parametrize("documents", [[CHAT], CHAT, [CHAT[1]], [{"messages": CHAT}], [RESULT]])
 def test_a_live_reply_in_a_known_format_is_read(documents):
     assert trace_from_documents(documents).output == "Hello"
+
+
+def test_a_line_in_our_format_is_read_as_the_same_reply_would_be(tmp_path):
+    said = [{"role": "assistant", "content": "At 4 Elm Road."}, {"role": "assistant", "content": "No."}]
+    lines = [
+        {"case_id": "a", "output": "<think>Is it 42?</think>17", "events": ["mine"]},
+        {"case_id": "b", "output": "No.", "tool_calls": [], "messages": said},
+        {"case_id": "c", "output": "We are op", "finish_reason": "length"},
+    ]
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    thought, chatty, cut = read_traces(tmp_path / "t.jsonl")
+    assert (thought.output, chatty.said, cut.output) == ("17", ["At 4 Elm Road.", "No."], None)

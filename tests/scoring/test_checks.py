@@ -14,11 +14,10 @@ from evalkit.records.settings import Settings, Suite
 from evalkit.records.trace import NO_BOOKKEEPING, Trace
 from evalkit.running import checking
 from evalkit.running.setup import RunOptions
-from evalkit.scoring.checks import Checker, check
+from evalkit.scoring.checks import check
 from evalkit.scoring.checks.tools import near_miss_findings
 from evalkit.store import patterns
 from evalkit.store.cases import parse_case
-from evalkit.store.redaction import redacted
 
 
 def checked(case, trace, bookkeeping=NO_BOOKKEEPING, folder=Path()):
