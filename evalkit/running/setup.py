@@ -79,6 +79,8 @@ class RunSetup:
     Attributes:
         cases: Those of the suite's cases that will run.
         agent: What draws the traces, unless there is a `recording`.
+        control: Main's agent, which is opened only if the run has to ask how main does now.
+        no_control: One sentence on why main cannot be asked, if a control was wanted and there is none.
         judge: What scores them, if any case that runs names a judge.
         checks: The code checks of every case.
         run: The run before its first call.
@@ -88,6 +90,8 @@ class RunSetup:
         self.suite, self.options, self.cases = suite, options, cases
         self.judge_names = [] if options.no_judges else judge_names(cases)
         self.agent: Agent | None = None
+        self.control: Agent | None = None
+        self.no_control = ""
         self.judge: Judge | None = None
         self.recording: Recording | None = None
         self._stack = stack
