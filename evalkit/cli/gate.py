@@ -16,6 +16,7 @@ from evalkit.cli import options, say
 @click.option("--out", metavar="DIR", help="Where to write the result.  [default: SUITE/.evalkit/gate]")
 @click.option("--base", metavar="REF", help="Take all of the suite but [agent] from this commit.")
 @click.option("--accept-suite-change", is_flag=True, help="With --base, use the change's own suite.")
+@click.option("--history", metavar="FILE", help="Pool these recent runs of main with the baseline.")
 @options.tier
 @options.resume
 @click.option("--from", "saved", metavar="DIR", help="Decide this saved run again under today's rules, with no calls.")

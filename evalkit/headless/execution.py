@@ -54,17 +54,25 @@ def run_notebook(
         raise EvalkitError(failure.message)
 
 
-def prepare(path: Path, parameters: Mapping[str, object]) -> NotebookNode:
-    """Read the notebook and inject the parameters, which papermill would only warn about if they were unknown."""
+def read_notebook(path: Path) -> NotebookNode:
     text = read_text(path)
     try:
         notebook: NotebookNode = load_notebook_node(nbformat.reads(text, as_version=4))
     except (ValueError, AttributeError, TypeError, nbformat.ValidationError):
         raise InputError(f"{path}: not a notebook; restore it, or delete it to use evalkit's own") from None
-    declared = next((cell.source for cell in notebook.cells if "parameters" in cell.metadata.tags), "")
-    require_known_parameters(parameters, declared, place=str(path))
+    return notebook
+
+
+def parameters_cell(notebook: NotebookNode) -> str:
+    return next((cell.source for cell in notebook.cells if "parameters" in cell.metadata.tags), "")
+
+
+def prepare(path: Path, parameters: Mapping[str, object]) -> NotebookNode:
+    """Read the notebook and inject the parameters, which papermill would only warn about if they were unknown."""
+    notebook = read_notebook(path)
+    require_known_parameters(parameters, parameters_cell(notebook), place=str(path))
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    literals = {name: _literal(value) for name, value in parameters.items()}
+    literals = {name: literal(value) for name, value in parameters.items()}
     notebook = parameterize_notebook(notebook, literals)
     for cell in notebook.cells:
         if cell.cell_type == "code":
@@ -109,7 +117,7 @@ def _first_error(notebook: NotebookNode, name: str) -> Failure | None:
     return None
 
 
-def _literal(value: object) -> object:
+def literal(value: object) -> object:
     if isinstance(value, Sequence) and not isinstance(value, str):
-        return [_literal(item) for item in value]
+        return [literal(item) for item in value]
     return str(value) if isinstance(value, Path) else value

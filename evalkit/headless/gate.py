@@ -9,7 +9,7 @@ from typing import Any
 import nbformat
 from nbformat import NotebookNode
 
-from evalkit.headless.execution import Failure, execute, prepare
+from evalkit.headless.execution import Failure, execute, literal, parameters_cell, prepare, read_notebook
 from evalkit.headless.export import outputs_cell, write_notebook, write_report
 from evalkit.headless.kernel import Kernel
 from evalkit.pipeline.gate import could_not_run, gate_with
@@ -18,7 +18,7 @@ from evalkit.pipeline.result import GateResult, error_result, open_result, write
 from evalkit.records.errors import EvalkitError
 from evalkit.records.run import Finding
 from evalkit.running.errors import findings_for
-from evalkit.running.notebook import notebook_path
+from evalkit.running.notebook import assigned_names, notebook_path
 from evalkit.running.setup import RunOptions
 from evalkit.store.files import locked, packaged
 from evalkit.store.redaction import redact, redacting
@@ -45,7 +45,6 @@ def run_gate(kernel: Kernel, suite: Path, parameters: Mapping[str, Any]) -> Gate
         except (EvalkitError, OSError) as error:
             return error_result(findings_for(error), suite=str(suite), out=None)
 
-        # An older copy of the notebook does not declare the newer parameters.
         given = {name: value for name, value in parameters.items() if value}
         notebook, failure = _execute(kernel, suite, {**given, "suite": suite, "out": folder.path})
         result, failure = _settle(options, failure)
@@ -64,10 +63,23 @@ def _execute(kernel: Kernel, suite: Path, parameters: Mapping[str, Any]) -> tupl
     base = None if parameters.get("accept_suite_change") else parameters.get("base")
     try:
         with _trusted_folder(suite, base) as folder:
-            notebook = prepare(notebook_path("gate", folder), parameters)
+            notebook = _prepare(notebook_path("gate", folder), parameters)
     except EvalkitError as error:
         return nbformat.v4.new_notebook(), Failure(type(error).__name__, str(error))
     return notebook, execute(kernel, notebook, NOTEBOOK)
+
+
+def _prepare(path: Path, parameters: Mapping[str, Any]) -> NotebookNode:
+    """The notebook with its parameters. Those that an older copy does not declare go straight to `read_options`."""
+    notebook = read_notebook(path)
+    declared = assigned_names(parameters_cell(notebook))
+    newer = {name: literal(value) for name, value in parameters.items() if name not in declared}
+    if not newer or not any("read_options(" in cell.source for cell in notebook.cells):
+        return prepare(path, parameters)
+    notebook = prepare(path, {name: value for name, value in parameters.items() if name in declared})
+    source = f"from evalkit.pipeline import gate_notebook\n\ngate_notebook.UNDECLARED.update({newer!r})"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(source, metadata={"tags": []}))
+    return notebook
 
 
 @contextmanager

@@ -29,6 +29,7 @@ def gate(
     out: Path | str | None = None,
     base: str | None = None,
     accept_suite_change: bool = False,
+    history: Path | str | None = None,
     tier: str | None = None,
     resume: bool = False,
     no_judges: bool = False,
@@ -42,6 +43,7 @@ def gate(
         out: The folder to write to. By default it is the suite's `.evalkit/gate`.
         base: The git ref to take the suite from, all but its agent.
         accept_suite_change: Run the change's own suite in spite of `base`.
+        history: A history of runs on main, to pool with the baseline.
         tier: The one tier of cases to run.
         resume: Reuse the calls that an interrupted run paid for.
         no_judges: Run the code checks alone.
@@ -54,6 +56,7 @@ def gate(
             out=None if out is None else Path(out),
             base=base,
             accept_suite_change=accept_suite_change,
+            history=history,
             tier=tier,
             resume=resume,
             no_judges=no_judges,

@@ -18,6 +18,9 @@ from evalkit.running.setup import RunOptions
 from evalkit.store.run_folder import RunFolder, default_out
 from evalkit.views.text import closing_lines
 
+# The command's options that the running notebook is too old to declare. The command sets them in a cell of its own.
+UNDECLARED: dict[str, object] = {}
+
 
 class GateFailed(EvalkitError):
     """The status is not `pass`. Raising is the only way to make plain papermill exit with other than 0."""
@@ -32,7 +35,7 @@ def read_options(**parameters: object) -> RunOptions:
     Args:
         parameters: The arguments of `evalkit.gate`. A `suite` of None is the one here, or else the example.
     """
-    options = RunOptions(suite=Path())
+    options, parameters = RunOptions(suite=Path()), parameters | UNDECLARED
     try:
         out, saved = (_optional_path(name, parameters.get(name)) for name in ("out", "saved"))
         options = replace(options, out=out or saved, saved=saved)
@@ -91,6 +94,6 @@ def _optional_path(name: str, value: object) -> Path | None:
 
 _READERS: dict[str, Callable[[str, object], Any]] = {
     "traces": texts_parameter,
-    **dict.fromkeys(("base", "tier"), _optional_text),
+    **dict.fromkeys(("base", "history", "tier"), _optional_text),
     **dict.fromkeys(("accept_suite_change", "resume", "no_judges"), flag_parameter),
 }

@@ -61,12 +61,16 @@ def check_parameters() -> None:
     cells: list[str] = shell.history_manager.input_hist_raw if shell else []
     injected = [place for place, source in enumerate(cells) if source.startswith(_INJECTED_HEADING)]
     if injected and is_headless():
-        names = _ASSIGNED_NAME.findall(cells[injected[-1]])
+        names = assigned_names(cells[injected[-1]])
         require_known_parameters(names, cells[injected[-1] - 1], place="the notebook")
 
 
+def assigned_names(cell: str) -> list[str]:
+    return _ASSIGNED_NAME.findall(cell)
+
+
 def require_known_parameters(names: Iterable[str], parameters_cell: str, *, place: str) -> None:
-    declared = _ASSIGNED_NAME.findall(parameters_cell)
+    declared = assigned_names(parameters_cell)
     if not declared:
         raise InputError(f'{place}: no cell tagged "parameters" sets any; restore that cell from evalkit\'s own copy')
     raise_problems([f"{place}: {_unknown(name, declared)}" for name in names if name not in declared])

@@ -36,6 +36,7 @@ class RunOptions:
         traces: Files of recorded traces, to use in place of the agent.
         base: The git ref to take the suite from, all but its agent.
         accept_suite_change: Whether to run the change's own suite in spite of `base`.
+        history: A history of runs on main, to pool with the baseline.
         tier: The one tier of cases to run.
         resume: Whether to reuse the calls that an interrupted run paid for.
         no_judges: Whether to run the code checks alone.
@@ -48,6 +49,7 @@ class RunOptions:
     traces: Sequence[Path | str] = ()
     base: str | None = None
     accept_suite_change: bool = False
+    history: Path | str | None = None
     tier: str | None = None
     resume: bool = False
     no_judges: bool = False

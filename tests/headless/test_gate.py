@@ -1,5 +1,7 @@
+import inspect
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from evalkit.headless import run_gate_notebook
+from evalkit.pipeline import gate_notebook
 from evalkit.pipeline.gate import gate
 from evalkit.store.files import packaged
 from evalkit.store.run_folder import RunFolder
@@ -191,6 +194,22 @@ def test_with_a_base_the_notebook_that_runs_is_the_base_commits(suite_with, tmp_
     assert "Notebook from main" in report_in(tmp_path / "out")
     run_gate_notebook(suite, out=tmp_path / "out", base="HEAD", accept_suite_change=True)
     assert "Edited notebook" in report_in(tmp_path / "out")
+
+
+@pytest.mark.parametrize("base", [None, "HEAD"])
+def test_an_option_is_honoured_by_a_notebook_that_is_too_old_to_declare_it(suite_with, tmp_path, base):
+    older = re.sub(r"no_judges = False|no_judges=no_judges,", "", (packaged("notebooks") / "gate.ipynb").read_text())
+    suite = suite_with(older)
+    for arguments in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-mm"]):
+        subprocess.run(["git", *arguments], cwd=suite, check=True, capture_output=True)
+    result = run_gate_notebook(suite, out=tmp_path / "out", base=base, no_judges=True)
+    assert_all_say("pass", result, tmp_path / "out")
+    assert result.run.info.no_judges
+
+
+def test_the_notebook_reads_every_option_of_the_gate():
+    options = set(inspect.signature(gate).parameters)
+    assert options == {"suite", "out", "saved", *gate_notebook._READERS}
 
 
 def test_terminal_gets_progress_and_the_agents_prints_but_no_file_gets_them(make_suite, tmp_path):
