@@ -24,9 +24,11 @@ async def invoke_command(settings: AgentSettings, cwd: Path, read: DocumentReade
 
 def with_prompt(command: Sequence[str], session: Session) -> tuple[list[str], str]:
     """The arguments and the standard input. The prompt goes to exactly one of them."""
-    prompt = session.case.prompt
-    argv = fill(list(command), {"prompt": prompt, "session_id": session.id})
-    return argv, "" if any("{prompt}" in argument for argument in command) else prompt
+    # These three mean something else to many programs, so they count only as a whole argument.
+    inside = {"prompt": session.prompt, "session_id": session.id}
+    whole = {f"{{{name}}}": session.placeholders[name] for name in ("messages", "context", "fixture")}
+    argv = [whole.get(argument) or fill(argument, inside) for argument in command]
+    return argv, "" if any("{prompt}" in argument for argument in command) else session.prompt
 
 
 def trace_from_process(finished: Finished, timeout_s: float, read: DocumentReader) -> Trace:

@@ -6,7 +6,10 @@ from functools import lru_cache
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from evalkit.records.trace import ModelCall
+from msgspec.structs import replace
+
+from evalkit.records.base import total
+from evalkit.records.trace import ModelCall, Trace
 
 _SOLD_ONLY_AS_A_SERVICE = re.compile(r"gpt-(?!oss)|\bo\d|claude|gemini|grok|nova-")
 
@@ -24,6 +27,16 @@ def price(call: ModelCall, *, url: str | None = None) -> float | None:
         return None
     cached_tokens = min(call.cached_tokens or 0, call.input_tokens)
     return _listed_price(call.model, seller_id, call.input_tokens, cached_tokens, call.output_tokens)
+
+
+def priced(trace: Trace) -> Trace:
+    """The trace with its cost, if it states none and has a model and tokens."""
+    if trace.cost_usd is not None or not trace.model:
+        return trace
+    calls = [event for event in trace.events if isinstance(event, ModelCall)]
+    if total([call.input_tokens for call in calls]) != trace.input_tokens or not calls:
+        calls = [ModelCall(input_tokens=trace.input_tokens, output_tokens=trace.output_tokens)]
+    return replace(trace, cost_usd=total([price(replace(call, model=call.model or trace.model)) for call in calls]))
 
 
 @lru_cache(maxsize=256)

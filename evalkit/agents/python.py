@@ -1,13 +1,16 @@
 """An agent that is Python code."""
 
+import pickle
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
 
 from msgspec.structs import replace
 
 from evalkit.agents.replies import DocumentReader, timed_out, trace_from_value
 from evalkit.agents.session import Session
-from evalkit.agents.user_code import UserFunction, call
+from evalkit.agents.turns import answer
+from evalkit.agents.user_code import UserFunction
 from evalkit.agents.workers import TimedOut, WorkerDied
 from evalkit.records.trace import Trace
 
@@ -18,9 +21,17 @@ Surroundings = Callable[[Session], Callable[[], AbstractContextManager[object]]]
 async def invoke_function(
     function: UserFunction, timeout_s: float, read: DocumentReader, around: Surroundings | None, session: Session
 ) -> Trace:
-    inside = around(session) if around else nullcontext
+    case, inside = session.case, around(session) if around else nullcontext
+    fields = {
+        "id": session.id,
+        "case": case,
+        "draw": session.draw,
+        "context": case.context,
+        "messages": session.messages,
+    }
+    arguments = function, deepcopy(session.input), session.id, pickle.dumps(fields), inside
     try:
-        outcome = await session.host.run(call, function, [session.case.prompt], None, inside, timeout_s=timeout_s)
+        outcome = await session.host.run(answer, *arguments, timeout_s=timeout_s)
     except TimedOut:
         return timed_out(timeout_s)
     except WorkerDied as death:

@@ -7,7 +7,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +15,9 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from evalkit.agents.workers import Host, ThisProcess
-from evalkit.records.case import Case
+from evalkit.records.base import written
+from evalkit.records.case import Case, Input
+from evalkit.records.run import Finding
 from evalkit.records.settings import AgentSettings
 from evalkit.records.trace import Trace
 from evalkit.store.redaction import map_text
@@ -78,13 +80,41 @@ OWNER = "EVALKIT_OWNER"
 
 @dataclass(frozen=True)
 class Session:
-    """`exporter_env` tells the OpenTelemetry SDK of a process started for this session where to send its spans."""
+    """One draw as the agent's side sees it, at one of its turns.
+
+    Attributes:
+        host: Where its Python code runs.
+        input: What the user says in this turn, if that is not the case's own input.
+        messages: The case's history and the earlier turns, as chat messages.
+        fixture: What the fixture yielded, if that is plain data.
+        exporter_env: Tells the OpenTelemetry SDK of a process started for this session where to send its spans.
+        cleanup: What is to be closed when the draw ends.
+        warnings: Takes what goes wrong without harming the draw.
+        count_call: Is told of each call before it is made, with the number of its turn.
+        spend: Is told what each call cost.
+    """
 
     case: Case
     draw: int
     host: Host = field(default_factory=ThisProcess)
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    turn: int = 0
+    input: Input = ""
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    fixture: Any = None
     exporter_env: dict[str, str] = field(default_factory=dict)
+    cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
+    warnings: list[Finding] = field(default_factory=list)
+    count_call: Callable[[int], None] = lambda turn: None
+    spend: Callable[[float | None], None] = lambda usd: None
+
+    def __post_init__(self) -> None:
+        if self.input == "" and not self.turn:
+            object.__setattr__(self, "input", self.case.input or self.case.prompt)
+
+    @property
+    def prompt(self) -> str:
+        return written(self.input)
 
     @property
     def trace_id(self) -> str:
@@ -100,13 +130,27 @@ class Session:
         return f"00-{self.trace_id}-{self.span_id}-01"
 
     @property
+    def values(self) -> dict[str, Any]:
+        """What each placeholder stands for."""
+        return {
+            "prompt": self.input,
+            "messages": [*self.messages, {"role": "user", "content": self.prompt}],
+            "context": self.case.context,
+            "fixture": self.fixture,
+            "session_id": self.id,
+            "case_id": self.case.id,
+            "draw": str(self.draw),
+        }
+
+    @property
     def placeholders(self) -> dict[str, str]:
-        return {"prompt": self.case.prompt, "session_id": self.id, "case_id": self.case.id, "draw": str(self.draw)}
+        return {name: written(value) for name, value in self.values.items()}
 
     @property
     def env(self) -> dict[str, str]:
-        ids = {"EVALKIT_CASE_ID": self.case.id, "EVALKIT_DRAW": str(self.draw), "EVALKIT_SESSION_ID": self.id}
-        return ids | self.exporter_env
+        given = {"case_id": self.case.id, "draw": self.draw, "session_id": self.id, "turn": self.turn}
+        given |= {name: value for name, value in (("context", self.case.context), ("fixture", self.fixture)) if value}
+        return {f"EVALKIT_{name.upper()}": written(value) for name, value in given.items()} | self.exporter_env
 
     @property
     def headers(self) -> dict[str, str]:
@@ -122,13 +166,23 @@ TAKE_VARIABLES = ("http", "ready_url", "headers", "env")
 TAKE_PORT = (*TAKE_VARIABLES, "command", "deploy", "serve", "ready_command", "teardown")
 
 
-def fill(template: Any, values: Mapping[str, str]) -> Any:
-    """Fill the known placeholders in every string of `template`, in one pass, so that a prompt's braces stay."""
-    return map_text(template, lambda text: PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text))
+def fill(template: Any, values: Mapping[str, Any]) -> Any:
+    """Fill the known placeholders in every string of `template`, in one pass, so that a prompt's braces stay.
+
+    A string that is one placeholder and nothing else becomes its value, whatever its type.
+    """
+
+    def filled(text: str) -> Any:
+        if (whole := PLACEHOLDER.fullmatch(text)) and whole[1] in values:
+            return values[whole[1]]
+        return PLACEHOLDER.sub(lambda match: written(values.get(match[1], match[0])), text)
+
+    return map_text(template, filled)
 
 
 def request_body(settings: AgentSettings, session: Session) -> Any:
-    return fill(settings.request or {"prompt": "{prompt}"}, session.placeholders)
+    default = {"prompt": "{prompt}"} | ({"context": "{context}"} if session.case.context else {})
+    return fill(settings.request or default, session.values)
 
 
 def resolved(settings: AgentSettings, ports: Mapping[str, str]) -> AgentSettings:

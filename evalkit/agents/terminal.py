@@ -21,7 +21,7 @@ def ipython_shell() -> Any:
 
 
 def stream() -> TextIO:
-    """Standard error. Under papermill that goes into the notebook, where nobody is watching, so it is the one behind."""
+    """Standard error. Under papermill that goes into the notebook, where nobody looks, so it is the one behind."""
     if type(sys.stderr).__module__ != "ipykernel.iostream" or not is_headless():
         return sys.stderr
     with suppress(UnsupportedOperation):  # It has a descriptor only while it copies the process's own.

@@ -11,7 +11,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Generator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
@@ -40,6 +40,13 @@ _LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 NAMES_BY_FILE: dict[str, str] = {}
 
 
+class Adapter(NamedTuple):
+    """How a framework's objects are read. Each function gives back unchanged whatever it does not know."""
+
+    function: Callable[[Any], Callable[..., Any]]
+    reply: Callable[[Any], object]
+
+
 class UserFunction(NamedTuple):
     """A function of the user's.
 
@@ -48,12 +55,14 @@ class UserFunction(NamedTuple):
         role: What it is for, which says how it is called.
         folder: The suite's folder, to which a file is relative.
         place: Where the suite names it, for messages.
+        adapter: Turns a framework's agent object into a function, and its result into a reply.
     """
 
     target: str | Callable[..., Any]
     role: Role
     folder: Path = Path()
     place: str = ""
+    adapter: Adapter | None = None
 
     @property
     def name(self) -> str:
@@ -63,7 +72,11 @@ class UserFunction(NamedTuple):
         return str(getattr(function, "__name__", type(function).__name__))
 
     def load(self) -> Callable[..., Any]:
-        return _load(self.target, self.folder) if isinstance(self.target, str) else self.target
+        loaded = _load(self.target, self.folder) if isinstance(self.target, str) else self.target
+        return self.adapter.function(loaded) if self.adapter else loaded
+
+    def takes_extra(self) -> bool:
+        return extra_parameter(self.load(), self.role) is not None
 
 
 class Outcome(NamedTuple):
@@ -86,19 +99,13 @@ class Outcome(NamedTuple):
     outage: Unavailable | None = None
 
 
-def call(
-    function: UserFunction,
-    arguments: Sequence[object],
-    extra: object = None,
-    around: Callable[[], AbstractContextManager[object]] = nullcontext,
-) -> Task[Outcome]:
-    """Call the function, inside `around`. It also gets `extra` if it asks for the optional argument of its role."""
+def call(function: UserFunction, arguments: Sequence[object], extra: object = None) -> Task[Outcome]:
+    """Call the function. It also gets `extra` if it asks for the optional argument of its role."""
     loaded = function.load()
     bound = partial(loaded, *arguments)
-    if (keyword := _extra_parameter(loaded, function.role)) is not None:
+    if (keyword := extra_parameter(loaded, function.role)) is not None:
         bound = partial(bound, **{keyword: extra}) if keyword else partial(bound, extra)
-    with around():
-        return (yield from attempt(_only_call(bound), function.role))
+    return attempt(one_call(bound), function.role)
 
 
 def attempt(steps: Task[object], role: Role) -> Task[Outcome]:
@@ -131,7 +138,7 @@ def load_problems(functions: Sequence[UserFunction], preparations: Sequence[Call
             problems.append(f"{function.place}{error}")
             continue
         try:
-            _extra_parameter(loaded, function.role)
+            extra_parameter(loaded, function.role)
         except InputError as error:
             named = f'"{function.target}" ' if isinstance(function.target, str) else ""
             problems.append(f"{function.place}{named}{error}")
@@ -180,7 +187,7 @@ def is_project_file(path: str) -> bool:
     return not (is_library or path.startswith((_PACKAGE, str(Path(inspect.__file__).parent))))
 
 
-def _only_call(function: Callable[[], object]) -> Task[object]:
+def one_call(function: Callable[[], object]) -> Task[object]:
     return (yield function)
 
 
@@ -192,7 +199,7 @@ def _traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
-def _extra_parameter(function: object, role: Role) -> str | None:
+def extra_parameter(function: object, role: Role) -> str | None:
     """The keyword by which the function requires its role's optional argument: "" for by position, None for not."""
     names, extra = _PARAMETERS[role]
     if not callable(function):

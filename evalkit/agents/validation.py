@@ -1,5 +1,6 @@
 """Everything that can be found wrong with `[agent]` before a call is paid for."""
 
+import json
 import re
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from evalkit.agents.http_client import is_web_address
 from evalkit.agents.session import TAKE_VARIABLES, expand_variables, fill, find_program, unset_variables
+from evalkit.records.case import Case
 from evalkit.records.settings import AgentSettings
 
 KINDS = ("python", "command", "http", "preset", "agentcore")
@@ -22,6 +24,28 @@ INTERPRETER = re.compile(r"(ba|da|z|k|fi)?sh|python[\d.]*|node|perl|ruby")
 
 def agent_problems(settings: AgentSettings, folder: Path) -> list[str]:
     return [*_key_problems(settings), *_span_problems(settings), *_value_problems(settings, folder)]
+
+
+def why_it_forgets(settings: AgentSettings, folder: Path, case: Case) -> str | None:
+    """Why a program or a service cannot hold this case's conversation, with the line to write. None if it can."""
+    if settings.python or not case.is_conversation:
+        return None
+    if settings.is_coding_agent:
+        return "a coding agent takes one prompt; write the task as the case's input"
+    told = f"{settings.command} {settings.request} {settings.http} {settings.headers} {settings.env}"
+    if "{messages}" in told:
+        return None
+    if settings.command:
+        line = f"command = {json.dumps([*settings.command, '{messages}'])}"
+        scripts = [folder / word for word in settings.command if len(word) < 200 and (folder / word).is_file()]
+        reads_id = "EVALKIT_SESSION_ID" in told or any(b"EVALKIT_SESSION_ID" in path.read_bytes() for path in scripts)
+    else:
+        line, reads_id = 'request = { messages = "{messages}" }', bool(settings.agentcore)
+    if case.history:
+        return f"the agent is never sent the case's history; in [agent], write {line}"
+    if reads_id or "{session_id}" in told:
+        return None
+    return f'the agent cannot remember a turn; in [agent], write {line}, or send "{{session_id}}" if it keeps its own'
 
 
 def _key_problems(settings: AgentSettings) -> Iterator[str]:
@@ -106,7 +130,7 @@ def _request_problems(settings: AgentSettings) -> Iterator[str]:
 
     from evalkit.agents.http_replies import compile_path
 
-    if settings.request and "{prompt}" not in f"{settings.request} {settings.http}":
+    if settings.request and not re.search("{prompt}|{messages}", f"{settings.request} {settings.http}"):
         yield 'request never sends the prompt; put "{prompt}" where the agent expects it'
     if settings.has_authorization and re.match(r"\w+://[^/]*@", settings.http or ""):
         yield "http has a user or a password and headers has Authorization; keep one way to sign in"

@@ -5,9 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import msgspec
+from typing import NamedTuple
 
 from evalkit.authoring.case_file import case_table
 from evalkit.authoring.drafts import CaseBook, EditedCase
@@ -140,9 +138,9 @@ def _is_news(suggestion: Suggestion, case: Case) -> bool:
 
 def case_fields(case: Case) -> dict[str, str]:
     """What the case asks for, under the keys of its line in the case file."""
-    written: dict[str, Any] = msgspec.to_builtins(case)
+    written = case.table()
     asserts = {f"assert.{key}": value for key, value in written.pop("assert", {}).items()}
-    return {key: _as_text(value) for key, value in (written | asserts).items() if key not in ("id", "prompt")}
+    return {key: _as_text(value) for key, value in (written | asserts).items() if key not in ("id", "input")}
 
 
 def _as_text(value: object) -> str:

@@ -7,7 +7,7 @@ import shlex
 import socket
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,9 +18,10 @@ from evalkit.agents.command import invoke_command
 from evalkit.agents.fingerprint import agent_fingerprint, function_fingerprint
 from evalkit.agents.python import Surroundings, invoke_function
 from evalkit.agents.session import OWNER, RUN_ID, Clock, Invoker, fill, resolved
-from evalkit.agents.user_code import UserFunction, load_problems
-from evalkit.agents.validation import agent_problems
+from evalkit.agents.user_code import Adapter, UserFunction, load_problems
+from evalkit.agents.validation import agent_problems, why_it_forgets
 from evalkit.agents.workers import Workers
+from evalkit.integrations.frameworks import as_function, as_reply
 from evalkit.integrations.traces import iter_saved_traces, trace_from_documents
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
@@ -28,6 +29,7 @@ from evalkit.records.run import Finding
 from evalkit.records.settings import AgentSettings, JudgeSettings, RunSettings, Suite
 from evalkit.running.recording import Recording, Source
 from evalkit.running.setup import RunOptions, RunSetup
+from evalkit.running.simulated_user import SimulatedUser
 from evalkit.scoring.judges.function import FunctionProvider
 from evalkit.scoring.judges.grade import Provider
 from evalkit.scoring.judges.judge import Judge
@@ -37,8 +39,12 @@ from evalkit.store.settings import SETTINGS_FILE
 
 if TYPE_CHECKING:
     from evalkit.integrations.otel.collection import Telemetry
+    from evalkit.scoring.judges.model_clients import ModelClient
 
 Function = Callable[..., Any]
+
+_PYTHON_KEYS = ("python", "fixture")
+_FRAMEWORKS = Adapter(as_function, as_reply)
 
 
 @contextmanager
@@ -50,6 +56,8 @@ def prepared(
     traces: Iterable[Source] | None = None,
     agent: Function | None = None,
     judge: Function | None = None,
+    user: Function | None = None,
+    fixture: Function | None = None,
 ) -> Iterator[RunSetup]:
     """All that a run needs, checked before anything is paid for. Its workers and its redactor end with the block.
 
@@ -60,6 +68,8 @@ def prepared(
         traces: Recorded traces to use in place of the agent, if not those that the options name.
         agent: A function to call in place of the suite's agent.
         judge: A function to call in place of the suite's judge.
+        user: A function to call in place of the suite's simulated user.
+        fixture: The fixture of a function that is given as the agent.
 
     Raises:
         InputError: With everything that would stop the run.
@@ -72,7 +82,13 @@ def prepared(
             setup.recording = Recording(sources, suite.cases, iter_saved_traces)
         elif agent_source := agent or settings.agent:
             with setup.noting_problems():
-                setup.agent = connect_agent(agent_source, suite.agent_folder, stack, settings.run, suite.folder)
+                setup.agent = connect_agent(
+                    agent_source, suite.agent_folder, stack, settings.run, suite.folder, fixture
+                )
+            if simulated := next((case for case in setup.cases if case.user), None):
+                with setup.noting_problems():
+                    new_workers = partial(setup.new_workers, suite.folder)
+                    setup.user = _user(user or settings.simulated_user, suite, simulated, new_workers)
         if setup.judge_names and (judge_source := judge or settings.judge):
             with setup.noting_problems():
                 setup.judge = connect_judge(judge_source, suite.folder, partial(setup.new_workers, suite.folder))
@@ -93,6 +109,7 @@ def connect_agent(
     stack: ExitStack,
     run: RunSettings,
     check_folder: Path | None = None,
+    fixture: Function | None = None,
 ) -> Agent:
     """The agent that an `[agent]` table or a function is. Its workers end when `stack` closes.
 
@@ -103,26 +120,44 @@ def connect_agent(
 
         check_cluster(source)
     if not isinstance(source, AgentSettings):
-        function = UserFunction(source, "agent", place="the agent ")
-        raise_problems(load_problems([function]))
+        function = UserFunction(source, "agent", place="the agent ", adapter=_FRAMEWORKS)
+        own_fixture = UserFunction(fixture, "fixture", place="the fixture ") if fixture else None
+        raise_problems(load_problems([function, *filter(None, [own_fixture])]))
         invoke = partial(invoke_function, function, AgentSettings().timeout_s, trace_from_documents, None)
-        opening = partial(_open_function, invoke, source, folder, run.dask)
-        return Agent(description=function.name, fingerprint=partial(function_fingerprint, source), open=opening)
+        takes_session = cache(function.takes_extra)
+        return Agent(
+            description=function.name,
+            fingerprint=partial(function_fingerprint, source),
+            open=partial(_open_function, invoke, source, folder, run.dask),
+            fixture=own_fixture,
+            takes_session=takes_session,
+            refusal=partial(_why_python_forgets, function, takes_session),
+            is_remote=bool(run.dask),
+        )
 
     _check(source, folder)
-    workers = None
-    if source.python and not run.dask:
+    functions = {key: _named(source, key, folder) for key in _PYTHON_KEYS if getattr(source, key) and not run.dask}
+    workers, needs_opening = None, bool(source.spans or source.has_lifecycle)
+    if functions:
         is_alone = run.concurrency == 1
         workers = stack.enter_context(Workers(is_shared=not (source.isolate or is_alone), is_debuggable=is_alone))
-        workers.functions.append(_python_agent(source, folder))
+        workers.functions += functions.values()
         workers.env = resolved(source, {}).env
+    takes_session = cache(lambda: bool(workers and source.python and workers.call(functions["python"].takes_extra)))
+    refusal = partial(why_it_forgets, source, folder)
+    if "python" in functions:
+        refusal = partial(_why_python_forgets, functions["python"], takes_session)
     return Agent(
         description=_describe(source),
         fingerprint=partial(_fingerprint, source, folder),
         open=partial(_open, source, folder.absolute(), workers, run.dask, check_folder),
         is_simulated=source.simulated,
         workers=workers,
-        needs_opening=bool(source.spans or source.has_lifecycle),
+        fixture=functions.get("fixture"),
+        takes_session=takes_session,
+        refusal=refusal,
+        is_remote=bool(run.dask),
+        needs_opening=needs_opening,
     )
 
 
@@ -140,18 +175,52 @@ def _provider(settings: JudgeSettings, folder: Path, new_workers: Callable[[], W
         return AgentCoreProvider(settings)
     if not settings.model:
         raise InputError('[judge] names no judge; set model = "..." or python = "judge.py:score"')
-    from evalkit.scoring.judges.model_clients import HTTP_CLIENTS
     from evalkit.scoring.judges.rubric import ChatProvider
 
+    return ChatProvider(model_client(settings, "judge"), folder)
+
+
+def model_client(settings: JudgeSettings, role: str) -> "ModelClient":
     if settings.provider == "bedrock":
         from evalkit.integrations.aws.bedrock import BedrockClient
 
-        return ChatProvider(BedrockClient(settings), folder)
-    return ChatProvider(HTTP_CLIENTS[settings.provider](settings), folder)
+        return BedrockClient(settings, role)
+    from evalkit.scoring.judges.model_clients import HTTP_CLIENTS
+
+    return HTTP_CLIENTS[settings.provider](settings, role)
 
 
-def _python_agent(settings: AgentSettings, folder: Path) -> UserFunction:
-    return UserFunction(settings.python or "", "agent", folder.absolute(), f"{folder / SETTINGS_FILE}: [agent] python ")
+def _user(
+    source: JudgeSettings | Function | None, suite: Suite, case: Case, new_workers: Callable[[], Workers]
+) -> SimulatedUser:
+    if suite.settings.run.dask:
+        raise InputError(f"{suite.place(case)}: a simulated user cannot talk to a Dask worker; remove [run] dask")
+    if callable(source):
+        return SimulatedUser(UserFunction(source, "user", place="the user "), JudgeSettings())
+    if source is None or source.provider == "agentcore":
+        advice = 'add a [user] table with model = "..." or python = "user.py:reply"'
+        raise InputError(f"{suite.place(case)}: it has a simulated user, but nothing is set to play one; {advice}")
+    if not source.python:
+        return SimulatedUser(model_client(source, "user"), source)
+    function, workers = UserFunction(source.python, "user", suite.folder, "[user] python "), new_workers()
+    workers.functions.append(function)
+    workers.warm()
+    return SimulatedUser(function, source, workers)
+
+
+def _named(settings: AgentSettings, key: str, folder: Path) -> UserFunction:
+    """The function that a key of `[agent]` names."""
+    target, place = getattr(settings, key), f"{folder / SETTINGS_FILE}: [agent] {key} "
+    if key == "fixture":
+        return UserFunction(target, "fixture", folder.absolute(), place)
+    return UserFunction(target, "agent", folder.absolute(), place, _FRAMEWORKS)
+
+
+def _why_python_forgets(function: UserFunction, takes_session: Callable[[], bool], case: Case) -> str | None:
+    if not case.is_conversation or takes_session():
+        return None
+    line = f"def {function.name.rpartition(':')[2]}(prompt, session):"
+    return f"the agent cannot remember a turn; write `{line}` and read the earlier ones from session.messages"
 
 
 def _check(settings: AgentSettings, folder: Path) -> None:
@@ -211,8 +280,9 @@ async def _open(
         if workers:
             stack.push(workers)  # The agent's processes end before what they use is torn down.
             workers.env = settings.env
+        if workers and settings.python:
             around = _capture_spans(workers, telemetry) if telemetry else None
-            function = _python_agent(settings, folder)
+            function = _named(settings, "python", folder)
             invoke: Invoker = partial(invoke_function, function, settings.timeout_s, trace_from_documents, around)
         else:
             invoke = await _open_program(stack, settings, folder, check_folder, clock)

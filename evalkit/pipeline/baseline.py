@@ -56,6 +56,8 @@ def update_baseline(
         return None
     with folder.claimed("baseline", reading=options.read_paths), prepared(suite, options, cases=cases) as setup:
         judge = _one_judge(suite, setup.run.info.judge) if new else setup.run.info.judge
+        if new and suite.baseline and len({suite.baseline.user, setup.run.info.user} - {None}) > 1:
+            raise InputError("the simulated user changed since the baseline; run evalkit baseline without --new")
         measured = measure(setup, folder, draws=draws)
         if new:
             measured = _joined(measured, suite, judge)
@@ -101,7 +103,11 @@ def measure(setup: RunSetup, folder: RunFolder | None, *, draws: int) -> Measure
     run = runner.log.close()
     raise_unless_complete(run, policy)
     baseline = Baseline(
-        recorded=run.info.started, commit=run.info.commit, judge=run.info.judge, cases=baseline_entries(run)
+        recorded=run.info.started,
+        commit=run.info.commit,
+        judge=run.info.judge,
+        user=run.info.user,
+        cases=baseline_entries(run),
     )
     outcomes = {case_id: list(each.values()) for case_id, each in draw_outcomes(run, policy).items()}
     passes = {case_id: (each.count("pass"), len(each)) for case_id, each in outcomes.items()}
@@ -162,7 +168,9 @@ def _joined(measured: Measured, suite: Suite, judge: JudgeIdentity | None) -> Me
     entries = suite.baseline.cases | measured.baseline.cases
     cases = {case.id: entries[case.id] for case in suite.cases}
     kept = [trace for trace in suite.frozen if trace.case_id in cases and trace.case_id not in measured.passes]
-    baseline = msgspec.structs.replace(suite.baseline, judge=judge, cases=cases)
+    baseline = msgspec.structs.replace(
+        suite.baseline, user=suite.baseline.user or measured.baseline.user, judge=judge, cases=cases
+    )
     return replace(measured, baseline=baseline, frozen=[*kept, *measured.frozen])
 
 

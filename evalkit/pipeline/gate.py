@@ -86,6 +86,9 @@ def set_up(options: RunOptions) -> Iterator[RunSetup]:
 
 def run_and_decide(setup: RunSetup, folder: RunFolder | None) -> GateResult:
     suite, policy = setup.suite, setup.suite.settings.policy
+    setup.leave_out_changed_user()
+    if not setup.cases:
+        return _refusal(setup.run.findings, setup.options, folder)
     if not setup.recording:
         list(suite.frozen)  # A damaged file is better found before the draws are paid for.
         if obstacles := preflight(setup.run, suite.baseline, policy):

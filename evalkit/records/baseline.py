@@ -31,5 +31,6 @@ class Baseline(Record, frozen=True, kw_only=True):
     recorded: str = ""
     commit: str | None = None
     judge: JudgeIdentity | None = None
+    user: str | None = None  # The fingerprint of the simulated user.
     lowerings: list[Lowering] = []
     cases: dict[str, BaselineEntry]

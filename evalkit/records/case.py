@@ -1,17 +1,25 @@
-"""A case: one prompt and what a right answer to it looks like."""
+"""A case: a conversation to have with the agent, and what a right one looks like."""
 
 import html
 import json
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from msgspec import UNSET, field, to_builtins
-from msgspec.structs import replace
+from msgspec.structs import force_setattr
 
-from evalkit.records.base import Amount, Count, Name, Positive, Record, fingerprint
+from evalkit.records.base import Amount, Count, Name, Positive, PositiveCount, Record, fingerprint, written
 
 RUBRIC_JUDGE = "Rubric"
 TrajectoryMatch = Literal["exact", "in_order", "any_order"]
+Input = Name | dict[str, Any]
+
+# Baselines store a hash of these keys. One that is added counts only in the cases that use it.
+_FINGERPRINTED = (
+    *("id", "prompt", "turns", "user", "max_turns", "history", "context"),
+    *("expected_trajectory", "trajectory_match", "assertions", "assert", "limits", "forbidden_tools"),
+    *("judges", "rubric", "reference"),
+)
 
 
 class ExpectedCall(Record, frozen=True, kw_only=True):
@@ -45,7 +53,9 @@ class Asserts(Record, frozen=True, kw_only=True):
     must_call: list[Name] = []
     must_not_call: list[Name] = []
     contains: list[Name] = []
-    equals: str | None = None
+    not_contains: list[Name] = []
+    equals: str | dict[str, Any] | list[Any] | None = None
+    state: dict[str, Any] | None = None
     json_schema: dict[str, Any] | None = None
     call_counts: dict[str, Count | CallCount] = {}
     python: list[Name] = []
@@ -61,11 +71,46 @@ class Limits(Record, frozen=True, kw_only=True):
     steps: Count | None = None
 
 
+class Turn(Record, frozen=True, kw_only=True):
+    """One of the user's messages, with the checks on that turn alone."""
+
+    input: Input
+    expected_trajectory: list[Name | ExpectedCall] | None = None
+    trajectory_match: TrajectoryMatch = "in_order"
+    assertions: list[Assertion] = []
+    asserts: Asserts | None = field(default=None, name="assert")
+    limits: Limits | None = None
+    forbidden_tools: list[Name] = []
+
+    @property
+    def has_checks(self) -> bool:
+        return _has_code_checks(self) or bool(self.forbidden_tools)
+
+
 class Case(Record, frozen=True, kw_only=True):
-    OTHER_KEYS: ClassVar = ("input",)
+    """A conversation to have with the agent, and what a right one looks like. The manual describes every check.
+
+    Attributes:
+        id: Its name, which the baseline and the reports go by.
+        input: The user's one message, as text or a JSON object.
+        prompt: How the case opens, as text. Giving it is the same as giving `input`.
+        turns: In place of `input`, the user's messages in order.
+        user: Instructions for a simulated user, who opens unless `input` or `turns` is given.
+        max_turns: The most turns that a conversation with a simulated user may have.
+        history: Chat messages that came before. The agent is given them, and they are never graded.
+        context: Anything that the agent, the fixture or a check needs to know.
+        description: A note for people.
+    """
 
     id: Name
-    prompt: Name
+    prompt: str = ""
+    input: Input | None = None
+    turns: list[Name | Turn] = []
+    user: Name | None = None
+    max_turns: PositiveCount = 10
+    history: list[dict[str, Any]] = []
+    context: dict[str, Any] = {}
+    description: str = ""
     expected_trajectory: list[Name | ExpectedCall] | None = None
     trajectory_match: TrajectoryMatch = "in_order"
     assertions: list[Assertion] = []
@@ -81,10 +126,22 @@ class Case(Record, frozen=True, kw_only=True):
     weight: Positive = 1.0
     tier: Name = "pr"
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.input, dict) and self.prompt and not self.turns and self.prompt != self.user:
+            force_setattr(self, "input", self.prompt)
+        elif not self.prompt:
+            force_setattr(self, "prompt", written(next(iter(self.inputs), self.user or "")))
+
     @property
-    def input(self) -> str:
-        """The prompt, under the other name that case files use for it."""
-        return self.prompt
+    def inputs(self) -> list[Input]:
+        """The user's messages that are written out."""
+        first = [] if self.input is None else [self.input]
+        return [turn if isinstance(turn, str) else turn.input for turn in self.turns] or first
+
+    @property
+    def is_conversation(self) -> bool:
+        """Whether the agent needs to know more than the latest message."""
+        return bool(len(self.turns) > 1 or self.user or self.history)
 
     @property
     def judge_names(self) -> list[str]:
@@ -94,17 +151,27 @@ class Case(Record, frozen=True, kw_only=True):
     @property
     def has_code_checks(self) -> bool:
         """Whether it has any besides `forbidden_tools`."""
-        has_asserts = self.asserts not in (None, Asserts()) or self.limits not in (None, Limits())
-        return self.expected_trajectory is not None or bool(self.assertions) or has_asserts
+        return _has_code_checks(self) or any(isinstance(turn, Turn) and turn.has_checks for turn in self.turns)
 
     @property
     def fingerprint(self) -> str:
         """Changes when the meaning of a pass does, which voids the case's baseline entry."""
-        return fingerprint(replace(self, min_spans=None, critical=False, tags=[], weight=1.0, tier="pr"))
+        table = to_builtins(self)
+        hashed = {key: table[key] for key in _FINGERPRINTED if key in table}
+        return fingerprint(hashed | {"input": self.input} if isinstance(self.input, dict) else hashed)
+
+    def table(self) -> dict[str, Any]:
+        """The case as its file has it, without the keys that have their default."""
+        return {key: value for key, value in to_builtins(self).items() if key != "prompt"}
 
     def _repr_html_(self) -> str:
         """How a notebook shows it: as indented JSON, without the keys that have their default."""
-        return f"<pre>{html.escape(json.dumps(to_builtins(self), indent=2, ensure_ascii=False))}</pre>"
+        return f"<pre>{html.escape(json.dumps(self.table(), indent=2, ensure_ascii=False))}</pre>"
+
+
+def _has_code_checks(checked: Case | Turn) -> bool:
+    has_asserts = checked.asserts not in (None, Asserts()) or checked.limits not in (None, Limits())
+    return checked.expected_trajectory is not None or bool(checked.assertions) or has_asserts
 
 
 def named_judges(cases: Sequence[Case]) -> set[str]:

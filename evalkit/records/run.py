@@ -45,6 +45,10 @@ class Cost(Record, frozen=True, kw_only=True, omit_defaults=False):
     judge_output_tokens: int | None = None
     agent_usd: float | None = None
     judge_usd: float | None = None
+    user_calls: int = 0
+    user_input_tokens: int | None = None
+    user_output_tokens: int | None = None
+    user_usd: float | None = None
     runtime_minutes: float | None = None
     polling_minutes: float | None = None
 
@@ -71,7 +75,13 @@ class SuiteChange(Record, frozen=True, kw_only=True):
 
 
 class RunInfo(Record, frozen=True, kw_only=True):
-    """`live` is false for recorded traces, where no further draw can be had."""
+    """What was run, when and how.
+
+    Attributes:
+        user: The fingerprint of the simulated user, if a case has one.
+        is_partial: Whether only some cases were picked by their ids.
+        live: False for recorded traces, where no further draw can be had.
+    """
 
     started: str = ""
     suite: str = ""
@@ -81,6 +91,8 @@ class RunInfo(Record, frozen=True, kw_only=True):
     agent: str = ""
     agent_simulated: bool = False
     judge: JudgeIdentity | None = None
+    user: str | None = None
+    is_partial: bool = False
     no_judges: bool = False
     live: bool = False
 

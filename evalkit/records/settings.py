@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from evalkit.records.base import Amount, Name, Positive, PositiveCount, Record
 from evalkit.records.baseline import Baseline
@@ -62,6 +63,7 @@ class AgentSettings(Record, frozen=True, kw_only=True):
     timeout_s: Positive = 300
     simulated: bool = False
     isolate: bool = True
+    fixture: Name | None = None
     env: dict[str, str] = {}
     spans: SpanSettings | None = None
 
@@ -144,9 +146,20 @@ class Settings(Record, frozen=True, kw_only=True):
     labels: Name | None = None
     agent: AgentSettings | None = None
     judge: JudgeSettings | None = None
+    user: JudgeSettings | None = None
     run: RunSettings = RunSettings()
     gate: GateSettings = GateSettings()
     rules: dict[str, Rule] = {}
+
+    @property
+    def simulated_user(self) -> JudgeSettings | None:
+        """The `[user]` table, completed from the judge's unless it names a function or a service of its own."""
+        own, judge = self.user or JudgeSettings(), self.judge
+        if own.python or own.base_url or own.provider != "openai" or not (judge and judge.model):
+            return own if own.python or own.model else None
+        if own.model not in (None, judge.model):
+            judge = replace(judge, input_usd_per_million=None, output_usd_per_million=None, options={})
+        return replace(judge, **msgspec.to_builtins(own))
 
     @property
     def policy(self) -> Policy:

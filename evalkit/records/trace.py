@@ -86,6 +86,8 @@ class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit
         tool_calls: Every call to a tool, in order.
         events: The messages, model calls and tool calls, in order. `timeline` also covers a trace that has none.
         state: The end state of whatever the agent acts on, as JSON values.
+        retrieved: The documents that it looked up.
+        unread_keys: The keys of its reply that mean nothing to evalkit.
         files: The lines that a coding agent added to each file.
         command: How the case's `assert.command` ended.
         error: Why the draw gave no answer.
@@ -100,6 +102,7 @@ class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit
     tool_calls: list[ToolCall] | None = None
     events: list[Event] = []
     state: Any = None
+    retrieved: list[Any] | None = None
     files: dict[str, str | list[str]] | None = None
     input_tokens: Count | None = None
     output_tokens: Count | None = None
@@ -113,6 +116,7 @@ class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit
     prompt: str | None = None
     model: str | None = None
     command: CommandResult | None = None
+    unread_keys: list[str] = []
 
     def __post_init__(self) -> None:
         if not self.events:
@@ -201,11 +205,15 @@ class Bookkeeping(Record, frozen=True, kw_only=True, forbid_unknown_fields=False
         round: From 1, the round of `draws = "auto"` that chose the draw.
         shard: Which part of a sharded run made it, such as "2/4".
         retries: How often an outage made it start again.
+        extra_calls: The calls to the agent after the first, for further turns and for retries.
+        user_calls: Each call to the simulated user.
     """
 
     round: Count | None = None
     shard: str | None = None
     retries: Count = 0
+    extra_calls: Count = 0
+    user_calls: list[ModelCall] = []
     original_checks: OriginalChecks | None = None
 
 

@@ -9,8 +9,8 @@ from evalkit.records.base import total
 from evalkit.records.errors import InputError
 from evalkit.records.run import CanaryGroup, Cost, Finding, Run
 from evalkit.records.score import Score
-from evalkit.records.trace import Draw, OriginalChecks, SavedTrace, Trace
-from evalkit.records.wording import counted
+from evalkit.records.trace import Draw, ModelCall, OriginalChecks, SavedTrace, Trace
+from evalkit.records.wording import counted, listed
 from evalkit.running.checking import CheckedTrace
 from evalkit.running.setup import RunSetup
 from evalkit.scoring.checks.tools import near_miss_findings
@@ -48,12 +48,14 @@ class RunLog:
         self.canary: list[CanaryGroup] = []
         self.findings = list(setup.run.findings)
         self.agent_calls = 0
+        self.user_calls: list[list[ModelCall]] = []
         self.last_outage = ""
         self.minutes: dict[str, float | None] = {}
         self._setup = setup
         self._canary_scores: list[Score] = []
+        self._unread_keys: set[str] = set()
         self._tools: set[str] = set()
-        self._forbids_tools = any(case.forbidden_tools or case.asserts for case in setup.cases)
+        self._forbids_tools = any(case.forbidden_tools or case.asserts or case.turns for case in setup.cases)
         self._paid_traces: dict[DrawKey, SavedTrace] = {}
         self._paid_scores: dict[bool, dict[ScoreKey, Score]] = {False: {}, True: {}}
         self._is_on_disk = False
@@ -70,6 +72,7 @@ class RunLog:
         self.scores.sort(key=lambda score: (order[score.case_id], score.draw))
         paid_draws = [] if self._setup.recording else self.draws
         cost = cost_of(paid_draws, [*self.scores, *self._canary_scores], agent_calls=self.agent_calls)
+        cost = _with_user(cost, [call for calls in self.user_calls for call in calls])
         return replace(
             self._setup.run,
             draws=list(self.draws),
@@ -90,7 +93,8 @@ class RunLog:
     def recall_trace(self, case_id: str, draw: int) -> SavedTrace | None:
         """The draw, if the run that this one resumes had paid for it."""
         if earlier := self._paid_traces.pop((case_id, draw), None):
-            self.agent_calls += 1 + earlier.bookkeeping.retries
+            self.agent_calls += 1 + earlier.bookkeeping.extra_calls
+            self.user_calls.append(earlier.bookkeeping.user_calls)
         return earlier
 
     def recall_score(self, key: ScoreKey, *, on_frozen: bool) -> Score | None:
@@ -130,7 +134,12 @@ class RunLog:
         """Put the files in the order of the cases, and give the run without its secrets."""
         run = self.run()
         found = [*self._retries(run), *self._unseen_spending(run), *near_miss_findings(run.cases, self._tools)]
-        run = redacted(replace(run, findings=run.findings + found))
+        if keys := sorted(self._unread_keys):
+            message = f"The agent's reply has keys that evalkit does not read: {listed(keys)}."
+            remedy = "Return what the checks or judges should see as `output`, `state` or `retrieved`."
+            found.append(Finding(code="reply_keys_unread", level="warning", message=message, remedy=remedy))
+        distinct = {(finding.code, finding.message): finding for finding in run.findings + found}
+        run = redacted(replace(run, findings=list(distinct.values())))
         if self.folder and self._is_on_disk:
             # What a resumed run did not get as far as using was still paid for.
             write_lines(self.folder.scores, [*run.scores, *self._paid_scores[False].values()])
@@ -149,6 +158,8 @@ class RunLog:
         trace = checked.trace
         self.draws.append(Draw.of(trace, checked.bookkeeping))
         self.scores += checked.scores
+        if trace.unread_keys:
+            self._unread_keys.update(trace.unread_keys)
         if self._forbids_tools:
             self._tools.update([call.name for call in trace.known_calls])
         if (original := checked.bookkeeping.original_checks) and original.is_redacted:
@@ -217,6 +228,17 @@ class RunLog:
             if self._setup.suite.settings.run.max_usd is not None and calls and usd is None:
                 message = f"The cost of the {name}'s calls is unknown, so run.max_usd did not limit them."
                 yield Finding(code="cost_unknown", level="warning", message=message, remedy="Set run.max_calls too.")
+
+
+def _with_user(cost: Cost, calls: list[ModelCall]) -> Cost:
+    answered = [call for call in calls if call != ModelCall()]
+    return replace(
+        cost,
+        user_calls=len(calls),
+        user_input_tokens=total([call.input_tokens for call in answered]),
+        user_output_tokens=total([call.output_tokens for call in answered]),
+        user_usd=total([call.cost_usd for call in answered]),
+    )
 
 
 def key_of(score: Score) -> ScoreKey:

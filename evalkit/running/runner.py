@@ -12,18 +12,19 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from evalkit.agents import terminal
-from evalkit.agents.agent import draw
 from evalkit.agents.calls import Budget, Caller
 from evalkit.agents.event_loop import run_sync
+from evalkit.agents.prices import priced
 from evalkit.agents.session import Clock, Session
 from evalkit.policy import plan_next, untrusted_judges
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError, SpendCapReached, Unavailable
 from evalkit.records.run import Finding
 from evalkit.records.score import Score
-from evalkit.records.trace import Bookkeeping, Trace
+from evalkit.records.trace import Bookkeeping, ModelCall, Trace
 from evalkit.running.canary import check_canary
 from evalkit.running.checking import CheckedTrace, unchecked
+from evalkit.running.conversation import drawn
 from evalkit.running.errors import findings_for
 from evalkit.running.run_log import RunLog
 from evalkit.running.setup import RunSetup
@@ -80,9 +81,9 @@ class Runner:
             await self.judge_recording(alongside)
             alongside = []
         while plan := plan_next(self.log.run(), self.setup.suite.baseline, self.policy):
-            drawn = Counter(draw.case_id for draw in self.log.draws)
+            made = Counter(draw.case_id for draw in self.log.draws)
             draws = [
-                self._draw_and_judge(self._cases[case_id], drawn[case_id] + index, plan.round)
+                self._draw_and_judge(self._cases[case_id], made[case_id] + index, plan.round)
                 for index in range(max(plan.draws.values(), default=0))
                 for case_id, count in plan.draws.items()
                 if index < count
@@ -121,8 +122,12 @@ class Runner:
             async with AsyncExitStack() as stack:
                 if judge := self.setup.judge:
                     self._score = await stack.enter_async_context(judge.open(self._settings.concurrency, self._budget))
+                if with_agent and (user := self.setup.user):
+                    self._user = await stack.enter_async_context(user.open(self._settings.concurrency, self._budget))
                 if with_agent and (agent := self.setup.agent):
                     self._invoke = await stack.enter_async_context(agent.open(clock, self.log.findings))
+                    self.setup.refuse_cases(agent)
+                    agent.takes_session()  # This asks a worker, which must not have to wait for a draw's.
                 yield
         finally:
             self.log.minutes = {"runtime_minutes": clock.runtime_minutes, "polling_minutes": clock.polling_minutes}
@@ -133,7 +138,7 @@ class Runner:
         with self.log.adding_recording() as add:
             for count, (trace, bookkeeping) in enumerate(recording):
                 if trace.case_id in self._cases:
-                    add(await checks.score(trace, bookkeeping, redactor=redactor))
+                    add(await checks.score(priced(trace), bookkeeping, redactor=redactor))
                 if not count % _TRACES_BETWEEN_PAUSES:
                     await asyncio.sleep(0)  # This is where Ctrl-C takes effect.
             self._account_for_every_case(recording.unmatched)
@@ -141,9 +146,9 @@ class Runner:
     def _account_for_every_case(self, unmatched: list[str]) -> None:
         examples = ", ".join(islice(dict.fromkeys(unmatched), 3))
         strays = f"{len(unmatched)} recorded traces belong to no case ({examples})" if unmatched else ""
-        drawn = {draw.case_id for draw in self.log.draws}
+        recorded = {draw.case_id for draw in self.log.draws}
         advice = "no recorded trace has its id or its prompt; record one, or remove the case"
-        missing = [f"{self.setup.suite.place(case)}: {advice}" for case in self.setup.cases if case.id not in drawn]
+        missing = [f"{self.setup.suite.place(case)}: {advice}" for case in self.setup.cases if case.id not in recorded]
         raise_problems([strays, *missing] if strays and missing else missing)
         if strays:
             message = f"{strays} and were left out."
@@ -176,29 +181,40 @@ class Runner:
 
     async def _new_draw(self, case: Case, number: int, round: int | None) -> CheckedTrace:
         """The checks are part of the call, so that no other draw can disturb the state that they read."""
-        agent, checks, tries = self.setup.agent, self.setup.checks, 0
+        agent, checks, tries, calls = self.setup.agent, self.setup.checks, 0, 0
+        user_calls: list[ModelCall] = []
         assert agent is not None
 
         def bookkeeping() -> Bookkeeping:
-            return Bookkeeping(round=round, shard=self.setup.options.shard, retries=max(tries - 1, 0))
+            counts: dict[str, Any] = {"retries": max(tries - 1, 0), "extra_calls": max(calls - 1, 0)}
+            return Bookkeeping(round=round, shard=self.setup.options.shard, user_calls=user_calls, **counts)
+
+        def count_call(turn: int) -> None:
+            nonlocal calls
+            if turn:  # The caller has counted the first.
+                self._budget.start_call()
+            calls += 1
+            self.log.agent_calls += 1
 
         async def attempt() -> CheckedTrace:
             nonlocal tries
-            async with agent.lease() as host:
+            user = partial(self._user, user_calls) if case.user else None
+            async with agent.lease() as host, AsyncExitStack() as stack:
                 tries += 1
-                self.log.agent_calls += 1
+                hooks: dict[str, Any] = {"count_call": count_call, "spend": self._budget.spend}
+                session = Session(case, number, host, warnings=self.log.findings, **hooks)
                 try:
-                    trace = await draw(self._invoke, Session(case, number, host))
+                    trace = await stack.enter_async_context(drawn(agent, self._invoke, session, user))
                 except Unavailable as outage:
                     self.log.last_outage = str(outage)
                     raise
-                self._budget.spend(trace.cost_usd)
                 try:
                     return await checks.score(trace, bookkeeping(), host=host)
                 except (InputError, asyncio.CancelledError):
                     self.log.add_draw(unchecked(trace, bookkeeping()), is_new=True)
                     raise
 
+        self.log.user_calls.append(user_calls)
         try:
             return await self._caller.call(attempt)
         except Unavailable as outage:

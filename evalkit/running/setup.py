@@ -6,17 +6,20 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from evalkit.agents.agent import Agent
 from evalkit.agents.workers import Workers
 from evalkit.records.base import fingerprint
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.policy import COST, LATENCY
-from evalkit.records.run import Run, RunInfo
+from evalkit.records.run import Finding, Run, RunInfo
 from evalkit.records.score import CHECKS
 from evalkit.records.settings import Suite
 from evalkit.running.checking import Checks
 from evalkit.running.recording import Recording
+from evalkit.running.simulated_user import SimulatedUser
 from evalkit.scoring.judges.judge import Judge
 from evalkit.store.git import current_commit
 from evalkit.store.parsing import did_you_mean, raise_problems
@@ -38,6 +41,7 @@ class RunOptions:
         accept_suite_change: Whether to run the change's own suite in spite of `base`.
         history: A history of runs on main, to pool with the baseline.
         tier: The one tier of cases to run.
+        cases: The ids of the only cases to run, which may be globs.
         resume: Whether to reuse the calls that an interrupted run paid for.
         no_judges: Whether to run the code checks alone.
         saved: The folder of a run to decide again, with no calls.
@@ -51,6 +55,7 @@ class RunOptions:
     accept_suite_change: bool = False
     history: Path | str | None = None
     tier: str | None = None
+    cases: Sequence[str] = ()
     resume: bool = False
     no_judges: bool = False
     saved: Path | None = None
@@ -84,6 +89,7 @@ class RunSetup:
         control: Main's agent, which is opened only if the run has to ask how main does now.
         no_control: One sentence on why main cannot be asked, if a control was wanted and there is none.
         judge: What scores them, if any case that runs names a judge.
+        user: What plays the user, if any case that runs has instructions for one.
         checks: The code checks of every case.
         run: The run before its first call.
     """
@@ -95,6 +101,7 @@ class RunSetup:
         self.control: Agent | None = None
         self.no_control = ""
         self.judge: Judge | None = None
+        self.user: SimulatedUser | None = None
         self.recording: Recording | None = None
         self._stack = stack
         self._problems: list[str] = []
@@ -123,7 +130,10 @@ class RunSetup:
         for workers in pools:
             self._problems += workers.problems()
         self._problems += self.judge.problems(self.judge_names) if self.judge else []
+        self._problems += self.user.problems() if self.user else []
         raise_problems(self._problems)
+        if self.agent and not (self.agent.workers and self.agent.needs_opening):
+            self.refuse_cases(self.agent)
         self.run = Run(
             info=self._info(),
             cases=self.cases,
@@ -132,6 +142,27 @@ class RunSetup:
             findings=list(self.suite.findings),
         )
 
+    def refuse_cases(self, agent: Agent) -> None:
+        """Raise `InputError` for the cases whose conversation the agent cannot hold."""
+        refusals = ((case, agent.refusal(case)) for case in self.cases)
+        raise_problems([f"{self.suite.place(case)}: {refusal}" for case, refusal in refusals if refusal])
+
+    def leave_out_changed_user(self) -> None:
+        """A conversation with another simulated user cannot be compared with the baseline's, so it is not paid for."""
+        baseline, now = self.suite.baseline, self.run.info.user
+        if not (baseline and baseline.user and now and baseline.user != now):
+            return
+        if ids := [case.id for case in self.cases if case.user and case.id in baseline.cases]:
+            finding = Finding(
+                code="user_changed",
+                level="inconclusive",
+                message="The simulated user changed since the baseline, so its conversations cannot be compared.",
+                remedy="Undo that, or run `evalkit baseline` on main with the new user.",
+                case_ids=ids,
+            )
+            self.cases = [case for case in self.cases if case.id not in ids]
+            self.run = replace(self.run, cases=self.cases, findings=[*self.run.findings, finding])
+
     def inputs(self) -> dict[str, str]:
         """A fingerprint for each thing whose change would make this run's draws or scores stale."""
         inputs = {
@@ -139,6 +170,7 @@ class RunSetup:
             "judge": fingerprint(self.run.info.judge),
             "shard": self.options.shard or "",
         }
+        inputs |= {"simulated user": self.run.info.user} if self.run.info.user else {}
         if self.agent:
             return inputs | {"agent": self.agent.fingerprint()}
         return inputs | {"recorded traces": self.recording.fingerprint if self.recording else ""}
@@ -154,6 +186,8 @@ class RunSetup:
             agent=self.agent.description if self.agent else ", ".join(["recorded traces", *files]),
             agent_simulated=bool(self.suite.settings.agent and self.suite.settings.agent.simulated),
             judge=self.judge.identity(self.judge_names) if self.judge else None,
+            user=self.user.fingerprint() if self.user else None,
+            is_partial=bool(self.options.cases),
             no_judges=self.options.no_judges,
             live=self.recording is None,
         )

@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from evalkit.records.case import Asserts, CallCount, Case, ExpectedCall
+from evalkit.records.base import written
+from evalkit.records.case import Asserts, CallCount, Case, ExpectedCall, Turn
 from evalkit.records.errors import InputError
 from evalkit.records.policy import judge_name_problems
 from evalkit.store.documents import without_stamp
@@ -17,7 +18,7 @@ from evalkit.store.parsing import convert, json_texts, parse_json, raise_problem
 from evalkit.store.patterns import compile_pattern
 
 _CASE_LISTS = ("judges", "forbidden_tools", "tags")
-_ASSERT_LISTS = ("must_match", "must_not_match", "must_call", "must_not_call", "contains", "python")
+_ASSERT_LISTS = ("must_match", "must_not_match", "must_call", "must_not_call", "contains", "not_contains", "python")
 
 
 def read_cases(path: Path | str) -> list[Case]:
@@ -57,7 +58,7 @@ def parse_case(value: Any) -> Case:
         case = convert(table, Case)
     except InputError as error:
         raise InputError(*error.problems, *_problems_in_readable_part(table)) from None
-    problems = list(_check_problems(case))
+    problems = [*_conversation_problems(case), *_check_problems(case)]
     if not (case.has_code_checks or case.forbidden_tools or case.judge_names):
         problems.append('nothing to check; add "expected_trajectory", "assertions", "assert" or "judges"')
     raise_problems(problems)
@@ -65,8 +66,7 @@ def parse_case(value: Any) -> Case:
 
 
 def case_line(case: Case) -> str:
-    table = {"input" if key == "prompt" else key: item for key, item in msgspec.to_builtins(case).items()}
-    return json.dumps(table, ensure_ascii=False)
+    return json.dumps(case.table(), ensure_ascii=False)
 
 
 def write_cases(path: Path | str, cases: Iterable[Case]) -> None:
@@ -75,8 +75,10 @@ def write_cases(path: Path | str, cases: Iterable[Case]) -> None:
 
 def _normalised(value: dict[str, Any]) -> dict[str, Any]:
     table = _with_lists(value, _CASE_LISTS)
-    if "input" in table and table.setdefault("prompt", table["input"]) != table.pop("input"):
+    if "input" in table and table.get("prompt", written(table["input"])) != written(table["input"]):
         raise InputError('"input" and "prompt" are two names for one thing; keep one')
+    if isinstance(table.get("turns"), list):
+        table["turns"] = [_normalised(turn) if isinstance(turn, dict) else turn for turn in table["turns"]]
     if type(table.get("id")) is int:
         table["id"] = str(table["id"])
     if isinstance(table.get("assert"), dict):
@@ -110,8 +112,23 @@ def _problems_in_readable_part(table: dict[str, Any]) -> Iterator[str]:
             continue
 
 
-def _check_problems(case: Case) -> Iterator[str]:
+def _conversation_problems(case: Case) -> Iterator[str]:
+    if not case.prompt:
+        yield 'the key "input" is missing or empty; add it, or "turns" or "user"'
+    if case.turns and (case.input is not None or case.prompt != written(case.inputs[0])):
+        yield '"turns" takes the place of "input"; make that the first turn'
+    if not case.user and case.max_turns != Case(id="-").max_turns:
+        yield '"max_turns" is for a simulated user; add "user", or remove it'
+    for number, message in enumerate(case.history):
+        if message.get("role") not in ("system", "user", "assistant", "tool"):
+            yield f'history[{number}] is not a chat message; write {{"role": "user", "content": "..."}}'
+    for number, turn in enumerate(case.turns):
+        if isinstance(turn, Turn):
+            yield from (f"turns[{number}]: {problem}" for problem in _check_problems(turn))
     yield from judge_name_problems(case.judges)
+
+
+def _check_problems(case: Case | Turn) -> Iterator[str]:
     asserts = case.asserts or Asserts()
     for pattern in (*asserts.must_match, *asserts.must_not_match, *(each.regex for each in case.assertions)):
         try:

@@ -23,7 +23,7 @@ from evalkit.store.parsing import (
 from evalkit.store.redaction import current_redactor
 
 # A key of the user's own may happen to have one of these names, which the documented trace format does not use.
-_OPTIONAL_KEYS = ("prompt", "model", "command", "unavailable", "events", "traceback")
+_OPTIONAL_KEYS = ("prompt", "model", "command", "unavailable", "events", "traceback", "retrieved")
 
 _decoder = msgspec.json.Decoder(Trace)
 

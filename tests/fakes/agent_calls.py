@@ -8,12 +8,12 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from evalkit.agents.agent import draw
 from evalkit.agents.event_loop import run_sync
 from evalkit.agents.session import Clock, Session
 from evalkit.integrations.connect import connect_agent
 from evalkit.records.case import Case
 from evalkit.records.settings import AgentSettings, RunSettings
+from evalkit.running.conversation import drawn
 from evalkit.store.parsing import raise_problems
 
 
@@ -43,8 +43,8 @@ class OpenAgent(Clock):
         self.agent, self.findings = agent, findings
 
     async def draw(self, case, number):
-        async with self.agent.lease() as host:
-            return await draw(self.invoke, Session(case, number, host))
+        async with self.agent.lease() as host, drawn(self.agent, self.invoke, Session(case, number, host)) as trace:
+            return trace
 
 
 @asynccontextmanager
@@ -53,6 +53,7 @@ async def open_agent(source, *, folder, dask=None, findings=None, check_folder=N
         agent = connect_agent(source, folder, stack, RunSettings(dask=dask), check_folder)
         opened = OpenAgent(agent, [] if findings is None else findings)
         async with agent.open(opened, opened.findings) as opened.invoke:
+            agent.takes_session()
             yield opened
 
 

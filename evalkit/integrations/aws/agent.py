@@ -60,6 +60,9 @@ async def open_agentcore(settings: AgentSettings, table: AgentCoreSettings, cloc
 
 
 async def _draw(runtime: "_Runtime", waiter: SpanWaiter | None, session: Session) -> Trace:
+    if not session.turn:
+        # No sooner than the end of the draw, since the agent's memory and its last spans are in the container.
+        session.cleanup.push_async_callback(runtime.stop, session)
     started = time.time()
 
     def timed(trace: Trace) -> Trace:
@@ -77,9 +80,6 @@ async def _draw(runtime: "_Runtime", waiter: SpanWaiter | None, session: Session
         return await waiter.explained(crash, session, started) if waiter and answered[1] == "500" else crash
     else:
         return await waiter.completed(reply, session, started) if waiter and not reply.error else reply
-    finally:
-        # No sooner, since spans that are still in the container would be lost.
-        await runtime.stop(session)
 
 
 class _Runtime:

@@ -107,7 +107,7 @@ async def _run_agent(settings: AgentSettings, workspace: Workspace, session: Ses
 
 async def _run_preset(preset: Preset, settings: AgentSettings, workspace: Workspace, session: Session) -> Trace:
     env = preset.configure(workspace.config) | settings.env | session.env
-    argv, prompt = preset.argv(settings), session.case.prompt
+    argv, prompt = preset.argv(settings), session.prompt
     finished = await run_process(argv, cwd=workspace.copy, env=env, stdin=prompt, timeout_s=settings.timeout_s)
     return _trace_from(finished, preset, settings.timeout_s)
 

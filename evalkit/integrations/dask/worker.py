@@ -12,13 +12,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalkit.agents.agent import Agent, draw
+from evalkit.agents.agent import Agent
 from evalkit.agents.fingerprint import checkout_fingerprint
 from evalkit.agents.session import Clock, Invoker, Session
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
 from evalkit.records.settings import AgentSettings, RunSettings
 from evalkit.records.trace import Trace
+from evalkit.running.conversation import drawn
 
 AgentSource = AgentSettings | Callable[..., Any]
 Connect = Callable[[AgentSource, Path, ExitStack, RunSettings], Agent]
@@ -65,8 +66,10 @@ class _SharedAgent:
             agent, invoke = self._opened = self._opened or await self._open(assignment)
             self._users += 1
         try:
-            async with agent.lease() as host:
-                return await draw(invoke, Session(case, number, host))
+            if refusal := agent.refusal(case):
+                raise Unavailable(refusal, retry=False)
+            async with agent.lease() as host, drawn(agent, invoke, Session(case, number, host)) as trace:
+                return trace
         finally:
             self._users -= 1
             if not self._users:
@@ -83,7 +86,9 @@ class _SharedAgent:
                 )
             source = replace(source, **dict.fromkeys(_LIFECYCLE))  # The driver has deployed it.
         agent = assignment.connect(source, folder, self._stack.enter_context(ExitStack()), RunSettings())
-        return agent, await self._stack.enter_async_context(agent.open(Clock(), []))
+        invoke = await self._stack.enter_async_context(agent.open(Clock(), []))
+        agent.takes_session()
+        return agent, invoke
 
     async def _close_when_idle(self) -> None:
         await asyncio.sleep(IDLE_S)

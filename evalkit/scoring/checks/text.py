@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from evalkit.records.base import written
 from evalkit.records.case import Asserts
 from evalkit.records.errors import InputError
 from evalkit.records.score import Miss
@@ -33,7 +34,7 @@ def text_checks(asserts: Asserts) -> Iterator[Check]:
     for part in asserts.contains:
         yield Check("contains", f"an answer containing {quote(part)}", partial(_lacks, part))
     if asserts.equals is not None:
-        yield Check("equals", f"the answer {quote(asserts.equals)}", partial(_differs, asserts.equals))
+        yield Check("equals", f"the answer {quote(asserts.equals)}", partial(_differs, written(asserts.equals)))
     if asserts.json_schema is not None:
         yield Check("json_schema", "JSON that fits the schema", partial(_misfit, _validator(asserts.json_schema)))
 

@@ -133,7 +133,7 @@ class BadReply(Exception):
 
 def parse_reply(text: str) -> tuple[float, str]:
     """The score and its reason. It reads one declared field, and never searches prose for a number."""
-    reply = _json_value(text)
+    reply = json_value(text)
     if not isinstance(reply, dict):
         raise BadReply("is not a JSON object")
     score = reply.get("score")
@@ -149,7 +149,7 @@ def parse_reply(text: str) -> tuple[float, str]:
     return float(score), str(reply.get("reason") or "")
 
 
-def _json_value(text: str) -> Any:
+def json_value(text: str) -> Any:
     """Local models may think aloud first, or put a code fence around the object.
 
     The thought may have only its closing tag, because some chat templates write the opening one themselves.

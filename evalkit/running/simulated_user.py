@@ -1,0 +1,170 @@
+"""A simulated user: a model or a Python function that plays the user's side of a conversation."""
+
+import math
+import reprlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+from evalkit.agents.calls import Budget, Caller, Rejected
+from evalkit.agents.outline import outline_of
+from evalkit.agents.user_code import UserFunction, call, load_problems
+from evalkit.agents.workers import ThisProcess, WorkerDied, Workers
+from evalkit.records.base import fingerprint
+from evalkit.records.case import Case
+from evalkit.records.errors import Unavailable
+from evalkit.records.settings import JudgeSettings
+from evalkit.records.trace import Message, ModelCall
+from evalkit.store.redaction import redact, redacted
+
+if TYPE_CHECKING:
+    from evalkit.scoring.judges.model_clients import Complete, ModelClient
+
+# This text is part of the user's fingerprint: an edit makes every suite with a simulated user record a new baseline.
+INSTRUCTIONS = """\
+You play a person who is chatting with an assistant. This is who you are and what you want:
+
+{instructions}
+
+Write only that person's next message, as briefly as people do. Never play the assistant, and never make up a fact \
+that you were not given.
+
+Reply with one JSON object and nothing else. Its keys are "message", what you say next, and "done". Make "done" true, \
+with an empty message, once you have what you wanted or it is clear that you will not get it."""
+OPENING = "(The chat has begun. Write your first message.)"
+REPLY_SCHEMA = {
+    "type": "object",
+    "properties": {"message": {"type": "string"}, "done": {"type": "boolean"}},
+    "required": ["message", "done"],
+    "additionalProperties": False,
+}
+
+
+class Reply(NamedTuple):
+    """One call to a simulated user. `message` is None if the user has finished, and `flaw` says why it is unusable."""
+
+    message: str | None
+    call: ModelCall = ModelCall()
+    flaw: str | None = None
+
+
+Player = Callable[[Case, list[Message]], Awaitable[Reply]]
+
+
+class _Said(msgspec.Struct):
+    message: str = ""
+    done: bool = False
+
+
+class SimulatedUser:
+    """Plays the user in each case that has `user` instructions. It sees what was said, and nothing else.
+
+    Args:
+        source: The function, or the client of the model.
+        settings: The `[user]` table.
+        workers: Where a function that a suite names runs.
+    """
+
+    def __init__(
+        self, source: "UserFunction | ModelClient", settings: JudgeSettings, workers: Workers | None = None
+    ) -> None:
+        self._source, self._settings, self._workers = source, settings, workers
+
+    def problems(self) -> list[str]:
+        if not isinstance(self._source, UserFunction):
+            return self._source.problems()
+        return self._workers.problems() if self._workers else load_problems([self._source])
+
+    def fingerprint(self) -> str:
+        source, settings = self._source, self._settings
+        if not isinstance(source, UserFunction):
+            return fingerprint([source.model, settings.temperature, settings.options, INSTRUCTIONS])
+        outline = self._workers.call(outline_of, source) if self._workers else outline_of(source)
+        return fingerprint(outline or source.name)
+
+    @asynccontextmanager
+    async def open(
+        self, concurrency: int, budget: Budget
+    ) -> AsyncIterator[Callable[[list[ModelCall], Case, list[Message]], Awaitable[str | None]]]:
+        """Gives the function that asks for the next message. It adds each call to the list that it is given first."""
+        caller = Caller(concurrency=concurrency, budget=budget, timeout_s=self._settings.timeout_s)
+
+        async def next_message(calls: list[ModelCall], case: Case, messages: list[Message]) -> str | None:
+            async def attempt() -> str | None:
+                calls.append(ModelCall())
+                reply = await play(case, messages)
+                calls[-1] = reply.call
+                budget.spend(reply.call.cost_usd)
+                if reply.flaw:
+                    raise Unavailable(reply.flaw)
+                return reply.message
+
+            try:
+                return await caller.call(attempt)
+            except Unavailable as fault:
+                # Its own tries are used up, and starting the draw again would only pay the agent once more.
+                raise Rejected(f"the simulated user failed: {fault}") from None
+
+        async with self._player() as play:
+            yield next_message
+
+    def _player(self) -> AbstractAsyncContextManager[Player]:
+        if isinstance(self._source, UserFunction):
+            return nullcontext(partial(self._call_function, self._source))
+        return _model_player(self._source)
+
+    async def _call_function(self, function: UserFunction, case: Case, messages: list[Message]) -> Reply:
+        chat = [{"role": message.role, "content": message.content} for message in messages]
+        try:
+            outcome = await (self._workers or ThisProcess()).run(call, function, [case, chat], timeout_s=math.inf)
+        except WorkerDied as death:
+            raise Rejected(str(death)) from None
+        if outcome.error:
+            raise outcome.outage or Rejected(f"it raised {outcome.error}")
+        if not isinstance(outcome.value, str | None):
+            raise Rejected(f"it returned {reprlib.repr(outcome.value)}; return the next message, or None to stop")
+        return Reply(outcome.value)
+
+
+@asynccontextmanager
+async def _model_player(client: "ModelClient") -> AsyncIterator[Player]:
+    async with client.open() as complete:
+        yield partial(_ask_model, complete)
+
+
+async def _ask_model(complete: "Complete", case: Case, messages: list[Message]) -> Reply:
+    from evalkit.scoring.judges.model_clients import InputRefused, quoted
+    from evalkit.scoring.judges.rubric import BadReply, json_value
+
+    try:
+        system = redact(INSTRUCTIONS.format(instructions=case.user))
+        completion = await complete(system, [redacted(message) for message in _from_its_side(messages)], REPLY_SCHEMA)
+    except InputRefused as refusal:
+        raise Rejected(str(refusal)) from None
+    try:
+        if completion.flaw:
+            raise BadReply(completion.flaw)
+        said = msgspec.convert(json_value(completion.text), _Said)
+        if not (said.done or said.message.strip()):
+            raise BadReply("has no message")
+    except (BadReply, msgspec.ValidationError) as flaw:
+        return Reply(None, completion.call, f"its reply {flaw}: {quoted(completion.text) or '(empty)'}")
+    return Reply(None if said.done and messages else said.message.strip() or None, completion.call)
+
+
+def _from_its_side(messages: list[Message]) -> list[Message]:
+    """The model speaks as the assistant of its own chat, in which the two sides must take turns."""
+    chat = [Message(role="user", content=OPENING)]
+    for message in messages:
+        if message.role == "user":
+            said = msgspec.json.encode({"message": message.content, "done": False}).decode()
+            turn = Message(role="assistant", content=said)
+        else:
+            turn = Message(role="user", content=message.content)
+        if chat[-1].role == turn.role:
+            turn = Message(role=turn.role, content=f"{chat.pop().content}\n\n{turn.content}")
+        chat.append(turn)
+    return chat if chat[-1].role == "user" else [*chat, Message(role="user", content="(The assistant said nothing.)")]
