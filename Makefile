@@ -6,13 +6,17 @@ INSTALLED = .venv/.installed
 INSTALLED_DEV = .venv/.installed-dev
 endif
 
-.PHONY: demo test lint lab bench
+.PHONY: demo test test-frameworks lint lab bench
 
 demo: $(INSTALLED)
 	@$(PYTHON) data/demo.py
 
 test: $(INSTALLED_DEV)
-	$(PYTHON) -m pytest -q -n auto --dist loadfile
+	$(PYTHON) -m pytest -q -n auto --dist loadfile --ignore tests/frameworks
+
+# The frameworks are large and pin much, so they get an environment of their own.
+test-frameworks: build/frameworks/.installed
+	build/frameworks/bin/python -m pytest -q -n auto tests/frameworks
 
 lint: $(INSTALLED_DEV)
 	$(PYTHON) -m ruff check .
@@ -25,6 +29,12 @@ lab: $(INSTALLED_DEV)
 
 bench: $(INSTALLED_DEV)
 	$(PYTHON) -m tests.benchmarks.peers
+
+build/frameworks/.installed: pyproject.toml tests/frameworks/requirements.txt
+	python3 -m venv --clear build/frameworks
+	build/frameworks/bin/python -m pip install --quiet uv
+	build/frameworks/bin/uv pip install --quiet --system-certs --python build/frameworks --editable . -r tests/frameworks/requirements.txt
+	touch $@
 
 .venv/bin/python:
 	python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "evalkit needs Python 3.11 or newer")'
