@@ -13,7 +13,7 @@ concurrency:
 
 permissions:
   actions: read # To learn which commit a label was set on.
-  contents: read
+  contents: read # Never write: a pull request may not edit the history of main.
   pull-requests: write # For the comment.
 
 env:
@@ -50,6 +50,18 @@ jobs:
             echo "skip=true" >> "$GITHUB_OUTPUT"
             echo "evalkit did not run: nothing changed that the agent reads." >> "$GITHUB_STEP_SUMMARY"
           fi
+
+      - name: Fetch the history of main
+        if: steps.base.outputs.skip != 'true'
+        env:
+          BRANCH: evalkit-data-support-history
+          GITHUB_TOKEN: ${{ github.token }}
+          GIT_CONFIG_COUNT: 1
+          GIT_CONFIG_KEY_0: credential.helper
+          GIT_CONFIG_VALUE_0: '!f() { echo username=x-access-token; echo "password=$GITHUB_TOKEN"; }; f'
+        run: |
+          git clone --quiet --depth=1 --branch="$BRANCH" "$(git remote get-url origin)" "$RUNNER_TEMP/main" ||
+            echo "There is no history to be had, so the gate has the baseline alone."
 
       - uses: actions/setup-python@v6
         if: steps.base.outputs.skip != 'true'
@@ -90,7 +102,9 @@ jobs:
         env:
           BASE: ${{ steps.base.outputs.sha }}
           ACCEPT: ${{ steps.prepare.outputs.accept == 'true' && '--accept-suite-change' || '' }}
-        run: exec evalkit gate "$SUITE" --tier pr --base "$BASE" ${ACCEPT:+"$ACCEPT"} --out "$RUNNER_TEMP/evalkit"
+        run: >-
+          exec evalkit gate "$SUITE" --tier pr --base "$BASE" ${ACCEPT:+"$ACCEPT"} --out "$RUNNER_TEMP/evalkit"
+          --history "$RUNNER_TEMP/main/history.jsonl"
 
       - name: Tear down
         if: always() && steps.gate.outcome != 'skipped'

@@ -69,7 +69,7 @@ def parameters_cell(notebook: NotebookNode) -> str:
 
 def prepare(path: Path, parameters: Mapping[str, object]) -> NotebookNode:
     """Read the notebook and inject the parameters, which papermill would only warn about if they were unknown."""
-    notebook = read_notebook(path)
+    notebook: NotebookNode = read_notebook(path)
     require_known_parameters(parameters, parameters_cell(notebook), place=str(path))
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
     literals = {name: literal(value) for name, value in parameters.items()}

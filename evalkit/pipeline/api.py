@@ -12,7 +12,7 @@ import msgspec
 from evalkit.integrations.connect import prepared
 from evalkit.leakage.signs import cases_to_run
 from evalkit.pipeline.baseline import BASELINE_DRAWS, measure, require_own_baseline
-from evalkit.pipeline.gate import in_folder, run_and_decide
+from evalkit.pipeline.gate import in_folder, run_and_decide, with_history
 from evalkit.pipeline.result import GateResult, error_result
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
@@ -29,6 +29,8 @@ from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import rule_problems
 from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, read_baseline, read_frozen, write_baseline
 from evalkit.store.traces import parse_trace
+from evalkit.trends.entries import entry_of
+from evalkit.trends.history import Entry
 
 T = TypeVar("T")
 Cases = Path | str | Iterable[Case | dict[str, Any]]
@@ -48,6 +50,7 @@ def run_gate(
     agent: Function | Table | None = None,
     *,
     baseline: Baseline | Path | str | None = None,
+    history: Path | str | Iterable[GateResult | Entry] | None = None,
     judge: Function | Table | None = None,
     traces: Traces | None = None,
     draws: Draws = "auto",
@@ -64,6 +67,7 @@ def run_gate(
     `agent` and `judge` are functions, or their tables from `evalkit.toml` as dicts; so is each of `rules`.
     `cases` and `traces` are records, dicts or the path of a file.
     `baseline` is what `record_baseline` returned, or the path of a `baseline.json`. Only `out` makes it write.
+    `history` is the path of a `history.jsonl`, or the results of gates on main, the oldest first.
     """
     table = {
         "run": {"draws": draws, "concurrency": concurrency},
@@ -75,6 +79,7 @@ def run_gate(
 
     def decide(folder: RunFolder | None) -> GateResult:
         with _set_up(cases, agent, judge, traces, table, baseline, options) as setup:
+            setup.suite, setup.run = with_history(setup.suite, setup.run, _entries(history))
             return run_and_decide(setup, folder)
 
     if out is not None:
@@ -153,6 +158,15 @@ def _with_canary(baseline: Baseline | Path | str | None) -> tuple[Baseline | Non
     if not isinstance(baseline, Baseline | None):
         raise InputError("baseline takes what evalkit.record_baseline returned, or the path of a baseline.json")
     return baseline, ()
+
+
+def _entries(history: Path | str | Iterable[GateResult | Entry] | None) -> Path | str | list[Entry] | None:
+    if history is None or isinstance(history, Path | str):
+        return history
+    runs = list(history)
+    if not all(isinstance(run, GateResult | Entry) for run in runs):
+        raise InputError("history takes the path of a history.jsonl, or what evalkit.run_gate returned for main")
+    return [run if isinstance(run, Entry) else entry_of(run, written="") for run in runs]
 
 
 def _valid(given: Cases) -> list[Case]:

@@ -1,17 +1,19 @@
 """The gate: from a suite to a verdict."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+import msgspec
 
 from evalkit.integrations.connect import prepared
 from evalkit.leakage.signs import cases_to_run
 from evalkit.pipeline.result import GateResult, conclude, error_result, write_verdict
 from evalkit.policy import preflight
 from evalkit.records.errors import EvalkitError, InputError
-from evalkit.records.run import Finding
+from evalkit.records.run import Finding, Run
 from evalkit.records.settings import Suite
 from evalkit.running.errors import findings_for
 from evalkit.running.runner import Runner
@@ -20,6 +22,8 @@ from evalkit.running.setup import RunOptions, RunSetup
 from evalkit.store.redaction import redacting
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.suite import read_suite
+from evalkit.trends.history import Entry, read_mains_history
+from evalkit.trends.pooling import HISTORY_CODES, pooled
 
 
 def gate(
@@ -81,7 +85,26 @@ def describe(options: RunOptions) -> str:
 @contextmanager
 def set_up(options: RunOptions) -> Iterator[RunSetup]:
     with _suite(options) as suite, prepared(suite, options, cases=cases_to_run(suite, options.tier)) as setup:
+        setup.suite, setup.run = with_history(setup.suite, setup.run, options.history, options.base)
         yield setup
+
+
+def with_history(
+    suite: Suite, run: Run, history: Path | str | Sequence[Entry] | None, base: str | None = None
+) -> tuple[Suite, Run]:
+    """The suite with main's recent runs pooled into its baseline, and the run with findings that say so."""
+    findings = [finding for finding in run.findings if finding.code not in HISTORY_CODES]
+    try:
+        if isinstance(history, Path | str):
+            history = read_mains_history(Path(history), suite.agent_folder, base)
+        if history is not None:
+            baseline, found = pooled(suite.baseline, history, run, suite.settings.policy)
+            suite, findings = replace(suite, baseline=baseline), findings + found
+    except InputError as error:
+        # No part of a damaged history is used: the line that is lost may be the one on which main recovered.
+        message = f"The history was not used, so this run was held to the baseline alone: {error.problems[0]}."
+        findings.append(Finding(code="history_unreadable", level="warning", message=message))
+    return suite, msgspec.structs.replace(run, findings=findings)
 
 
 def run_and_decide(setup: RunSetup, folder: RunFolder | None) -> GateResult:
@@ -150,6 +173,7 @@ def _decide_again(options: RunOptions, folder: RunFolder) -> GateResult:
     with _suite(options) as suite, redacting(suite):
         tier = options.tier or saved.run.info.tier
         run = restated(saved, suite, cases_to_run(suite, tier, saved.run.info.started), replace(options, tier=tier))
+        suite, run = with_history(suite, run, options.history, options.base)
         result = conclude(suite, run, folder.read_traces() if run.draws else (), folder)
         folder.forget_verdict()
         copy_run(saved, suite, source, folder)

@@ -6,6 +6,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from statistics import fmean
 
+from msgspec.structs import replace
+
+from evalkit.policy import baseline_entries
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.policy import HARD_JUDGES, reaches
@@ -39,6 +42,7 @@ def entry_of(result: Result, *, written: str, sweep: Sweep | None = None) -> Ent
         started=run.info.started or written,
         status=verdict.status,
         commit=run.info.commit,
+        tier=run.info.tier,
         simulated=run.info.agent_simulated or bool(judge and judge.simulated),
         score=verdict.score,
         baseline_score=verdict.baseline_score,
@@ -56,6 +60,7 @@ def _case_entries(result: Result) -> dict[str, CaseEntry]:
     run, flaky = result.run, set(result.verdict.flaky)
     outcomes = {case.case_id: case.outcomes for case in result.verdict.cases}
     first_round = _first_round(result)
+    drawn = baseline_entries(replace(run, draws=[draw for draws in first_round.values() for draw, _ in draws]))
     entries = {}
     for case in run.cases:
         draws = first_round[case.id]
@@ -76,6 +81,8 @@ def _case_entries(result: Result) -> dict[str, CaseEntry]:
             toolless=_toolless(result, case, draws),
             needs_tools=_needs_tools(case),
             weight=case.weight,
+            first_round=drawn.get(case.id),
+            regressed=case.id in result.verdict.regressed,
         )
     return entries
 

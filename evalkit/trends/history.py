@@ -5,11 +5,14 @@ from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
 
 from evalkit.records.base import Amount, Count, Positive, PositiveCount, Record, Share
+from evalkit.records.baseline import BaselineEntry
+from evalkit.records.errors import InputError
 from evalkit.records.run import CanaryGroup, Cost
 from evalkit.records.score import CHECKS
 from evalkit.records.settings import Sweep
@@ -17,6 +20,7 @@ from evalkit.records.verdict import Status
 from evalkit.stats.estimates import Floats
 from evalkit.store.documents import read_lines, write_lines
 from evalkit.store.files import locked
+from evalkit.store.git import git, git_answer, top_level
 from evalkit.trends.stats import levels
 
 HISTORY_FILE = "history.jsonl"
@@ -28,7 +32,8 @@ class CaseEntry(Record, frozen=True, kw_only=True, gc=False):
     """This is one case in one run of a history.
 
     Counts and means cover the first round, because later draws go to cases that looked bad. `toolless` is the share
-    with no tool call among the draws that every judge passed.
+    with no tool call among the draws that every judge passed. `first_round` has those draws one by one, and `regressed`
+    says whether the gate blamed the case.
     """
 
     fingerprint: str
@@ -41,6 +46,8 @@ class CaseEntry(Record, frozen=True, kw_only=True, gc=False):
     toolless: Share | None = None
     needs_tools: bool = False
     weight: Positive = 1.0
+    first_round: BaselineEntry | None = None
+    regressed: bool = False
 
 
 class Entry(Record, frozen=True, kw_only=True):
@@ -49,6 +56,7 @@ class Entry(Record, frozen=True, kw_only=True):
     started: str
     status: Status
     commit: str | None = None
+    tier: str | None = None
     simulated: bool = False
     score: Share | None = None
     baseline_score: Share | None = None
@@ -72,6 +80,23 @@ class Entry(Record, frozen=True, kw_only=True):
 def read_history(path: Path) -> list[Entry]:
     """The oldest run first, in whatever order they were added."""
     return sorted(read_lines(path, Entry), key=attrgetter("started"))
+
+
+def read_mains_history(path: Path, folder: Path, base: str | None) -> list[Entry]:
+    """The same, but a file that the repository around `folder` tracks is read from `base`, so no change can edit it."""
+    repository = top_level(folder.resolve())
+    for spelling in (path.parent.resolve() / path.name, path.resolve()):
+        if base is None or repository is None or not spelling.is_relative_to(repository):
+            continue
+        name = spelling.relative_to(repository).as_posix()
+        if git_answer("cat-file", "-t", f"{base}:{name}", cwd=repository) == "blob":
+            with TemporaryDirectory() as scratch:
+                copy = Path(scratch, path.name)
+                copy.write_bytes(git("cat-file", "blob", f"{base}:{name}", cwd=repository))
+                return read_history(copy)
+        if git_answer("--literal-pathspecs", "ls-files", "--", name, cwd=repository):
+            raise InputError(f"{path}: this change adds it, and only the base's counts")
+    return read_history(path)
 
 
 def add_entry(path: Path, entry: Entry) -> bool:
@@ -100,10 +125,13 @@ class Grid(NamedTuple):
 
 
 class Timeline:
-    """A timeline is the last `entries` of a history as arrays. `runs` are the entries that got as far as a case."""
+    """A timeline is the last `entries` of a history as arrays. `runs` are the entries that got as far as a case.
+
+    Runs of one tier are left out where there are others, or a busy week's merges would crowd out the month's nights.
+    """
 
     def __init__(self, history: Sequence[Entry]) -> None:
-        self.entries = list(history[-WINDOW:])
+        self.entries = ([entry for entry in history if entry.tier is None] or list(history))[-WINDOW:]
         self.runs = [entry for entry in self.entries if entry.cases]
 
     def grid(self, value_of: Callable[[CaseEntry], float | None], judge: str = "") -> Grid:

@@ -58,8 +58,10 @@ def run_workflow(text, *, origin, sha, event, token, env, folder, report=False):
     workflow = yaml.safe_load(text)
     (definition,) = workflow["jobs"].values()
     job, workspace = Job(folder / "temp"), GitRepository(folder / "workspace")
-    context = {"github": {"event": event, "token": token}, "steps": {}, "vars": {"EVALKIT_SOURCE": "./evalkit.whl"}}
-    env = env | _runner_env(job.temp, event, sha, report) | workflow["env"]
+    name = "push" if "pusher" in event else "pull_request" if event else "schedule"
+    github = {"event": event, "event_name": name, "token": token}
+    context = {"github": github, "steps": {}, "vars": {"EVALKIT_SOURCE": "./evalkit.whl"}}
+    env = env | _runner_env(job.temp, event, sha, report) | workflow["env"] | {"GITHUB_EVENT_NAME": name}
     for step in definition["steps"]:
         condition = step.get("if", "'true'").removeprefix("${{")
         may_run = job.is_green or "()" in condition

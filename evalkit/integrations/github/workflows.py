@@ -1,4 +1,4 @@
-"""This module writes a suite's pull-request and nightly workflows, and the CODEOWNERS lines that guard them."""
+"""This module writes a suite's workflows, for pull requests and for main, and the CODEOWNERS lines that guard them."""
 
 import json
 import os
@@ -119,6 +119,7 @@ def render_workflows(repository: Path, suite: Path, settings: Settings, source: 
     values = {
         "name": name,
         "suite": suite.as_posix(),
+        "branches": _default_branches(repository),
         "python": project.python_version() or PYTHONS[0],
         "python_file": version_file and version_file.relative_to(repository).as_posix(),
         "project": project.folder.relative_to(repository).as_posix(),
@@ -156,6 +157,12 @@ def _aws_region(settings: Settings) -> str | None:
     if not agent.agentcore and judge.provider not in ("bedrock", "agentcore"):
         return None
     return (agent.agentcore.region if agent.agentcore else None) or judge.region or "${{ vars.AWS_REGION }}"
+
+
+def _default_branches(repository: Path) -> list[str]:
+    """The names that the default branch may have. A `push` trigger cannot ask GitHub for it."""
+    head = git_answer("symbolic-ref", "--short", "refs/remotes/origin/HEAD", cwd=repository) or "main"
+    return sorted({"main", "master", head.removeprefix("origin/")})
 
 
 def _is_enterprise_server(repository: Path) -> bool:

@@ -72,6 +72,9 @@ class Project:
     def night(self, files):
         return self.run("evalkit-evals-nightly", self.origin.commit(under("evals", files)), {})
 
+    def merge(self, files):
+        return self.run("evalkit-evals-nightly", self.origin.commit(under("evals", files)), {"pusher": {}})
+
     def test_merge(self):
         tree = self.origin.git("merge-tree", "--write-tree", "main", "topic")
         return self.origin.git("commit-tree", tree, "-p", "main", "-p", "topic", "-m", "Merge")
@@ -204,3 +207,38 @@ def test_nights_build_a_history_and_keep_one_issue_while_a_drop_lasts(empty):
     assert issue["state"] == "closed"
     history = empty.origin.git("show", "evalkit-evals-history:history.jsonl")
     assert [json.loads(line)["status"] for line in history.splitlines()] == ["blocked", "blocked", "pass"]
+
+
+def codes(job):
+    return {finding["code"] for finding in json.loads((job.temp / "evalkit/verdict.json").read_text())["findings"]}
+
+
+def test_a_gain_that_merges_recorded_is_held_against_a_pull_request_that_cannot_edit_the_record(empty):
+    empty.add_suite()
+    empty.origin.commit(under("evals", REBASELINED))
+    for merge in range(4):
+        job = empty.merge({"agent.py": GOOD_AGENT + f"# {merge}\n"})
+        assert job.is_green, job.log
+    job = empty.branch().push(REGRESSION | {"history.jsonl": "", "../history.jsonl": ""})
+    assert job.exit_codes["Gate"] == 1, job.log
+    assert "gained_on_main" in codes(job)
+
+
+def test_a_loss_on_main_opens_no_issue_at_the_merge_but_the_night_still_holds_the_baseline(empty):
+    empty.add_suite()
+    assert empty.merge(REGRESSION).exit_codes["Append to the history, and look for trends"] == 0
+    assert empty.github.issues == []
+    assert empty.night({}).exit_codes["Gate"] == 1
+    job = empty.branch().push({"agent.py": BAD_AGENT + "# tidied\n"})
+    assert job.is_green, job.log
+    assert "lost_on_main" in codes(job)
+
+
+def test_a_run_whose_push_is_refused_once_is_still_added(empty):
+    empty.add_suite()
+    hook = empty.origin.path / ".git/hooks/pre-receive"
+    hook.parent.mkdir(exist_ok=True)
+    hook.write_text('#!/bin/sh\nrm "$0"\nexit 1\n')
+    hook.chmod(0o755)
+    assert empty.merge(HARMLESS).is_green
+    assert len(empty.origin.git("show", "evalkit-evals-history:history.jsonl").splitlines()) == 1
