@@ -68,7 +68,7 @@ class UserFunction(NamedTuple):
     def name(self) -> str:
         if isinstance(self.target, str):
             return self.target
-        function = getattr(self.target, "func", self.target)
+        function = self.target if hasattr(self.target, "__name__") else getattr(self.target, "func", self.target)
         return str(getattr(function, "__name__", type(function).__name__))
 
     def load(self) -> Callable[..., Any]:

@@ -47,11 +47,15 @@ def draw_once(folder: Path, case: Case) -> SavedTrace:
 
 def try_checks(folder: Path, case: Case, trace: Trace, bookkeeping: Bookkeeping = NO_BOOKKEEPING) -> list[Tried]:
     """Each code check on its own. The misses are those that the gate would find."""
-    if trace.error is not None or trace.unavailable:
-        return [Tried("agent", "an answer", "unknown" if trace.unavailable else "fail", "there was none")]
     trace = replace(trace, case_id=case.id)
     with prepared(_suite(folder, case), RunOptions(no_judges=True), traces=[trace]) as setup:
-        scores = run_sync(setup.checks.score(trace, bookkeeping)).scores
+        return listed_checks(case, trace, run_sync(setup.checks.score(trace, bookkeeping)).scores)
+
+
+def listed_checks(case: Case, trace: Trace, scores: list[Score]) -> list[Tried]:
+    """How each code check went, given the trace's scores on them all."""
+    if trace.error is not None or trace.unavailable:
+        return [Tried("agent", "an answer", "unknown" if trace.unavailable else "fail", "there was none")]
     if errors := [score for score in scores if score.status == "error"]:
         unknown = [Tried(score.evaluator, "a complete trace", "unknown", score.reason) for score in errors]
         return unknown + [_missed(miss) for score in scores for miss in score.misses]
@@ -68,7 +72,7 @@ def try_judges(folder: Path, case: Case, trace: Trace) -> list[Tried]:
         runner.check_recording()
         _complete(runner, runner.judge_recording)
     scores = [score for score in runner.log.scores if score.evaluator in case.judge_names]
-    return [_judged(score, runner.policy.rule(score.evaluator).pass_at) for score in scores]
+    return [judged(score, runner.policy.rule(score.evaluator).pass_at) for score in scores]
 
 
 def _suite(folder: Path, case: Case) -> Suite:
@@ -96,7 +100,7 @@ def _not_missed(check: Check, trace: Trace) -> Tried:
     return Tried(check.name, check.expected, "pass")
 
 
-def _judged(score: Score, pass_at: float) -> Tried:
+def judged(score: Score, pass_at: float) -> Tried:
     expected = f"a score of at least {pass_at:g}"
     if score.value is None:
         return Tried(score.evaluator, expected, "skipped" if score.status == "skipped" else "unknown", score.reason)

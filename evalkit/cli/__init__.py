@@ -14,6 +14,7 @@ COULD_NOT_RUN = 2
 
 _MODULES = {
     "init": "init",
+    "try": "trying",
     "gate": "gate",
     "baseline": "baseline",
     "run": "run",

@@ -18,6 +18,7 @@ from evalkit.cli import options, say
 @click.option("--accept-suite-change", is_flag=True, help="With --base, use the change's own suite.")
 @click.option("--history", metavar="FILE", help="Pool these recent runs of main with the baseline.")
 @options.tier
+@click.option("--case", "cases", multiple=True, metavar="ID", help="Run only this case, or glob. May be repeated.")
 @options.resume
 @click.option("--from", "saved", metavar="DIR", help="Decide this saved run again under today's rules, with no calls.")
 @click.option("--no-judges", is_flag=True, help="Run the code checks alone.")

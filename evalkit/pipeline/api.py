@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
+from evalkit.agents.user_code import UserFunction
 from evalkit.integrations.connect import prepared
 from evalkit.leakage.signs import cases_to_run
 from evalkit.pipeline.baseline import BASELINE_DRAWS, measure, require_own_baseline
@@ -52,33 +54,51 @@ def run_gate(
     baseline: Baseline | Path | str | None = None,
     history: Path | str | Iterable[GateResult | Entry] | None = None,
     judge: Function | Table | None = None,
+    user: Function | Table | None = None,
+    fixture: Function | None = None,
     traces: Traces | None = None,
     draws: Draws = "auto",
     ratchet: Ratchet = "evidence",
     false_block_rate: float = 0.02,
     rules: Mapping[str, Table] | None = None,
     concurrency: int = 8,
+    max_usd: float | None = None,
+    max_calls: int | None = None,
     tier: str | None = None,
     no_judges: bool = False,
     out: Path | str | None = None,
 ) -> GateResult:
-    """Gate an agent, or recorded `traces`. Whatever goes wrong is a result with the status `error`.
+    """Gate an agent, or recorded traces. Whatever goes wrong is a result with the status `error`.
 
-    `agent` and `judge` are functions, or their tables from `evalkit.toml` as dicts; so is each of `rules`.
-    `cases` and `traces` are records, dicts or the path of a file.
-    `baseline` is what `record_baseline` returned, or the path of a `baseline.json`. Only `out` makes it write.
-    `history` is the path of a `history.jsonl`, or the results of gates on main, the oldest first.
+    Args:
+        cases: `Case` records, dicts, or the path of a case file. A check under `assert.python` may be a function.
+        agent: A function, a framework's agent object, or the `[agent]` table as a dict.
+        baseline: What `record_baseline` returned, or the path of a `baseline.json`.
+        judge: A function of `(name, case, trace)`, or the `[judge]` table as a dict.
+        user: The simulated user: a function of `(case, messages)`, or the `[user]` table as a dict.
+        fixture: A generator function or context manager of the case, which is set up for each draw.
+        traces: Recorded traces to use in place of the agent: `Trace` records, dicts or paths.
+        draws: The draws for each case, or "auto" for as many as the verdict needs.
+        ratchet: "evidence" blocks on a drop that noise does not explain, and "strict" on any drop.
+        false_block_rate: How often the evidence ratchet may block an unchanged agent.
+        rules: The `[rules.NAME]` tables as dicts.
+        concurrency: How many calls the agent, and the judge, may have at once.
+        max_usd: Stop once the calls have cost this much.
+        max_calls: Stop after this many calls.
+        tier: The one tier of cases to run.
+        no_judges: Run the code checks alone.
+        out: The folder to write the result to. Without it, nothing is written.
     """
     table = {
-        "run": {"draws": draws, "concurrency": concurrency},
+        "run": {"draws": draws, "concurrency": concurrency, "max_usd": max_usd, "max_calls": max_calls},
         "gate": {"ratchet": ratchet, "false_block_rate": false_block_rate},
         "rules": rules or {},
     }
-
+    parts = {"agent": agent, "judge": judge, "user": user, "fixture": fixture}
     options = RunOptions(out=None if out is None else Path(out), tier=tier, no_judges=no_judges)
 
     def decide(folder: RunFolder | None) -> GateResult:
-        with _set_up(cases, agent, judge, traces, table, baseline, options) as setup:
+        with _set_up(cases, parts, traces, table, baseline, options) as setup:
             setup.suite, setup.run = with_history(setup.suite, setup.run, _entries(history))
             return run_and_decide(setup, folder)
 
@@ -96,15 +116,20 @@ def record_baseline(
     agent: Function | Table | None = None,
     *,
     judge: Function | Table | None = None,
+    user: Function | Table | None = None,
+    fixture: Function | None = None,
     traces: Traces | None = None,
     draws: int = BASELINE_DRAWS,
     rules: Mapping[str, Table] | None = None,
     concurrency: int = 8,
+    max_usd: float | None = None,
+    max_calls: int | None = None,
     out: Path | str | None = None,
 ) -> Baseline:
     """Measure how each case does now, raising `EvalkitError` if any evidence is missing.
 
-    With `out`, also write `baseline.json` and `frozen.jsonl` to that folder, which must not have a baseline yet.
+    The arguments are those of `run_gate`. With `out`, also write `baseline.json` and `frozen.jsonl` to that folder,
+    which must not have a baseline yet.
     """
     if out is not None and Path(out, BASELINE_FILE).exists():
         raise InputError(
@@ -114,8 +139,12 @@ def record_baseline(
         require_own_baseline(Path(out))
     if draws == "auto":  # type: ignore[comparison-overlap]
         raise InputError("a baseline needs a number of draws")
-    table = {"run": {"draws": draws, "concurrency": concurrency}, "rules": rules or {}}
-    with _set_up(cases, agent, judge, traces, table, None, RunOptions()) as setup:
+    run = {"draws": draws, "concurrency": concurrency, "max_usd": max_usd, "max_calls": max_calls}
+    table, parts = (
+        {"run": run, "rules": rules or {}},
+        {"agent": agent, "judge": judge, "user": user, "fixture": fixture},
+    )
+    with _set_up(cases, parts, traces, table, None, RunOptions()) as setup:
         measured = measure(setup, None, draws=draws)
         if out is not None:
             write_baseline(Path(out), measured.baseline, measured.frozen)
@@ -124,26 +153,35 @@ def record_baseline(
 
 def _set_up(
     cases: Cases,
-    agent: Function | Table | None,
-    judge: Function | Table | None,
+    parts: dict[str, Any],
     traces: Traces | None,
     table: dict[str, Any],
     baseline: Baseline | Path | str | None,
     options: RunOptions,
 ) -> AbstractContextManager[RunSetup]:
-    tables = {key: value for key, value in (("agent", agent), ("judge", judge)) if not callable(value)}
+    tables = {key: part for key, part in parts.items() if isinstance(part, Mapping | str | int | list)}
+    if parts["fixture"] and "agent" in tables:
+        raise InputError('an agent that is given as a table names its fixture there, as "fixture": "file.py:name"')
+    functions: dict[tuple[str, str], Function] = {}
     settings = convert(table | tables, Settings)
     raise_problems([problem.message for problem in rule_problems(table["rules"])])
     known, frozen = _with_canary(baseline)
     here = Path.cwd()
-    suite = Suite(folder=here, agent_folder=here, settings=settings, cases=_valid(cases), baseline=known, frozen=frozen)
+    suite = Suite(
+        folder=here,
+        agent_folder=here,
+        settings=settings,
+        cases=_valid(cases, functions),
+        baseline=known,
+        frozen=frozen,
+        functions=functions,
+    )
     return prepared(
         suite,
         options,
         cases=cases_to_run(suite, options.tier),
         traces=None if traces is None else _sources(traces),
-        agent=agent if callable(agent) else None,
-        judge=judge if callable(judge) else None,
+        **{key: part for key, part in parts.items() if key not in tables},
     )
 
 
@@ -169,12 +207,34 @@ def _entries(history: Path | str | Iterable[GateResult | Entry] | None) -> Path 
     return [run if isinstance(run, Entry) else entry_of(run, written="") for run in runs]
 
 
-def _valid(given: Cases) -> list[Case]:
-    cases = read_cases(given) if isinstance(given, Path | str) else _parsed("cases", given, parse_case)
+def _valid(given: Cases, functions: dict[tuple[str, str], Function]) -> list[Case]:
+    if isinstance(given, Path | str):
+        cases = read_cases(given)
+    else:
+        cases = _parsed("cases", (_with_named_checks(case, functions) for case in given), parse_case)
     counts = Counter(case.id for case in cases)
     problems = [f'duplicate id "{each}"; give each case its own' for each, count in counts.items() if count > 1]
     raise_problems(problems if cases else ["there are no cases; read some with evalkit.read_cases"])
     return cases
+
+
+def _with_named_checks(case: object, functions: dict[tuple[str, str], Function]) -> object:
+    """The case as plain values, with a name in place of each function. The functions go into `functions`."""
+    named: dict[str, Function] = {}
+
+    def name_of(value: object) -> str:
+        if not callable(value):
+            return repr(value)
+        name = UserFunction(value, "check").name
+        name += f" {len(named) + 1}" if name in named else ""
+        named[name] = partial(value)
+        named[name].__name__ = name
+        return name
+
+    table = msgspec.to_builtins(case, enc_hook=name_of)
+    if isinstance(table, dict):
+        functions.update({(str(table.get("id")), name): function for name, function in named.items()})
+    return table
 
 
 def _sources(given: Traces) -> list[Source]:

@@ -18,7 +18,7 @@ from evalkit.records.settings import Suite
 from evalkit.running.errors import findings_for
 from evalkit.running.runner import Runner
 from evalkit.running.saved import copy_run, restated
-from evalkit.running.setup import RunOptions, RunSetup
+from evalkit.running.setup import RunOptions, RunSetup, chosen
 from evalkit.store.redaction import redacting
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.suite import read_suite
@@ -35,6 +35,7 @@ def gate(
     accept_suite_change: bool = False,
     history: Path | str | None = None,
     tier: str | None = None,
+    cases: Iterable[str] = (),
     resume: bool = False,
     no_judges: bool = False,
     saved: Path | str | None = None,
@@ -49,6 +50,7 @@ def gate(
         accept_suite_change: Run the change's own suite in spite of `base`.
         history: A history of runs on main, to pool with the baseline.
         tier: The one tier of cases to run.
+        cases: The ids of the only cases to run, which may be globs. The run is then marked as partial.
         resume: Reuse the calls that an interrupted run paid for.
         no_judges: Run the code checks alone.
         saved: The folder of a run to decide again under the suite's present rules, with no calls.
@@ -62,6 +64,7 @@ def gate(
             accept_suite_change=accept_suite_change,
             history=history,
             tier=tier,
+            cases=[cases] if isinstance(cases, str) else list(cases),
             resume=resume,
             no_judges=no_judges,
             saved=None if saved is None else Path(saved),
@@ -84,7 +87,10 @@ def describe(options: RunOptions) -> str:
 
 @contextmanager
 def set_up(options: RunOptions) -> Iterator[RunSetup]:
-    with _suite(options) as suite, prepared(suite, options, cases=cases_to_run(suite, options.tier)) as setup:
+    with (
+        _suite(options) as suite,
+        prepared(suite, options, cases=chosen(cases_to_run(suite, options.tier), options.cases)) as setup,
+    ):
         setup.suite, setup.run = with_history(setup.suite, setup.run, options.history, options.base)
         yield setup
 
@@ -172,7 +178,9 @@ def _decide_again(options: RunOptions, folder: RunFolder) -> GateResult:
     saved = source.read_run()
     with _suite(options) as suite, redacting(suite):
         tier = options.tier or saved.run.info.tier
-        run = restated(saved, suite, cases_to_run(suite, tier, saved.run.info.started), replace(options, tier=tier))
+        picked = options.cases or [case.id for case in saved.run.cases if saved.run.info.is_partial]
+        cases = chosen(cases_to_run(suite, tier, saved.run.info.started), picked)
+        run = restated(saved, suite, cases, replace(options, tier=tier, cases=picked))
         suite, run = with_history(suite, run, options.history, options.base)
         result = conclude(suite, run, folder.read_traces() if run.draws else (), folder)
         folder.forget_verdict()
@@ -186,6 +194,8 @@ def _suite(options: RunOptions) -> Iterator[Suite]:
     if options.base is None:
         yield read_suite(options.name)
         return
+    if options.cases:
+        raise InputError("--case cannot be combined with --base, which holds a change to the whole suite; drop one")
     from evalkit.suite_guard.base_suite import suite_at_base
 
     with suite_at_base(Path(options.name), options.base, accept_change=options.accept_suite_change) as at_base:

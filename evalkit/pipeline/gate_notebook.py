@@ -93,7 +93,7 @@ def _optional_path(name: str, value: object) -> Path | None:
 
 
 _READERS: dict[str, Callable[[str, object], Any]] = {
-    "traces": texts_parameter,
+    **dict.fromkeys(("traces", "cases"), texts_parameter),
     **dict.fromkeys(("base", "history", "tier"), _optional_text),
     **dict.fromkeys(("accept_suite_change", "resume", "no_judges"), flag_parameter),
 }

@@ -1,6 +1,6 @@
 """A suite: its `evalkit.toml` and the files that names."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -187,6 +187,8 @@ class Suite:
     added: frozenset[str] = frozenset()
     changes: Sequence[SuiteChange] = ()
     findings: Sequence[Finding] = ()
+    # The checks that a Python caller gave as functions, by their case and the name that it has for them.
+    functions: dict[tuple[str, str], Callable[..., Any]] = field(default_factory=dict)
     case_places: dict[str, str] = field(default_factory=dict)
 
     def place(self, case: Case) -> str:

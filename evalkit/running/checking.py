@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from evalkit.agents.fingerprint import code_fingerprint
+from evalkit.agents.fingerprint import code_fingerprint, function_fingerprint
 from evalkit.agents.user_code import Outcome, UserFunction, call
-from evalkit.agents.workers import Host, TimedOut, WorkerDied, Workers
+from evalkit.agents.workers import Host, ThisProcess, TimedOut, WorkerDied, Workers
 from evalkit.records.base import fingerprint
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError, Unavailable
@@ -58,9 +58,11 @@ class Checks:
         for case in cases:
             if case.asserts and case.asserts.python:
                 folder, place = suite.agent_folder if case.id in suite.added else suite.folder, f"{suite.place(case)}: "
-                self._functions[case.id] = [UserFunction(each, "check", folder, place) for each in case.asserts.python]
-                self._pools[folder] = self._pools.get(folder) or new_workers(folder)
-                self._pools[folder].functions += self._functions[case.id]
+                targets = [suite.functions.get((case.id, name), name) for name in case.asserts.python]
+                self._functions[case.id] = [UserFunction(target, "check", folder, place) for target in targets]
+                if named := [function for function in self._functions[case.id] if isinstance(function.target, str)]:
+                    self._pools[folder] = self._pools.get(folder) or new_workers(folder)
+                    self._pools[folder].functions += named
 
     @property
     def pools(self) -> list[Workers]:
@@ -106,7 +108,7 @@ class Checks:
         outcomes = {}
         case, redactor = self.checkers[trace.case_id].case, current_redactor()
         for function in self._functions.get(case.id, []) if trace.error is None and not trace.unavailable else ():
-            pool = self._pools[function.folder]
+            pool: Host = self._pools[function.folder] if isinstance(function.target, str) else ThisProcess()
             runner = host if host and pool is self._agent_workers else pool
             try:
                 outcome = await runner.run(call, function, [trace], case, timeout_s=CHECK_LIMIT_S)
@@ -119,7 +121,12 @@ class Checks:
         return outcomes
 
     def _fingerprint(self, case: Case) -> str:
-        code = [self._code_fingerprint(function.name, function.folder) for function in self._functions.get(case.id, ())]
+        code = [
+            self._code_fingerprint(each.target, each.folder)
+            if isinstance(each.target, str)
+            else function_fingerprint(each.target)
+            for each in self._functions.get(case.id, ())
+        ]
         return fingerprint([case.fingerprint, code]) if code else case.fingerprint
 
     def _unless_blinded(self, case: Case, score: Score) -> Score:

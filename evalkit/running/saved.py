@@ -24,7 +24,9 @@ def restated(saved: SavedRun, suite: Suite, cases: list[Case], options: RunOptio
     return redacted(
         replace(
             run,
-            info=replace(run.info, suite=options.name, tier=options.tier, no_judges=no_judges),
+            info=replace(
+                run.info, suite=options.name, tier=options.tier, no_judges=no_judges, is_partial=bool(options.cases)
+            ),
             cases=cases,
             draws=[draw for draw in run.draws if draw.case_id in ids],
             scores=[score for score in run.scores if score.case_id in ids],

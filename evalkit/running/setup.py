@@ -1,5 +1,6 @@
 """What a run will do, checked in full before anything is paid for."""
 
+import fnmatch
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from evalkit.agents.agent import Agent
+from evalkit.agents.user_code import UserFunction, load_problems
 from evalkit.agents.workers import Workers
 from evalkit.records.base import fingerprint
 from evalkit.records.case import Case
@@ -129,6 +131,12 @@ class RunSetup:
             workers.warm()
         for workers in pools:
             self._problems += workers.problems()
+        self._problems += load_problems(
+            [
+                UserFunction(each, "check", place=f'case "{key[0]}": the check {key[1]} ')
+                for key, each in self.suite.functions.items()
+            ]
+        )
         self._problems += self.judge.problems(self.judge_names) if self.judge else []
         self._problems += self.user.problems() if self.user else []
         raise_problems(self._problems)
@@ -220,3 +228,13 @@ def unknown_rules(suite: Suite, options: RunOptions) -> Iterator[str]:
             if name not in known:
                 advice = did_you_mean(name, dict.fromkeys(known))
                 yield f"{Path(options.name, SETTINGS_FILE)}: rules.{name} is for a judge that no case names; {advice}"
+
+
+def chosen(cases: list[Case], patterns: Sequence[str]) -> list[Case]:
+    """The cases that these ids or globs name, or all of them if there are none."""
+    ids, picked = {case.id for case in cases}, set()
+    for pattern in patterns:
+        if not (fitting := [pattern] if pattern in ids else fnmatch.filter(ids, pattern)):
+            raise InputError(f'no case fits "{pattern}"; {did_you_mean(pattern, sorted(ids))}')
+        picked.update(fitting)
+    return [case for case in cases if case.id in picked] if patterns else cases

@@ -70,12 +70,15 @@ class Tuning:
 
     def _take_up_suite(self, folder: Path, source: RunFolder) -> None:
         suite, info = read_suite(folder), self.run.info
-        cases = cases_to_run(suite, info.tier, info.started)
+        ran = {case.id for case in self.run.cases}
+        cases = [case for case in cases_to_run(suite, info.tier, info.started) if case.id in ran or not info.is_partial]
         if {case.id for case in cases}.isdisjoint(case.id for case in self.run.cases):
             raise InputError(f"{folder} has none of its cases; to save rules, set `suite` to the run's own.")
         self.edit = PolicyEdit(folder / SETTINGS_FILE)
         with redacting(suite):
-            options = RunOptions(suite=folder, tier=info.tier, saved=source.path)
+            options = RunOptions(
+                suite=folder, tier=info.tier, saved=source.path, cases=[*ran] if info.is_partial else ()
+            )
             self.run = restated(SavedRun(run=self.run), suite, cases, options)
         # The run's own copies are redacted, which would part them from their baseline entries.
         self.cases, self.baseline = cases, suite.baseline

@@ -21,10 +21,11 @@ def junit_xml(result: Result) -> str:
     for draw in result.run.draws:
         seconds[draw.case_id] += draw.latency_s or 0
     misses = _first_misses(result)
+    blamed = {case_id for each in result.verdict.findings if each.level == "blocked" for case_id in each.case_ids}
     for case in result.verdict.cases:
         test = SubElement(suite, "testcase", classname="evalkit.cases", name=case.case_id)
         test.set("time", f"{seconds[case.case_id]:.3f}")
-        tag = _case_tag(case, result.verdict.status)
+        tag = _case_tag(case, result.verdict.status, is_blamed=case.hard and case.case_id in blamed)
         _add_outcome(test, tag, case.summary, misses.get(case.case_id, []))
     counts = {name: str(len(suite.findall(f"testcase/{tag}"))) for tag, name in _COUNTED_AS.items()}
     suite.attrib.update(counts, tests=str(len(suite)), time=f"{sum(seconds.values()):.3f}")
@@ -48,8 +49,8 @@ def _finding_text(finding: Finding) -> str:
     return f"{finding.level}: {finding.text}"
 
 
-def _case_tag(case: CaseResult, status: Status) -> str:
-    if case.change == "regressed" and status == "blocked":
+def _case_tag(case: CaseResult, status: Status, *, is_blamed: bool) -> str:
+    if (case.change == "regressed" or is_blamed) and status == "blocked":
         return "failure"
     if case.change == "error":
         return "skipped" if status == "pass" else "error"

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from evalkit.records.run import Run, RunInfo
 from evalkit.records.verdict import Result, Status, Verdict
 from evalkit.records.wording import amount, counted, listed, log_line, shorten
@@ -48,6 +50,7 @@ def caveats(info: RunInfo) -> list[str]:
         (info.agent_simulated, "The agent is simulated."),
         (info.judge and info.judge.simulated and not info.no_judges, "The judge is simulated."),
         (info.no_judges, "Code checks only: no judge was run (--no-judges)."),
+        (info.is_partial, "This run is partial: only the cases picked with --case ran."),
         (info.tier, f'Only the cases of tier "{info.tier}" ran.'),
     ]
     return [sentence for applies, sentence in said if applies]
@@ -64,6 +67,17 @@ def closing_lines(result: Result) -> str:
         *(f"{label + ':':<11}{value}" for label, value in _facts(result) if value),
     ]
     return "\n".join(log_line(line) for line in lines)
+
+
+def case_lines(result: Result, case_id: str) -> str:
+    """Why the verdict is not a pass, as far as that is about this case or about no case. It is empty if it is not."""
+    reasons = [each for each in result.verdict.findings if each.level not in ("warning", "note")]
+    ran = {case.case_id for case in result.verdict.cases}
+    own = [each for each in reasons if case_id in each.case_ids or ran.isdisjoint(each.case_ids)]
+    # A reason about the whole suite would only repeat what the cases that it names already say.
+    if any(each.case_ids and each.level == result.verdict.status for each in reasons):
+        own = [each for each in own if each.case_ids]
+    return "\n".join(map(log_line, _finding_lines(replace(result.verdict, findings=own))))
 
 
 def _finding_lines(verdict: Verdict) -> Iterator[str]:
