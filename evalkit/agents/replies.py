@@ -17,7 +17,7 @@ from evalkit.records.trace import Event, Message, Missing, ModelCall, ToolCall, 
 from evalkit.store.parsing import convert, parse_json
 
 # The other fields of a trace are evalkit's to set.
-REPLY_FIELDS = frozenset(Trace.__struct_fields__) - {"case_id", "draw", "round", "command", "prompt"}
+REPLY_FIELDS = frozenset(Trace.__struct_fields__) - {"case_id", "draw", "round", "command", "prompt", "turn_ends"}
 EVENT_TAGS = ("message", "model_call", "tool_call", "missing")
 WAY_OUT = 'return a string, a dict of trace fields such as "output" and "tool_calls", or a list of chat messages'
 

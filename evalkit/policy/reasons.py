@@ -274,9 +274,7 @@ def _too_few_draws(reference: Reference, draws: Counts, adaptive: bool) -> Itera
 
 def _judges_left_out(run: Run, baseline: Baseline | None, policy: Policy) -> Iterator[Reason]:
     if run.info.no_judges:
-        unchecked = [
-            index for index, case in enumerate(run.cases) if not (case.has_code_checks or case.forbidden_tools)
-        ]
+        unchecked = [index for index, case in enumerate(run.cases) if not (case.has_code_checks or case.forbids_tools)]
         yield Reason("no_judges", "warning", cases=unchecked)
     changed = changed_judges(run.info.judge, baseline.judge if baseline else None)
     for name in sorted(untrusted_judges(run, baseline)):

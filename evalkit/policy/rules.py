@@ -102,7 +102,7 @@ def _users(cases: Sequence[Case], left_out: Collection[str]) -> dict[str, Flags]
         for name in case.judge_names:
             judged.setdefault(name, []).append(index)
     everyone = np.ones(len(cases), dtype=bool)
-    uses = {CHECKS: everyone, FORBIDDEN_TOOLS: np.array([bool(case.forbidden_tools) for case in cases], dtype=bool)}
+    uses = {CHECKS: everyone, FORBIDDEN_TOOLS: np.array([case.forbids_tools for case in cases], dtype=bool)}
     for name in sorted(judged.keys() - left_out):
         uses[name] = np.bincount(judged[name], minlength=len(cases)) > 0
     return uses | dict.fromkeys(USAGE, everyone)

@@ -139,6 +139,20 @@ class Case(Record, frozen=True, kw_only=True):
         return [turn if isinstance(turn, str) else turn.input for turn in self.turns] or first
 
     @property
+    def parts(self) -> "dict[int, Case | Turn]":
+        """All that may hold checks: the case itself as 0, and its turns by their numbers from 1."""
+        return {0: self} | {number: turn for number, turn in enumerate(self.turns, 1) if isinstance(turn, Turn)}
+
+    @property
+    def all_asserts(self) -> list[Asserts]:
+        """Its own `assert` table and those of its turns."""
+        return [part.asserts for part in self.parts.values() if part.asserts]
+
+    @property
+    def forbids_tools(self) -> bool:
+        return any(part.forbidden_tools for part in self.parts.values())
+
+    @property
     def is_conversation(self) -> bool:
         """Whether the agent needs to know more than the latest message."""
         return bool(len(self.turns) > 1 or self.user or self.history)
@@ -151,7 +165,7 @@ class Case(Record, frozen=True, kw_only=True):
     @property
     def has_code_checks(self) -> bool:
         """Whether it has any besides `forbidden_tools`."""
-        return _has_code_checks(self) or any(isinstance(turn, Turn) and turn.has_checks for turn in self.turns)
+        return any(map(_has_code_checks, self.parts.values()))
 
     @property
     def fingerprint(self) -> str:

@@ -9,11 +9,18 @@ FORBIDDEN_TOOLS = "forbidden_tools"
 
 
 class Miss(Record, frozen=True, kw_only=True):
-    """One code check that did not hold. `call` indexes the tool call at fault and `param` names its argument."""
+    """One code check that did not hold.
+
+    Attributes:
+        turn: From 1, the turn that the check was on. It is None for a check on the whole conversation.
+        call: The index of the tool call at fault, among all those of the trace.
+        param: The argument at fault.
+    """
 
     check: str = ""
     expected: str = ""
     actual: str
+    turn: int | None = None
     call: int | None = None
     param: str | None = None
 

@@ -1,9 +1,10 @@
 """A trace is the record of what the agent said and did on one draw. `None` means unknown, never empty or zero."""
 
+from itertools import chain, pairwise, repeat
 from typing import Any, Literal, NamedTuple
 
 from msgspec import field
-from msgspec.structs import force_setattr, replace
+from msgspec.structs import asdict, force_setattr, replace
 
 from evalkit.records.base import Amount, Count, Record, Share, written
 from evalkit.records.score import Score
@@ -73,6 +74,17 @@ class CommandResult(Record, frozen=True, kw_only=True):
     output: str = ""
 
 
+class TurnEnd(Record, frozen=True, kw_only=True, gc=False):
+    """What one turn of a conversation used and left. Its state and documents are kept only if a check reads them."""
+
+    state: Any = None
+    retrieved: list[Any] | None = None
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    cost_usd: Amount | None = None
+    latency_s: Amount | None = None
+
+
 class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit_defaults=True, gc=False):
     """What the agent said and did on one draw, in order, and the state that it left.
 
@@ -87,6 +99,7 @@ class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit
         events: The messages, model calls and tool calls, in order. `timeline` also covers a trace that has none.
         state: The end state of whatever the agent acts on, as JSON values.
         retrieved: The documents that it looked up.
+        turn_ends: What each turn used and left, in a conversation that evalkit held.
         unread_keys: The keys of its reply that mean nothing to evalkit.
         files: The lines that a coding agent added to each file.
         command: How the case's `assert.command` ended.
@@ -103,6 +116,7 @@ class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit
     events: list[Event] = []
     state: Any = None
     retrieved: list[Any] | None = None
+    turn_ends: list[TurnEnd] = []
     files: dict[str, str | list[str]] | None = None
     input_tokens: Count | None = None
     output_tokens: Count | None = None
@@ -143,6 +157,23 @@ class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit
         if self.output is not None and self.output != _last_reply(events):
             events = [*events, Message(role="assistant", content=self.output)]
         return events
+
+    @property
+    def turns(self) -> "list[Trace]":
+        """A trace for each turn, from a message of the user's to the next. One with no such message is one turn."""
+        events = self.timeline
+        starts = [at for at, event in enumerate(events) if isinstance(event, Message) and event.role == "user"]
+        if len(starts) < 2:
+            return [self]
+        unplaced = [event for event in events[: starts[0]] if isinstance(event, Missing)]
+        if self.tool_calls and not any(isinstance(event, ToolCall) for event in self.events):
+            events = [event for event in events if not isinstance(event, ToolCall)]
+            unplaced.append(Missing(part="tool_calls", reason="it does not say in which turn each was made"))
+        ends = chain(self.turn_ends, repeat(TurnEnd()))
+        return [
+            Trace(case_id=self.case_id, draw=self.draw, events=[*unplaced, *events[start:stop]], **asdict(end))
+            for (start, stop), end in zip(pairwise([0, *starts[1:], len(events)]), ends, strict=False)
+        ]
 
     @property
     def known_calls(self) -> list[ToolCall]:

@@ -16,7 +16,7 @@ from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.score import CHECKS, Score
 from evalkit.records.settings import Suite
 from evalkit.records.trace import NO_BOOKKEEPING, Bookkeeping, OriginalChecks, Trace
-from evalkit.scoring.checks import Checker
+from evalkit.scoring.checks import CannotCheck, Checker, outcome_key, turn_of
 from evalkit.store.redaction import Redactor, current_redactor, map_text
 
 CHECK_LIMIT_S = 60.0
@@ -52,15 +52,18 @@ class Checks:
     ) -> None:
         self.checkers = {case.id: Checker(case) for case in cases}
         self._agent_workers = agent_workers
-        self._functions: dict[str, list[UserFunction]] = {}
+        self._functions: dict[str, list[tuple[int, UserFunction]]] = {}
         self._pools = {suite.agent_folder: agent_workers} if agent_workers else {}
         self._code_fingerprint = cache(code_fingerprint)
         for case in cases:
-            if case.asserts and case.asserts.python:
+            parts = case.parts.items()
+            if names := [(turn, each) for turn, part in parts if part.asserts for each in part.asserts.python]:
                 folder, place = suite.agent_folder if case.id in suite.added else suite.folder, f"{suite.place(case)}: "
-                targets = [suite.functions.get((case.id, name), name) for name in case.asserts.python]
-                self._functions[case.id] = [UserFunction(target, "check", folder, place) for target in targets]
-                if named := [function for function in self._functions[case.id] if isinstance(function.target, str)]:
+                self._functions[case.id] = [
+                    (turn, UserFunction(suite.functions.get((case.id, name), name), "check", folder, place))
+                    for turn, name in names
+                ]
+                if named := [function for _, function in self._functions[case.id] if isinstance(function.target, str)]:
                     self._pools[folder] = self._pools.get(folder) or new_workers(folder)
                     self._pools[folder].functions += named
 
@@ -107,17 +110,19 @@ class Checks:
         """How each of the case's Python checks ended on the trace."""
         outcomes = {}
         case, redactor = self.checkers[trace.case_id].case, current_redactor()
-        for function in self._functions.get(case.id, []) if trace.error is None and not trace.unavailable else ():
+        for turn, function in self._functions.get(case.id, []) if trace.error is None and not trace.unavailable else ():
             pool: Host = self._pools[function.folder] if isinstance(function.target, str) else ThisProcess()
             runner = host if host and pool is self._agent_workers else pool
             try:
-                outcome = await runner.run(call, function, [trace], case, timeout_s=CHECK_LIMIT_S)
+                outcome = await runner.run(call, function, [turn_of(case, trace, turn)], case, timeout_s=CHECK_LIMIT_S)
+            except CannotCheck:
+                outcome = Outcome()  # The checker will find the turn missing too, and say so.
             except TimedOut as late:
                 raise InputError(f"{function.place}its Python check is too slow: {late}; make it faster") from None
             except (WorkerDied, Unavailable) as death:
                 outcome = Outcome(error=f"no exception, but {death}")
             value, error = map_text([outcome.value, outcome.error], redactor.text)
-            outcomes[function.name] = outcome._replace(value=value, error=error)
+            outcomes[outcome_key(turn, function.name)] = outcome._replace(value=value, error=error)
         return outcomes
 
     def _fingerprint(self, case: Case) -> str:
@@ -125,13 +130,13 @@ class Checks:
             self._code_fingerprint(each.target, each.folder)
             if isinstance(each.target, str)
             else function_fingerprint(each.target)
-            for each in self._functions.get(case.id, ())
+            for _, each in self._functions.get(case.id, ())
         ]
         return fingerprint([case.fingerprint, code]) if code else case.fingerprint
 
     def _unless_blinded(self, case: Case, score: Score) -> Score:
         """What a check forbids may be the very text that was redacted, so its pass means nothing."""
-        may_forbid = case.asserts and (case.asserts.must_not_match or case.asserts.python)
+        may_forbid = any(each.must_not_match or each.not_contains or each.python for each in case.all_asserts)
         if score.evaluator == CHECKS and score.value and may_forbid:
             return replace(score, status="error", value=None, reason=_STALE)
         return score

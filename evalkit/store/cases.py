@@ -59,7 +59,7 @@ def parse_case(value: Any) -> Case:
     except InputError as error:
         raise InputError(*error.problems, *_problems_in_readable_part(table)) from None
     problems = [*_conversation_problems(case), *_check_problems(case)]
-    if not (case.has_code_checks or case.forbidden_tools or case.judge_names):
+    if not (case.has_code_checks or case.forbids_tools or case.judge_names):
         problems.append('nothing to check; add "expected_trajectory", "assertions", "assert" or "judges"')
     raise_problems(problems)
     return case
@@ -125,6 +125,8 @@ def _conversation_problems(case: Case) -> Iterator[str]:
     for number, turn in enumerate(case.turns):
         if isinstance(turn, Turn):
             yield from (f"turns[{number}]: {problem}" for problem in _check_problems(turn))
+            if turn.asserts and turn.asserts.command:
+                yield f"turns[{number}]: assert.command runs when the draw has ended; move it to the case"
     yield from judge_name_problems(case.judges)
 
 
@@ -144,6 +146,8 @@ def _check_problems(case: Case | Turn) -> Iterator[str]:
     expected = {step.name if isinstance(step, ExpectedCall) else step for step in case.expected_trajectory or ()}
     for tool in sorted(expected.intersection(case.forbidden_tools)):
         yield f'the tool "{tool}" is both expected and forbidden; remove one'
+    if asserts.state == {}:
+        yield "assert.state is empty and cannot fail; give the values that the state must hold, or remove it"
     if asserts.json_schema is not None:
         yield from _schema_problems(asserts.json_schema)
 

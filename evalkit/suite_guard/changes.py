@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import fields, replace
+from msgspec.structs import asdict, fields, replace
 
 from evalkit.policy.decision import lowered_cases
 from evalkit.policy.means import check_mean, means_of
 from evalkit.policy.reference import Reference
 from evalkit.policy.rules import CAREFUL_DRAWS, Rules
 from evalkit.records.baseline import Baseline, BaselineEntry
-from evalkit.records.case import Asserts, Case, Limits, named_judges
+from evalkit.records.case import Asserts, Case, Limits, Turn, named_judges
 from evalkit.records.policy import USAGE, Policy
 from evalkit.records.run import SuiteChange
 from evalkit.records.score import CHECKS
@@ -130,20 +130,31 @@ def _case_edits(old: Case, new: Case, policy: Policy) -> Iterator[tuple[str, boo
     for key, before, after in _differences(old, new):
         if key == "assert":
             for check, was, now in _differences(before or Asserts(), after or Asserts()):
-                yield f"assert.{check}", not was if check in ("command", "json_schema") else _only_adds(was, now)
+                is_one_value = check in ("command", "json_schema", "equals")
+                yield f"assert.{check}", was == getattr(Asserts(), check) if is_one_value else _only_adds(was, now)
+        elif key == "turns" and len(before) == len(after):
+            for number, (was, now) in enumerate(zip(before, after, strict=False), 1):
+                edits = _case_edits(_as_case(was), _as_case(now), policy)
+                yield from ((f"{edit} of turn {number}", is_no_easier) for edit, is_no_easier in edits)
         elif key == "limits":
             for limit, was, now in _differences(before or Limits(), after or Limits()):
                 yield f"limits.{limit}", not _rose(was, now)
         elif key == "tier":
             yield f"tier {before} to {after}", after == "pr"
-        else:
+        elif key != "input" or old.prompt == new.prompt:
             yield key, _is_no_easier(key, old, new, policy)
+
+
+def _as_case(turn: str | Turn) -> Case:
+    return Case(id="-", input=turn) if isinstance(turn, str) else Case(id="-", **asdict(turn))
 
 
 def _is_no_easier(key: str, old: Case, new: Case, policy: Policy) -> bool:
     match key:
-        case "tags":
+        case "tags" | "description":
             return True
+        case "input" | "turns" | "user" | "history" | "context":
+            return False
         case "critical":
             return new.critical
         case "min_spans":

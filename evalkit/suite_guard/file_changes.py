@@ -47,7 +47,7 @@ def file_changes(old: Suite, new: Suite) -> Iterator[SuiteChange]:
 
 
 def _asserts(suite: Suite) -> list[Asserts]:
-    return [case.asserts for case in suite.cases if case.asserts]
+    return [asserts for case in suite.cases for asserts in case.all_asserts]
 
 
 def _check_code(old: Suite, new: Suite) -> Iterator[SuiteChange]:

@@ -14,7 +14,7 @@ NAMES = ["contains", "must_match", "must_not_match", "expected_trajectory", "ref
         ("contians", "contains"),
         ("mustNotMatch", "must_not_match"),
         ("expcted_trajectroy", "expected_trajectory"),
-        ("not_contains", "must_not_match"),
+        ("not_match", "must_not_match"),
         ("expected_output", "reference"),
         ("icontains", None),
         ("contains_any", None),

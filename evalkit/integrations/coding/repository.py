@@ -98,7 +98,7 @@ def _suite_paths(folder: Path) -> Iterator[Path]:
         return
     suite = read_suite(folder)
     settings = suite.settings
-    functions = [function for case in suite.cases if case.asserts for function in case.asserts.python]
+    functions = [function for case in suite.cases for asserts in case.all_asserts for function in asserts.python]
     functions += [settings.judge.python] if settings.judge and settings.judge.python else []
     names = [".", *SUITE_NAMES, settings.cases, settings.labels or ".", *map(_module_file, functions)]
     names += [notebook.name for notebook in packaged("notebooks").glob("*.ipynb")]

@@ -2,20 +2,23 @@
 
 import shlex
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
 from evalkit.agents.user_code import Outcome
-from evalkit.records.case import Case
+from evalkit.records.base import written
+from evalkit.records.case import Case, Turn
 from evalkit.records.errors import InputError
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS, Miss, Score
-from evalkit.records.trace import Trace
-from evalkit.scoring.checks.check import MAX_QUOTE, CannotCheck, Check, quote, recorded
+from evalkit.records.trace import Message, Trace
+from evalkit.records.wording import counted
+from evalkit.scoring.checks.check import MAX_QUOTE, CannotCheck, Check, difference, normalized, quote, recorded
 from evalkit.scoring.checks.text import text_checks
 from evalkit.scoring.checks.tools import forbidden_checks, limit_checks, tool_checks
 from evalkit.store.redaction import redacted
 
-__all__ = ["CannotCheck", "Check", "Checker"]
+__all__ = ["CannotCheck", "Check", "Checker", "outcome_key", "turn_of"]
 
 
 class Checker:
@@ -23,12 +26,15 @@ class Checker:
 
     def __init__(self, case: Case) -> None:
         self.case = case
-        self._checks = list(_checks_of(case))
-        self._forbidden = forbidden_checks(case)
+        parts = case.parts.items()
+        self._checks = [self._on_turn(number, check) for number, part in parts for check in _checks_of(part)]
+        self._forbidden = [self._on_turn(number, check) for number, part in parts for check in forbidden_checks(part)]
+        if len(case.turns) > 1:
+            self._checks.append(Check("turns", f"all {len(case.turns)} turns", partial(_cut_short, case)))
 
     def checks(self, outcomes: Mapping[str, Outcome] | None = None) -> list[Check]:
-        """The checks one by one. `outcomes` says how each of the case's Python checks ended."""
-        return [*self._checks, *map(_python_check, (outcomes or {}).items()), *self._forbidden]
+        """The checks one by one. `outcomes` says, by `outcome_key`, how each Python check ended."""
+        return [*self._checks, *self._python_checks(outcomes or {}), *self._forbidden]
 
     def __call__(
         self, trace: Trace, shown: Trace | None = None, outcomes: Mapping[str, Outcome] | None = None
@@ -42,8 +48,25 @@ class Checker:
             return violations
         if shortfall := self._span_shortfall(trace):
             return [self._error(CHECKS, trace, shortfall), *violations]
-        checks = [*self._checks, *map(_python_check, outcomes.items())] if outcomes else self._checks
+        checks = [*self._checks, *self._python_checks(outcomes)] if outcomes else self._checks
         return [self._score(CHECKS, checks, trace, shown), *scores]
+
+    def _python_checks(self, outcomes: Mapping[str, Outcome]) -> Iterator[Check]:
+        for number, part in self.case.parts.items():
+            for reference in part.asserts.python if part.asserts else ():
+                if (outcome := outcomes.get(outcome_key(number, reference))) is not None:
+                    yield self._on_turn(number, _python_check(reference, outcome))
+
+    def _on_turn(self, number: int, check: Check) -> Check:
+        """The check, made to read that turn alone. Number 0 is the whole conversation."""
+
+        def find_miss(trace: Trace) -> Miss | None:
+            if not (miss := check.find_miss(turn_of(self.case, trace, number))):
+                return None
+            before = sum(len(turn.known_calls) for turn in trace.turns[: number - 1])
+            return replace(miss, turn=number, call=None if miss.call is None else before + miss.call)
+
+        return Check(check.name, f"{check.expected} in turn {number}", find_miss) if number else check
 
     def _score(self, evaluator: str, checks: list[Check], trace: Trace, shown: Trace) -> Score:
         misses, unknown = [], []
@@ -78,19 +101,50 @@ class Checker:
         return f"min_spans asks for {self.case.min_spans} spans, but {arrived}; check the agent's exporter"
 
 
-def _checks_of(case: Case) -> Iterator[Check]:
+def outcome_key(turn: int, reference: str) -> str:
+    """What a Python check's outcome is filed under. Turn 0 is the whole conversation."""
+    return f"turn {turn}: {reference}" if turn else reference
+
+
+def turn_of(case: Case, trace: Trace, number: int) -> Trace:
+    """The part of the trace that answers the case's turn with this number, from 1. Raises `CannotCheck` if none."""
+    if not number or not case.is_conversation:
+        return trace
+    turns = trace.turns
+    if number > len(turns):
+        raise CannotCheck(f"the trace has only {counted(len(turns), 'turn')}; record the whole conversation")
+    turn = turns[number - 1]
+    # In a recording of another length, only the words can tell that this is the same turn.
+    heard = [event.content for event in turn.events if isinstance(event, Message) and event.role == "user"]
+    if len(turns) != len(case.turns) and written(case.inputs[number - 1]).strip() not in "".join(heard):
+        raise CannotCheck(f"turn {number} of the trace does not open with the case's words; record it again")
+    return turn
+
+
+def _cut_short(case: Case, trace: Trace) -> None:
+    turn_of(case, trace, len(case.turns))
+
+
+def _checks_of(case: Case | Turn) -> Iterator[Check]:
     yield from tool_checks(case)
     if case.asserts:
-        yield from text_checks(case.asserts)
+        yield from text_checks(case.asserts, over_turns=isinstance(case, Case) and case.is_conversation)
+        if (state := case.asserts.state) is not None:
+            yield Check("state", f"a state holding {quote(state)}", partial(_wrong_state, state))
         if case.asserts.command:
             yield Check("command", f"{shlex.join(case.asserts.command)} to succeed", _command_miss)
     if case.limits:
         yield from limit_checks(case.limits)
 
 
-def _python_check(named: tuple[str, Outcome]) -> Check:
-    reference, outcome = named
+def _wrong_state(expected: object, trace: Trace) -> Miss | None:
+    if trace.state is None:
+        raise CannotCheck('the trace has no state; give the fixture a state() method, or have the agent return "state"')
+    found = difference(normalized(expected), normalized(trace.state), subset=True, path="state")
+    return Miss(actual=f"it had {found}") if found else None
 
+
+def _python_check(reference: str, outcome: Outcome) -> Check:
     def find_miss(_trace: Trace) -> Miss | None:
         if outcome.is_assertion:
             return Miss(actual=f"it raised {outcome.error}")

@@ -1,4 +1,4 @@
-"""The checks on what an agent wrote. Those that forbid text read all that it said, and the others its final reply."""
+"""The checks on what an agent wrote. Those that forbid text read all that it said, and the others its final replies."""
 
 import json
 import re
@@ -11,12 +11,20 @@ from typing import Any
 
 import msgspec
 
-from evalkit.records.base import written
 from evalkit.records.case import Asserts
 from evalkit.records.errors import InputError
 from evalkit.records.score import Miss
 from evalkit.records.trace import Trace
-from evalkit.scoring.checks.check import CannotCheck, Check, look_alikes, normalized, quote, recorded, visible
+from evalkit.scoring.checks.check import (
+    CannotCheck,
+    Check,
+    difference,
+    look_alikes,
+    normalized,
+    quote,
+    recorded,
+    visible,
+)
 from evalkit.store.patterns import search
 
 # Given what is sought and a text, a finder gives the part of the text that matches, or None.
@@ -26,15 +34,20 @@ _CODE_FENCE = re.compile(r"\s*```\w*\r?\n(.*)```\s*", re.DOTALL)
 _VALIDATING = ContextVar("validating", default=False)
 
 
-def text_checks(asserts: Asserts) -> Iterator[Check]:
+def text_checks(asserts: Asserts, *, over_turns: bool) -> Iterator[Check]:
+    """With `over_turns`, the final reply of any turn may hold the text that is asked for."""
+    wanted = _in_any_turn if over_turns else partial
     for pattern in asserts.must_match:
-        yield Check("must_match", f"text matching /{visible(pattern)}/", partial(_absent, search, pattern))
+        yield Check("must_match", f"text matching /{visible(pattern)}/", wanted(partial(_absent, search, pattern)))
     for pattern in asserts.must_not_match:
         yield Check("must_not_match", f"no text matching /{visible(pattern)}/", partial(_present, search, pattern))
     for part in asserts.contains:
-        yield Check("contains", f"an answer containing {quote(part)}", partial(_lacks, part))
-    if asserts.equals is not None:
-        yield Check("equals", f"the answer {quote(asserts.equals)}", partial(_differs, written(asserts.equals)))
+        yield Check("contains", f"an answer containing {quote(part)}", wanted(partial(_lacks, part)))
+    for part in asserts.not_contains:
+        yield Check("not_contains", f"no text containing {quote(part)}", partial(_present, _find_literal, part))
+    if (equals := asserts.equals) is not None:
+        differs = partial(_differs, equals) if isinstance(equals, str) else partial(_other_structure, equals)
+        yield Check("equals", f"the answer {quote(equals)}", differs)
     if asserts.json_schema is not None:
         yield Check("json_schema", "JSON that fits the schema", partial(_misfit, _validator(asserts.json_schema)))
 
@@ -50,6 +63,18 @@ def uses_code(path: str, trace: Trace) -> Miss | None:
 
 def lacks_code(path: str, trace: Trace) -> Miss | None:
     return _absent(_find_literal, path, trace)
+
+
+def _in_any_turn(find_miss: Callable[[Trace], Miss | None]) -> Callable[[Trace], Miss | None]:
+    def in_no_turn(trace: Trace) -> Miss | None:
+        turns = trace.turns
+        if any(turn.output is not None and not find_miss(turn) for turn in turns):
+            return None
+        # A reply that was not read may have had it, so that raises.
+        last = [find_miss(turn) for turn in turns if turn.missing("reply") or turn is turns[-1]][-1]
+        return Miss(actual=f"no reply had it; in the last turn, {last.actual}") if last and len(turns) > 1 else last
+
+    return in_no_turn
 
 
 def _find_literal(part: str, text: str) -> str | None:
@@ -96,6 +121,24 @@ def _differs(expected: str, trace: Trace) -> Miss | None:
     return None if answer == expected else Miss(actual=f"it was {quote(trace.output)}{look_alikes(expected, answer)}")
 
 
+def _other_structure(expected: object, trace: Trace) -> Miss | None:
+    value = _structure(trace)
+    if isinstance(value, Miss):
+        return value
+    found = difference(normalized(expected), value, subset=False, path="answer")
+    return Miss(actual=f"it had {found}") if found else None
+
+
+def _structure(trace: Trace) -> Any:
+    """The answer as a JSON value, or the miss if it is none."""
+    answer = _answer(trace)
+    fenced = _CODE_FENCE.fullmatch(answer)
+    try:
+        return normalized(msgspec.json.decode(fenced[1] if fenced else answer))  # `json` would accept NaN
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return Miss(actual=f"the answer is not JSON: {quote(answer)}")
+
+
 def _answer(trace: Trace) -> str:
     return recorded(trace.output, "the answer", trace.missing("reply") if trace.output is None else None)
 
@@ -109,12 +152,9 @@ def _misfit(validator: Any, trace: Trace) -> Miss | None:
     from jsonschema.exceptions import best_match
     from referencing.exceptions import Unresolvable
 
-    answer = _answer(trace)
-    fenced = _CODE_FENCE.fullmatch(answer)
-    try:
-        value = normalized(msgspec.json.decode(fenced[1] if fenced else answer))  # `json` would accept NaN
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return Miss(actual=f"the answer is not JSON: {quote(answer)}")
+    value = _structure(trace)
+    if isinstance(value, Miss):
+        return value
     token = _VALIDATING.set(True)
     try:
         error = best_match(validator.iter_errors(value))

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 import msgspec
 from msgspec import UNSET
 
-from evalkit.records.case import Assertion, Asserts, CallCount, Case, ExpectedCall, Limits, TrajectoryMatch
+from evalkit.records.case import Assertion, Asserts, CallCount, Case, ExpectedCall, Limits, TrajectoryMatch, Turn
 from evalkit.records.run import Finding
 from evalkit.records.score import FORBIDDEN_TOOLS, Miss
 from evalkit.records.trace import ToolCall, Trace
@@ -49,8 +49,8 @@ _MEASURES: dict[str, Callable[[Trace], float]] = {
 }
 
 
-def tool_checks(case: Case) -> Iterator[Check]:
-    """The case's checks on tool calls, apart from `forbidden_tools`."""
+def tool_checks(case: Case | Turn) -> Iterator[Check]:
+    """A case's or a turn's checks on tool calls, apart from `forbidden_tools`."""
     if case.expected_trajectory is not None:
         yield _trajectory_check(case.expected_trajectory, case.trajectory_match)
     yield from map(_assertion_check, case.assertions)
@@ -70,7 +70,7 @@ def tool_checks(case: Case) -> Iterator[Check]:
         yield _count_check(case, "call_counts", tool, bounds)
 
 
-def forbidden_checks(case: Case) -> list[Check]:
+def forbidden_checks(case: Case | Turn) -> list[Check]:
     return [_count_check(case, FORBIDDEN_TOOLS, tool, CallCount(max=0)) for tool in case.forbidden_tools]
 
 
@@ -84,9 +84,7 @@ def near_miss_findings(cases: Iterable[Case], called: set[str]) -> list[Finding]
     """Warn of each forbidden tool that no trace has called, but whose name is nearly that of one in `called`."""
     banning = defaultdict(list)
     for case in cases:
-        asserts = case.asserts or Asserts()
-        capped = [tool for tool, count in asserts.call_counts.items() if getattr(count, "max", count) == 0]
-        for tool in dict.fromkeys([*case.forbidden_tools, *asserts.must_not_call, *capped]):
+        for tool in dict.fromkeys(tool for part in case.parts.values() for tool in _banned_tools(part)):
             banning[tool].append(case)
     findings = []
     for tool, its_cases in banning.items():
@@ -152,9 +150,15 @@ def _nearly(called: str, named: str) -> bool:
     return has_prefix or is_typo(named, called) or is_typo(named, bare) or bool(look_alikes(named, bare))
 
 
-def _expected_tools(case: Case) -> set[str]:
+def _expected_tools(case: Case | Turn) -> set[str]:
     named = [*map(_name, case.expected_trajectory or ()), *(assertion.tool for assertion in case.assertions)]
     return {*named, *(case.asserts.must_call if case.asserts else ())}
+
+
+def _banned_tools(case: Case | Turn) -> list[str]:
+    asserts = case.asserts or Asserts()
+    capped = [tool for tool, count in asserts.call_counts.items() if getattr(count, "max", count) == 0]
+    return [*case.forbidden_tools, *asserts.must_not_call, *capped]
 
 
 def _all_calls(trace: Trace) -> list[ToolCall]:
@@ -169,7 +173,7 @@ def _it_called(calls: list[ToolCall], wanted: str = "") -> str:
     return f"it called {names}{more}{next(filter(None, remarks), '')}"
 
 
-def _count_check(case: Case, name: str, tool: str, count: CallCount) -> Check:
+def _count_check(case: Case | Turn, name: str, tool: str, count: CallCount) -> Check:
     def calls(number: int) -> str:
         return {0: "no call", 1: "1 call"}.get(number, f"{number} calls")
 
