@@ -18,7 +18,7 @@ from evalkit.store.git import git_answer
 
 CODE_SUFFIXES = {".py", ".js", ".mjs", ".cjs", ".jsx", ".ts", ".tsx", ".go", ".rs", ".java", ".cs", ".rb", ".sh"}
 SOURCE_SUFFIXES = CODE_SUFFIXES | {".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".toml"}
-NOT_THE_AGENT = frozenset({"evalkit.toml", "baseline.json", "node_modules", "__pycache__"})
+NOT_THE_AGENT = frozenset({"evalkit.toml", "baseline.json", "baseline-additions", "node_modules", "__pycache__"})
 IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from|import)[ \t]+([\w.]+(?:, *[\w.]+)*)", re.MULTILINE)
 WRITTEN_AS_IT_RUNS = re.compile(r"(?<![a-z])(logs?|calls|count|counter|cache)\.(txt|json)$")
 

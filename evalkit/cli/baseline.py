@@ -10,7 +10,6 @@ from evalkit.cli import options, say
 from evalkit.pipeline.baseline import BASELINE_DRAWS, WouldLower, describe, update_baseline
 from evalkit.records.verdict import EXIT_CODES
 from evalkit.running.setup import RunOptions
-from evalkit.store.suite import suite_folder
 from evalkit.views.text import baseline_lines
 
 
@@ -18,7 +17,7 @@ from evalkit.views.text import baseline_lines
 @options.suite
 @options.traces
 @click.option("--draws", type=click.IntRange(min=1), default=BASELINE_DRAWS, show_default=True, help="Draws a case.")
-@click.option("--new", is_flag=True, help="Measure only the cases that have no entry.")
+@click.option("--new", is_flag=True, help="Measure only the cases that have no entry, into files that merge cleanly.")
 @click.option("--lower", metavar="REASON", help="Accept a baseline that the ratchet would block, and record why.")
 @options.resume
 @options.dry_run
@@ -36,4 +35,4 @@ def command(suite: str, *, traces: tuple[str, ...], resume: bool, dry_run: bool,
     if measured is None:
         say("Every case already has a baseline entry.")
     else:
-        say(baseline_lines(measured.run, measured.passes, suite_folder(suite)))
+        say(baseline_lines(measured.run, measured.passes, measured.folder))

@@ -15,7 +15,7 @@ from evalkit.headless.export import export_in_background, outputs_cell, write_no
 from evalkit.headless.kernel import Kernel
 from evalkit.records.errors import EvalkitError, InputError
 from evalkit.running.notebook import notebook_path, require_known_parameters
-from evalkit.store.files import read_text
+from evalkit.store.files import read_merged_text
 from evalkit.store.redaction import redact, redacting
 from evalkit.store.run_folder import REPORT, claimed
 from evalkit.views.html import section
@@ -55,7 +55,7 @@ def run_notebook(
 
 
 def read_notebook(path: Path) -> NotebookNode:
-    text = read_text(path)
+    text = read_merged_text(path)
     try:
         notebook: NotebookNode = load_notebook_node(nbformat.reads(text, as_version=4))
     except (ValueError, AttributeError, TypeError, nbformat.ValidationError):

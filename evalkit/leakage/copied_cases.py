@@ -14,7 +14,7 @@ from evalkit.records.settings import Suite
 from evalkit.records.wording import counted, listed
 from evalkit.store.files import read_text
 from evalkit.store.git import top_level
-from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, RULES_FILES
+from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, RULES_FILES
 
 _APOSTROPHES = "'’ʼ"
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
@@ -40,7 +40,7 @@ PROMPT_FILES = ("prompt.*", "*[-_.]prompt.*", "system.md", "system.txt", "instru
 
 _BOILERPLATE_CASES = 3  # a passage that this many cases share is a template or a stock reply
 _ESCAPE = re.compile(r"\\(?:[nrt]|u([0-9a-fA-F]{4}))")
-_NOT_THE_AGENTS = {".evalkit", ".git", "__pycache__"}
+_NOT_THE_AGENTS = {ADDITIONS_FOLDER, ".evalkit", ".git", "__pycache__"}
 
 
 class _Spacing(dict[int, str]):

@@ -10,6 +10,7 @@ from evalkit.integrations.connect import prepared
 from evalkit.noise.agreement import labelled_traces
 from evalkit.pipeline.run import raise_unless_complete
 from evalkit.policy import baseline_entries, draw_outcomes, lowered_cases
+from evalkit.policy.rules import changed_judges
 from evalkit.records.baseline import Baseline, Lowering
 from evalkit.records.case import Case
 from evalkit.records.errors import EvalkitError, InputError
@@ -23,8 +24,17 @@ from evalkit.running.canary import freeze
 from evalkit.running.run_log import RunLog
 from evalkit.running.runner import Runner
 from evalkit.running.setup import RunOptions, RunSetup
+from evalkit.store.git import top_level
 from evalkit.store.run_folder import RunFolder, is_ours
-from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, read_suite, write_baseline
+from evalkit.store.suite import (
+    BASELINE_FILE,
+    FROZEN_FILE,
+    read_baseline,
+    read_frozen,
+    read_suite,
+    write_addition,
+    write_baseline,
+)
 
 BASELINE_DRAWS = 10
 MAX_FAILING_FROZEN = 12
@@ -36,18 +46,19 @@ class WouldLower(EvalkitError):
 
 @dataclass(frozen=True, kw_only=True)
 class Measured:
-    """`passes` holds the passes and draws of each case that `run` measured."""
+    """`passes` holds the passes and draws of each case that `run` measured, and `folder` is where it was written."""
 
     baseline: Baseline
     frozen: list[FrozenTrace]
     run: Run
     passes: dict[str, tuple[int, int]]
+    folder: Path = Path()
 
 
 def update_baseline(
     options: RunOptions, *, draws: int = BASELINE_DRAWS, new: bool = False, lower: str | None = None
 ) -> Measured | None:
-    """Measure the suite and write `baseline.json` and `frozen.jsonl`. None if `new` finds nothing to measure."""
+    """Measure the suite and write its baseline, or with `new` add to it. None if `new` finds nothing to measure."""
     if lower is not None and not lower.strip():
         raise InputError('--lower needs a reason, such as --lower "the refund tool was retired"')
     suite, folder = read_suite(options.name), options.folder("baseline")
@@ -55,14 +66,13 @@ def update_baseline(
     if not (cases := unmeasured_cases(suite) if new else suite.cases):
         return None
     with folder.claimed("baseline", reading=options.read_paths), prepared(suite, options, cases=cases) as setup:
-        judge = _one_judge(suite, setup.run.info.judge) if new else setup.run.info.judge
-        if new and suite.baseline and len({suite.baseline.user, setup.run.info.user} - {None}) > 1:
-            raise InputError("the simulated user changed since the baseline; run evalkit baseline without --new")
-        measured = measure(setup, folder, draws=draws)
-        if new:
-            measured = _joined(measured, suite, judge)
-        measured = replace(measured, baseline=_accepted(measured.baseline, suite, lower))
-        write_baseline(suite.folder, measured.baseline, measured.frozen)
+        if new and suite.baseline:
+            _require_same_judges(setup.run.info.judge, suite.baseline.judge)
+        measured, home = measure(setup, folder, draws=draws), Path(options.name)
+        if new and suite.baseline:
+            return replace(measured, folder=_add(home, measured))
+        measured = replace(measured, baseline=_accepted(measured.baseline, suite, lower), folder=home)
+        write_baseline(home, measured.baseline, measured.frozen)
         return measured
 
 
@@ -149,29 +159,21 @@ def _failed_by_each_judge(run: Run, policy: Policy) -> list[tuple[str, int]]:
     return [(score.case_id, score.draw) for score in lowest.values()]
 
 
-def _one_judge(suite: Suite, new: JudgeIdentity | None) -> JudgeIdentity | None:
-    """The identity for a baseline that holds both the old entries and the new."""
-    old = suite.baseline.judge if suite.baseline else None
-    if not (old and new):
-        return old or new
-    if changed := [name for name, each in new.fingerprints.items() if old.fingerprints.get(name, each) != each]:
+def _require_same_judges(new: JudgeIdentity | None, old: JudgeIdentity | None) -> None:
+    if changed := changed_judges(new, old):
         raise InputError(
-            f"the judge {changed[0]} changed since the baseline, so new entries would not match the old ones; "
+            f"the judge {min(changed)} changed since the baseline, so new entries would not match the old ones; "
             "run evalkit baseline without --new"
         )
-    return msgspec.structs.replace(old, fingerprints=old.fingerprints | new.fingerprints)
 
 
-def _joined(measured: Measured, suite: Suite, judge: JudgeIdentity | None) -> Measured:
-    if suite.baseline is None:
-        return measured
-    entries = suite.baseline.cases | measured.baseline.cases
-    cases = {case.id: entries[case.id] for case in suite.cases}
-    kept = [trace for trace in suite.frozen if trace.case_id in cases and trace.case_id not in measured.passes]
-    baseline = msgspec.structs.replace(
-        suite.baseline, user=suite.baseline.user or measured.baseline.user, judge=judge, cases=cases
-    )
-    return replace(measured, baseline=baseline, frozen=[*kept, *measured.frozen])
+def _add(home: Path, measured: Measured) -> Path:
+    """Add the entries, and return the folder that has them. Outside git nothing is merged, so one file will do."""
+    addition = write_addition(home, measured.baseline, measured.frozen)
+    if top_level(home.resolve()):
+        return addition
+    write_baseline(home, read_baseline(home / BASELINE_FILE), read_frozen(home / FROZEN_FILE))
+    return home
 
 
 def _accepted(baseline: Baseline, suite: Suite, reason: str | None) -> Baseline:

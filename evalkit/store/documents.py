@@ -9,7 +9,7 @@ import msgspec
 
 from evalkit.records.base import FORMAT
 from evalkit.records.errors import InputError
-from evalkit.store.files import read_text, write_atomic
+from evalkit.store.files import read_merged_text, write_atomic
 from evalkit.store.parsing import convert, json_texts, parse_json, raise_problems
 from evalkit.store.redaction import current_redactor
 
@@ -60,7 +60,7 @@ def write_document(path: Path, record: object, *, indent: int = 2) -> None:
 
 
 def read_document(path: Path, kind: type[T]) -> T:
-    return _parse(read_text(path), kind, str(path))
+    return _parse(read_merged_text(path), kind, str(path))
 
 
 def write_lines(path: Path, records: Iterable[object]) -> None:

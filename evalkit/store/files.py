@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -61,6 +62,7 @@ class EditedFile:
 
 MAX_TEXT_BYTES = 256 * 2**20
 BUFFER_BYTES = 2**18
+_CONFLICT_MARKER = re.compile(r"\n(?:(<{7}|>{7})(?: .*)?|={7})$", re.MULTILINE)
 
 
 @contextmanager
@@ -82,6 +84,23 @@ def read_text(path: Path | str) -> str:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 20} MiB; split it")
         return path.read_text(encoding="utf-8-sig")
+
+
+def read_merged_text(path: Path | str) -> str:
+    """The text of a file that git may have left with a conflict in it."""
+    text = read_text(path)
+    refuse_conflict(path, text)
+    return text
+
+
+def refuse_conflict(path: Path | str, text: str, first_line: int = 1) -> None:
+    for marker in _CONFLICT_MARKER.finditer(f"\n{text}"):
+        if marker[1] or Path(path).suffix not in (".md", ".txt"):  # In prose, equals signs underline a heading.
+            line = first_line + text.count("\n", 0, marker.start())
+            raise InputError(
+                f"{path}:{line}: a git conflict marker; finish the merge by keeping the lines that you want from "
+                "each side, and deleting those that start with <<<<<<<, ======= or >>>>>>>"
+            )
 
 
 def write_atomic(path: Path | str, content: str | bytes | Iterable[bytes]) -> None:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args
 import msgspec
 
 from evalkit.records.errors import InputError
-from evalkit.store.files import BUFFER_BYTES, read_text, reading
+from evalkit.store.files import BUFFER_BYTES, read_merged_text, reading, refuse_conflict
 from evalkit.store.redaction import map_text
 
 MAX_LINE_CHARACTERS = 256 * 2**20
@@ -72,6 +72,8 @@ def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
         for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
             if len(text) == MAX_LINE_CHARACTERS:
                 raise InputError(f"{path}:{number}: longer than the limit of {MAX_LINE_CHARACTERS >> 20} MiB; split it")
+            if text[0] in "<=>":
+                refuse_conflict(path, text, number)
             if not text.isspace():
                 yield number, text
 
@@ -90,7 +92,7 @@ def _are_json_lines(head: list[str]) -> bool:
 
 
 def _document_texts(path: Path) -> Iterator[tuple[int, str]]:
-    text = read_text(path)
+    text = read_merged_text(path)
     spans = list(_value_spans(path, text, 0, len(text)))
     if len(spans) == 1 and text[spans[0][0]] == "[":
         spans = list(_value_spans(path, text, spans[0][0] + 1, spans[0][1] - 1))

@@ -12,7 +12,7 @@ from evalkit.records.policy import COST, LATENCY, Rule
 from evalkit.records.score import CHECKS
 from evalkit.records.settings import Settings
 from evalkit.store.documents import without_stamp
-from evalkit.store.files import read_text
+from evalkit.store.files import read_merged_text
 from evalkit.store.parsing import Keys, Problem, problems_in, raise_problems
 
 SETTINGS_FILE = "evalkit.toml"
@@ -21,7 +21,7 @@ _HEADER_OR_KEY = re.compile(r"\s*(?:\[(?P<header>[^\[\]]+)\]|(?P<key>[\w.\"' -]+
 
 
 def read_settings(path: Path | str) -> Settings:
-    return parse_settings(read_text(path), str(path))
+    return parse_settings(read_merged_text(path), str(path))
 
 
 def parse_settings(text: str, place: str) -> Settings:

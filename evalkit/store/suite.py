@@ -1,10 +1,17 @@
-"""A suite's folder."""
+"""This module reads a suite's folder, and writes its baseline.
 
+Git cannot merge two changes that add a line at the same place, and GitHub runs no merge driver. So entries that are
+added to a baseline go into a folder of their own, an addition, which is read as part of it.
+"""
+
+import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from secrets import token_hex
 
 import msgspec
+from msgspec.structs import replace
 
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case, named_judges
@@ -20,6 +27,7 @@ from evalkit.store.settings import SETTINGS_FILE, read_settings
 
 BASELINE_FILE = "baseline.json"
 FROZEN_FILE = "frozen.jsonl"
+ADDITIONS_FOLDER = "baseline-additions"
 # The files and folders from which coding agents read their rules.
 RULES_FILES = (
     "AGENTS.md",
@@ -38,8 +46,39 @@ RULES_FILES = (
 
 
 def read_baseline(path: Path | str) -> Baseline:
+    """A `baseline.json`, with the additions beside it."""
+    return _with_additions(Path(path))[0]
+
+
+def _with_additions(path: Path) -> tuple[Baseline, dict[str, Path]]:
+    """Also the folder of each entry that an addition gave. One never replaces the entry of an unedited case."""
+    baseline, sources = _read_part(path), {}
+    parts = {each.parent: _read_part(each) for each in _additions(path)}
+    for folder, part in sorted(parts.items(), key=lambda item: item[1].recorded):
+        judge = baseline.judge or part.judge
+        marks = part.judge.fingerprints if part.judge else {}
+        if judge:
+            judge = replace(judge, fingerprints=marks | judge.fingerprints)
+        entries = {
+            case_id: entry
+            for case_id, entry in part.cases.items()
+            if (case_id not in baseline.cases or baseline.cases[case_id].fingerprint != entry.fingerprint)
+            # Another branch may have changed a judge and recorded the baseline again.
+            and not (judge and any(judge.fingerprints.get(name) != marks.get(name) for name in entry.judges))
+        }
+        baseline = replace(baseline, judge=judge, cases=baseline.cases | entries)
+        sources |= dict.fromkeys(entries, folder)
+    return baseline, sources
+
+
+def _additions(path: Path) -> list[Path]:
+    """The files of the same name in the additions beside this one."""
+    return sorted((path.parent / ADDITIONS_FOLDER).glob(f"*/{path.name}"))
+
+
+def _read_part(path: Path) -> Baseline:
     with _restorable(path):
-        baseline = read_document(Path(path), Baseline)
+        baseline = read_document(path, Baseline)
     raise_problems(
         [
             f'{path} (case "{case_id}"): its lists should have one value for each draw; restore the file from git'
@@ -53,20 +92,37 @@ def read_baseline(path: Path | str) -> Baseline:
 
 
 def read_frozen(path: Path) -> Iterable[FrozenTrace]:
+    """Each case's traces come from where its baseline entry does."""
+
     def read() -> Iterator[FrozenTrace]:
-        with _restorable(path):
-            yield from read_lines(path, FrozenTrace) if path.exists() else ()
+        baseline, additions = path.with_name(BASELINE_FILE), _additions(path)
+        sources = _with_additions(baseline)[1] if additions and baseline.exists() else {}
+        for file in filter(Path.exists, [path, *additions]):
+            with _restorable(file):
+                traces = read_lines(file, FrozenTrace)
+                yield from (trace for trace in traces if sources.get(trace.case_id, path.parent) == file.parent)
 
     return Reread(read)
 
 
+def write_addition(folder: Path, added: Baseline, frozen: Iterable[FrozenTrace]) -> Path:
+    """Add entries to the suite's baseline, in files that no other change has. Returns their folder."""
+    addition = folder / ADDITIONS_FOLDER / f"{added.recorded[:10]}-{token_hex(4)}"
+    write_baseline(addition, added, frozen)
+    return addition
+
+
 def write_baseline(folder: Path, baseline: Baseline, frozen: Iterable[FrozenTrace]) -> None:
-    """One line a case, so that a diff shows which cases moved."""
+    """Replace the baseline and its additions. Each case has one line, so that a diff shows which cases moved."""
     write_lines(folder / FROZEN_FILE, frozen)
     table = msgspec.to_builtins(redacted(baseline))
     entries = [b"    %s: %s" % (_spaced(case_id), _spaced(entry)) for case_id, entry in table.pop("cases").items()]
     head = msgspec.json.format(stamped(msgspec.json.encode(table)), indent=2).removesuffix(b"\n}")
     write_atomic(folder / BASELINE_FILE, b'%s,\n  "cases": {\n%s\n  }\n}\n' % (head, b",\n".join(entries)))
+    for path in [*_additions(folder / BASELINE_FILE), *_additions(folder / FROZEN_FILE)]:
+        path.unlink()
+        with suppress(OSError):  # A folder stays while it holds anything else.
+            os.removedirs(path.parent)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from evalkit.records.errors import InputError
-from evalkit.store.files import MAX_TEXT_BYTES, read_text
+from evalkit.store.files import MAX_TEXT_BYTES, read_text, refuse_conflict
 
 MAX_TITLE_ROWS = 20
 _DELIMITERS = ",;\t|"
@@ -36,6 +36,7 @@ def read_csv_rows(path: Path | str, known_columns: Iterable[str]) -> list[tuple[
             raise InputError(f'{path}:{reader.line_num}: the column "{repeated[0]}" is there twice; keep one')
         line = reader.line_num + 1
         for cells in reader:
+            refuse_conflict(path, cells[0] if len(cells) == 1 and "\n" not in cells[0] else "", line)
             if any(cell.strip() for cell in cells[len(columns) :]):
                 raise InputError(f"{path}:{line}: more cells than columns; put text that holds {delimiter!r} in quotes")
             if any(cell.strip() for cell in cells):

@@ -12,9 +12,18 @@ from evalkit.store.files import packaged
 from evalkit.store.git import git, top_level
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import SETTINGS_FILE
-from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, read_suite
+from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, read_suite
 
-SUITE_NAMES = (SETTINGS_FILE, BASELINE_FILE, FROZEN_FILE, "labels.jsonl", "history.jsonl", "rubrics", ".evalkit")
+SUITE_NAMES = (
+    SETTINGS_FILE,
+    BASELINE_FILE,
+    FROZEN_FILE,
+    ADDITIONS_FOLDER,
+    "labels.jsonl",
+    "history.jsonl",
+    "rubrics",
+    ".evalkit",
+)
 WITHOUT_USER_CONFIG = {
     "GIT_CONFIG_GLOBAL": os.devnull,
     "GIT_CONFIG_NOSYSTEM": "1",

@@ -37,7 +37,7 @@ _SCP_STYLE = re.compile(r"\w+@([\w.-]+):(?!/)")
 _NOT_ENTERPRISE_SERVER = re.compile(r"github\.com|ghe\.com|gitlab|bitbucket|^[^.]*$")
 # GitHub reads only the first of these that exists.
 _CODEOWNERS = (".github/CODEOWNERS", "CODEOWNERS", "docs/CODEOWNERS")
-_ROOT_SUITE_FILES = ("evalkit.toml", "baseline.json", "frozen.jsonl", "gate.ipynb", "rubrics/")
+_ROOT_SUITE_FILES = ("evalkit.toml", "baseline.json", "frozen.jsonl", "baseline-additions/", "gate.ipynb", "rubrics/")
 _OWNER_RULE = re.compile(r"^[ \t]*((?:\\ |[^\s#])+)([^#\n]*)", re.MULTILINE)
 
 # GitHub's own expressions use braces.

@@ -13,7 +13,7 @@ from evalkit.records.trace import Message, Trace
 from evalkit.scoring.judges.grade import CannotGrade, Grade, Grader
 from evalkit.scoring.judges.model_clients import Complete, InputRefused, ModelClient, quoted
 from evalkit.scoring.judges.transcript import transcript
-from evalkit.store.files import read_text
+from evalkit.store.files import read_merged_text
 from evalkit.store.parsing import did_you_mean, parse_json
 from evalkit.store.redaction import current_redactor
 
@@ -54,7 +54,7 @@ def rubric_files(folder: Path) -> dict[str, Path]:
 
 def read_rubric(path: Path) -> str:
     """Without what editors add unasked, so that saving a rubric again does not change the judge."""
-    return "\n".join(line.rstrip() for line in read_text(path).strip().split("\n"))
+    return "\n".join(line.rstrip() for line in read_merged_text(path).strip().split("\n"))
 
 
 class ChatProvider:
