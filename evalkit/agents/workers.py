@@ -27,8 +27,9 @@ T = TypeVar("T")
 
 LOAD_LIMIT_S = 600.0
 TEARDOWN_LIMIT_S = 10.0
-# A call that gets a worker within this time would gain nothing from waiting for a new one to start.
-PATIENCE_S = 0.02
+# Another worker is worth its start only once calls have queued for a while, and each has to wait for long.
+QUEUED_S = 0.15
+WAITED_S = 0.02
 
 _LAUNCH = "import sys; sys.path[:] = {!r}; from evalkit.agents.worker_main import main; main(is_shared={})"
 _FOR_THE_PARENT = re.compile(re.escape(MARK) + rb"(.*)\n")
@@ -90,22 +91,20 @@ class Worker:
         self._reader = _in_background(self._read_replies)
 
     async def run(self, task: Callable[..., Task[T]], *arguments: object, timeout_s: float) -> T:
-        reply = self.submit(task, *arguments, timeout_s=timeout_s)
+        number, reply = self._request(task, arguments)
+        timer = asyncio.get_running_loop().call_later(timeout_s, _after, 0, lambda: self._time_out(number, timeout_s))
         try:
             return cast(T, await asyncio.wrap_future(reply))
         finally:
+            timer.cancel()
             if not reply.done():
                 self.stop()
 
-    def submit(self, task: Callable[..., object], *arguments: object, timeout_s: float) -> Future[Any]:
-        number, reply = next(self._numbers), Future[Any]()
-        reply.set_running_or_notify_cancel()
-        request = pickle.dumps((task, arguments))
-        self._pending[number] = reply
+    def submit(self, function: Callable[..., object], *arguments: object, timeout_s: float) -> Future[Any]:
+        """Like `run`, for a caller with no event loop."""
+        number, reply = self._request(function, arguments)
         timer = _after(timeout_s, lambda: self._time_out(number, timeout_s))
         reply.add_done_callback(lambda _: timer.cancel())
-        if not self._send(number, request):
-            self._settle(number, Unavailable("the worker was stopped"))
         return reply
 
     def stop(self) -> None:
@@ -120,6 +119,14 @@ class Worker:
         if self._reader.is_alive():
             kill_tree(self.pid)
             self._reader.join()
+
+    def _request(self, task: Callable[..., object], arguments: tuple[object, ...]) -> tuple[int, Future[Any]]:
+        number, reply, request = next(self._numbers), Future[Any](), pickle.dumps((task, arguments))
+        reply.set_running_or_notify_cancel()
+        self._pending[number] = reply
+        if not self._send(number, request):
+            self._settle(number, Unavailable("the worker was stopped"))
+        return number, reply
 
     def _send(self, number: int, request: bytes) -> bool:
         requests = cast(IO[bytes], self._process.stdin)
@@ -228,6 +235,7 @@ class Workers:
         self._loading: set[Worker] = set()
         self._idle: list[Worker] = []
         self._waiting: deque[tuple[float, Future[Worker]]] = deque()
+        self._queued_since: float | None = None
         self._timer: threading.Timer | None = None
         self.may_grow = True
         self._first: Future[Worker] | None = None
@@ -298,6 +306,8 @@ class Workers:
             _, claim = self._waiting.popleft()
             if claim.set_running_or_notify_cancel():
                 claim.set_result(self._idle[0] if self.is_shared else self._idle.pop())
+        if not self._waiting:
+            self._queued_since = None
         while self._needs_another():
             worker = Worker(self)
             self._started.append(worker)
@@ -314,7 +324,8 @@ class Workers:
             return True
         if self.is_shared or not self.may_grow:
             return False
-        if (early_s := self._waiting[0][0] + PATIENCE_S - time.monotonic()) > 0:
+        self._queued_since = self._queued_since or time.monotonic()
+        if (early_s := max(self._queued_since + QUEUED_S, self._waiting[0][0] + WAITED_S) - time.monotonic()) > 0:
             self._timer = self._timer or _after(early_s, self._look_again)
             return False
         return _has_memory(working, for_more=len(self._loading) + 1)
@@ -366,7 +377,7 @@ def _in_background(function: Callable[[], None]) -> threading.Thread:
 
 
 def _after(seconds: float, function: Callable[[], None]) -> threading.Timer:
-    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), function)
+    timer = threading.Timer(seconds, function)
     timer.daemon = True
     timer.start()
     return timer

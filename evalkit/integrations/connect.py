@@ -22,11 +22,11 @@ from evalkit.agents.user_code import Adapter, UserFunction, load_problems
 from evalkit.agents.validation import agent_problems, why_it_forgets
 from evalkit.agents.workers import Workers
 from evalkit.integrations.frameworks import as_function, as_reply
-from evalkit.integrations.traces import iter_saved_traces, trace_from_documents
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.run import Finding
 from evalkit.records.settings import AgentSettings, JudgeSettings, RunSettings, Suite
+from evalkit.records.trace import Trace
 from evalkit.running.recording import Recording, Source
 from evalkit.running.setup import RunOptions, RunSetup
 from evalkit.running.simulated_user import SimulatedUser
@@ -79,6 +79,8 @@ def prepared(
     with redacting(suite), ExitStack() as stack:
         setup = RunSetup(suite, options, suite.cases if cases is None else cases, stack)
         if sources or traces is not None:
+            from evalkit.integrations.traces import iter_saved_traces
+
             setup.recording = Recording(sources, suite.cases, iter_saved_traces)
         elif agent_source := agent or settings.agent:
             with setup.noting_problems():
@@ -123,7 +125,7 @@ def connect_agent(
         function = UserFunction(source, "agent", place="the agent ", adapter=_FRAMEWORKS)
         own_fixture = UserFunction(fixture, "fixture", place="the fixture ") if fixture else None
         raise_problems(load_problems([function, *filter(None, [own_fixture])]))
-        invoke = partial(invoke_function, function, AgentSettings().timeout_s, trace_from_documents, None)
+        invoke = partial(invoke_function, function, AgentSettings().timeout_s, _read_documents, None)
         takes_session = cache(function.takes_extra)
         return Agent(
             description=function.name,
@@ -159,6 +161,13 @@ def connect_agent(
         is_remote=bool(run.dask),
         needs_opening=needs_opening,
     )
+
+
+def _read_documents(documents: list[Any]) -> Trace | None:
+    """An agent that replies with text or with our own fields never needs the readers of other formats."""
+    from evalkit.integrations.traces import trace_from_documents
+
+    return trace_from_documents(documents)
 
 
 def _provider(settings: JudgeSettings, folder: Path, new_workers: Callable[[], Workers]) -> Provider:
@@ -283,7 +292,7 @@ async def _open(
         if workers and settings.python:
             around = _capture_spans(workers, telemetry) if telemetry else None
             function = _named(settings, "python", folder)
-            invoke: Invoker = partial(invoke_function, function, settings.timeout_s, trace_from_documents, around)
+            invoke: Invoker = partial(invoke_function, function, settings.timeout_s, _read_documents, around)
         else:
             invoke = await _open_program(stack, settings, folder, check_folder, clock)
         yield partial(telemetry.draw, invoke) if telemetry and not settings.agentcore else invoke
@@ -309,8 +318,8 @@ async def _open_program(
     if settings.http:
         from evalkit.agents.http import open_http_agent
 
-        return await stack.enter_async_context(open_http_agent(settings.http, settings, trace_from_documents))
-    return partial(invoke_command, settings, folder, trace_from_documents)
+        return await stack.enter_async_context(open_http_agent(settings.http, settings, _read_documents))
+    return partial(invoke_command, settings, folder, _read_documents)
 
 
 async def _set_up(

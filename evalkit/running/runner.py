@@ -281,7 +281,8 @@ async def _show_progress(tasks: Sequence[asyncio.Future[Any]], label: str) -> No
     Bar.set_lock(threading.RLock())  # The default lock starts multiprocessing's machinery.
     stream = terminal.stream()
     is_watched = stream.isatty() or not terminal.is_headless()
-    with Bar(total=len(tasks), desc=label, unit="", file=stream, mininterval=0) as bar:
+    look: dict[str, Any] = {"bar_format": "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}]", "mininterval": 0}
+    with Bar(total=len(tasks), initial=sum(task.done() for task in tasks), desc=label, file=stream, **look) as bar:
         try:
             while True:
                 bar.update(sum(task.done() for task in tasks) - bar.n)

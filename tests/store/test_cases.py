@@ -1,10 +1,12 @@
 import json
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import evalkit
+from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.store.cases import parse_case, write_cases
 
@@ -137,3 +139,34 @@ def test_cases_come_back_as_they_were_written(tmp_path_factory, tables):
     path = tmp_path_factory.getbasetemp() / "round-trip.jsonl"
     write_cases(path, cases)
     assert evalkit.read_cases(path) == cases
+
+
+MEANING = {
+    "id": "b",
+    "input": {"order": 7},
+    "turns": ["x", "y"],
+    "user": "Ask.",
+    "max_turns": 3,
+    "history": [{"role": "user", "content": "Hi"}],
+    "context": {"user_id": 7},
+    "expected_trajectory": [],
+    "trajectory_match": "exact",
+    "assertions": [{"tool": "t", "equals": 1}],
+    "assert": {"contains": ["y"]},
+    "limits": {"steps": 1},
+    "forbidden_tools": ["t"],
+    "judges": ["Tone"],
+    "rubric": "Be kind.",
+    "reference": "y",
+    "prompt": "other",
+}
+NO_MEANING = {"description": "Why.", "min_spans": 1, "critical": True, "tags": ["t"], "weight": 2, "tier": "nightly"}
+
+
+def test_a_fingerprint_changes_with_exactly_the_fields_that_say_what_a_pass_means():
+    def fingerprint(**fields):
+        return msgspec.convert({"id": "a", "prompt": "x"} | fields, Case).fingerprint
+
+    assert {*MEANING, *NO_MEANING} == set(Case.__struct_encode_fields__)
+    changing = {key for key, value in (MEANING | NO_MEANING).items() if fingerprint(**{key: value}) != fingerprint()}
+    assert changing == set(MEANING)
