@@ -17,7 +17,7 @@ class Agent:
 
     Attributes:
         description: What reports call it.
-        fingerprint: Gives a hash that changes whenever the agent may have.
+        fingerprint: Gives a hash of its settings, or of its source if it is a function. A run's snapshot has its files.
         open: Deploys it and waits for it, gives the function that calls it, and tears it down on the way out.
             It adds the minutes that this takes to the clock, and its warnings to the findings.
         workers: Where it runs, or its fixture does, if that is Python code that a suite names.

@@ -1,26 +1,38 @@
-"""Telling whether an agent or a check has changed."""
+"""Snapshots of the files that an agent may be made of, and what changed between two of them.
+
+Nobody can tell which files a program reads, so a snapshot holds all of the project, whatever the suffix. It leaves
+out the suite's own files, whose meaning is compared elsewhere, and the results of runs.
+"""
 
 import hashlib
 import inspect
 import os
 import re
+import socket
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from evalkit.agents.user_code import UserFunction
+from evalkit.agents.user_code import UserFunction, is_project_file
 from evalkit.records.base import fingerprint
+from evalkit.records.run import Snapshot
 from evalkit.records.settings import AgentSettings
-from evalkit.store.git import git_answer
+from evalkit.store.git import git_answer, top_level
+from evalkit.store.run_folder import is_ours
+from evalkit.store.settings import SETTINGS_FILE
+from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE
 
-CODE_SUFFIXES = {".py", ".js", ".mjs", ".cjs", ".jsx", ".ts", ".tsx", ".go", ".rs", ".java", ".cs", ".rb", ".sh"}
-SOURCE_SUFFIXES = CODE_SUFFIXES | {".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".toml"}
-NOT_THE_AGENT = frozenset({"evalkit.toml", "baseline.json", "baseline-additions", "node_modules", "__pycache__"})
-IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from|import)[ \t]+([\w.]+(?:, *[\w.]+)*)", re.MULTILINE)
-WRITTEN_AS_IT_RUNS = re.compile(r"(?<![a-z])(logs?|calls|count|counter|cache)\.(txt|json)$")
+_SUITE_NAMES = frozenset(
+    {SETTINGS_FILE, BASELINE_FILE, FROZEN_FILE, "cases.jsonl", "labels.jsonl", "history.jsonl"}
+    | {"gate.ipynb", "author_cases.ipynb", "judge_noise.ipynb", "trends.ipynb", "rubrics", "baseline-additions"}
+)
+_RESULTS = ("run.json", "traces.jsonl", "report.html")
+_IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from|import)[ \t]+([\w.]+(?:, *[\w.]+)*)", re.MULTILINE)
+_LARGEST_HASHED = 2**26
 
 
 def function_fingerprint(function: Callable[..., Any]) -> str:
@@ -30,84 +42,165 @@ def function_fingerprint(function: Callable[..., Any]) -> str:
     return fingerprint(code)
 
 
-def agent_fingerprint(settings: AgentSettings, folder: Path, copied: set[Path] | None = None) -> str:
-    """Changes when the agent may have: with its own files, its repository's sources, or the code that it imports.
-
-    A coding agent is only what it is given, which is the `copied` files.
-    """
+def snapshot(settings: AgentSettings, folder: Path) -> Snapshot:
+    """What git tracks or would add, and all that lies in the suite, beside a named file or in an imported package."""
     folder = folder.resolve()
-    if copied is not None:
-        named = {(folder / path).resolve() for path in _named_files(settings, folder)}
-        return fingerprint([settings, _digests(named | copied, folder)])
+    repositories = {top_level(folder) or folder, (folder / (settings.repository or ".")).resolve()}
+    tracked = {path: blob for root in repositories for path, blob in _tracked(root).items()}
     own = _own_files(settings, folder)
-    others = [*_tracked_sources(folder), *_imported_sources(settings, folder, own)]
-    return fingerprint([settings, _digests(own, folder), sorted({_digest(path) for path in set(others) - own})])
+    others = {path for root in repositories for path in listed_files(root)} - tracked.keys()
+    others |= (own | _imported_files(settings, folder, own)) - tracked.keys()
+    is_result = cache(is_run_folder)
+
+    def named(digests: Iterable[tuple[Path, str]]) -> dict[str, str]:
+        kept = (pair for pair in digests if pair[1] and not (is_suite_file(pair[0]) or is_result(pair[0].parent)))
+        return {printable(os.path.relpath(path, folder)): value for path, value in sorted(kept)}
+
+    # An empty file or a log is most often where the shell sends this very run's output.
+    untracked = [path for path in others if path.suffix != ".log" and path.is_file() and path.stat().st_size]
+    return Snapshot(
+        checkout=fingerprint([socket.gethostname(), ascii(folder)]),
+        tracked=named((path, blob or digest(path)) for path, blob in tracked.items()),
+        untracked=named((path, digest(path)) for path in untracked),
+    )
 
 
-def code_fingerprint(reference: str, folder: Path) -> str:
-    """Changes when the function that the reference names may have."""
-    return fingerprint(_digests(_sources_in(folder.resolve()), folder.resolve()))
+def changed_files(before: Snapshot, now: Snapshot, folder: Path) -> list[str]:
+    """The files that differ, less those that the earlier run wrote itself."""
+    old, new = before.tracked | before.untracked, now.tracked | now.untracked
+    written, is_here = set(before.written), before.checkout == now.checkout
+    # Reports and downloads come and go beside the suite and at the top, and outputs beside other outputs.
+    top = os.path.relpath(top_level(folder.resolve()) or folder.resolve(), folder.resolve())
+    busy = {Path(), Path(top), *(Path(name).parent for name in written)}
+
+    def counts(name: str) -> bool:
+        if name in before.tracked or (name in now.tracked and (before.tracked or is_here)):
+            return old.get(name) != (new.get(name) or digest(folder / name))
+        if name in old and name in new:
+            return is_here or not before.tracked  # What git does not hold differs from machine to machine.
+        return is_here and (name.endswith(".py") or Path(name).parent not in busy)
+
+    return sorted(name for name in old | new if old.get(name) != new.get(name) and name not in written and counts(name))
 
 
-def checkout_fingerprint(settings: AgentSettings, folder: Path) -> str:
-    """The same on any machine with the agent's own files, whatever its import path and with or without git."""
-    return fingerprint([settings, _digests(_own_files(settings, folder.resolve()), folder.resolve())])
+def digest(path: Path) -> str:
+    """The start of git's name for a file's content, a hash of a folder's list of names, or "" if it is neither."""
+    with suppress(OSError):
+        if path.is_dir():
+            return fingerprint(sorted(printable(each.name) for each in path.iterdir() if _is_plain_name(each.name)))
+        if (stat := path.stat()).st_size > _LARGEST_HASHED:
+            return fingerprint([stat.st_size, stat.st_mtime_ns])
+        if path.is_file():
+            return hashlib.sha1(b"blob %d\0%s" % (stat.st_size, path.read_bytes())).hexdigest()[:16]
+    return ""
+
+
+def modified_at(path: Path) -> float:
+    with suppress(OSError):
+        return path.stat().st_mtime
+    return 0.0
+
+
+def printable(name: str) -> str:
+    return Path(name).as_posix().encode(errors="backslashreplace").decode()
+
+
+def file_lines(path: Path) -> list[str]:
+    """A file's content for comparing, whatever its line endings. A missing file is an empty one."""
+    try:
+        return path.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
+    except OSError:
+        return []
+
+
+def listed_files(root: Path) -> list[Path]:
+    """The files that git tracks or would add. Without git, all but the hidden and the installed ones."""
+    untracked = git_paths(root, "ls-files", "--others", "--exclude-standard") if (root / ".git").exists() else []
+    visible = [path for path in untracked if all(map(_is_plain_name, path.relative_to(root).parts))]
+    tracked = git_paths(root, "ls-files") if (root / ".git").exists() else []
+    return [*tracked, *filter(lambda path: is_project_file(str(path)), visible)] if tracked else list(_files_in(root))
+
+
+def git_paths(root: Path, command: str, *options: str) -> list[Path]:
+    """The paths that a git command lists."""
+    return [root / name for name in (git_answer(command, "-z", *options, cwd=root) or "").split("\0") if name]
+
+
+def is_suite_file(path: Path) -> bool:
+    """Whether it holds a suite's cases, rules or records, and so is no part of an agent or a check."""
+    if any(each.name in _SUITE_NAMES for each in (path, path.parent)):
+        folder = path.parent if path.name in _SUITE_NAMES else path.parent.parent
+        if path.name == SETTINGS_FILE or (folder / SETTINGS_FILE).exists():
+            return True
+    return path.suffix == ".jsonl" and is_ours(path)
+
+
+def is_run_folder(folder: Path) -> bool:
+    has_results = (folder / "verdict.json").exists() or any(is_ours(folder / name) for name in _RESULTS)
+    return has_results and not any((folder / name).exists() for name in (SETTINGS_FILE, ".git"))
+
+
+def agent_words(settings: AgentSettings) -> list[str]:
+    """The words of `[agent]` that may name its code."""
+    commands = (settings.command, settings.serve, settings.deploy)
+    return [*filter(None, [settings.python]), *(word for command in commands for word in command or ())]
+
+
+def _tracked(root: Path) -> dict[Path, str]:
+    """Git's name for each file that is as git has it, which spares reading them. The others have none."""
+    entries = [line.split("\t", 1) for line in (git_answer("ls-files", "-sz", cwd=root) or "").split("\0") if line]
+    blobs = {root / name: "" if about.startswith("12") else about.split()[1][:16] for about, name in entries}
+    for about, name in entries:
+        if about.startswith("16") and (root / name / ".git").exists():  # A submodule.
+            blobs |= _tracked(root / name)
+    edited = git_paths(root, "ls-files", "--modified") if blobs else []
+    return blobs | dict.fromkeys(edited, "")
 
 
 def _own_files(settings: AgentSettings, folder: Path) -> set[Path]:
-    """The sources in the suite and beside any file the settings name."""
+    """Those in the suite, and beside any file that the settings name."""
     named = _named_files(settings, folder)
-    files = {(folder / path).resolve() for path in named}
     # What lies beside a file named by its absolute path may be anything, such as all of /tmp.
     roots = {folder, *((folder / path).resolve().parent for path in named if not path.is_absolute())}
-    return files | {path for root in roots for path in _sources_in(root)}
-
-
-def _words(settings: AgentSettings) -> list[str]:
-    commands = (settings.command, settings.serve, settings.deploy)
-    return [(settings.python or "").rpartition(":")[0], *(word for command in commands for word in command or ())]
+    files = {(folder / path).resolve() for path in named}
+    return files | {path for root in roots if is_project_file(str(root)) for path in _files_in(root)}
 
 
 def _named_files(settings: AgentSettings, folder: Path) -> list[Path]:
     """As they are written. A file with no suffix and an absolute path is an interpreter or a tool."""
-    paths = [Path(word) for word in _words(settings) if re.fullmatch(r"[\w./][\w./ -]{0,200}", word)]
-    sources = [path for path in paths if path.suffix in SOURCE_SUFFIXES or not (path.suffix or path.is_absolute())]
-    return [path for path in sources if (folder / path).is_file()]
+    words = [word.partition(":")[0] for word in agent_words(settings)]
+    paths = [Path(word) for word in words if re.fullmatch(r"[\w./][\w./ -]{0,200}", word)]
+    paths = [path for path in paths if not path.name.startswith("python") and (path.suffix or not path.is_absolute())]
+    return [path for path in paths if (folder / path).is_file()]
 
 
-def _sources_in(root: Path) -> Iterator[Path]:
+def _files_in(root: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(root):
-        is_output = Path(parent) != root and not {"verdict.json", "traces.jsonl"}.isdisjoint(names)
-        if is_output or "pyvenv.cfg" in names or "conda-meta" in folders:
+        if "pyvenv.cfg" in names or "conda-meta" in folders:
             folders.clear()
             continue
-        folders[:] = [name for name in folders if not name.startswith(".") and name not in NOT_THE_AGENT]
-        yield from filter(_is_source, (Path(parent, name) for name in names))
+        folders[:] = filter(_is_plain_name, folders)
+        yield from (Path(parent, name) for name in names if _is_plain_name(name))
 
 
-def _is_source(path: Path) -> bool:
-    return path.suffix in SOURCE_SUFFIXES and not (path.name in NOT_THE_AGENT or WRITTEN_AS_IT_RUNS.search(path.name))
+def _is_plain_name(name: str) -> bool:
+    return not name.startswith(".") and name not in ("node_modules", "__pycache__")
 
 
-def _tracked_sources(folder: Path) -> Iterator[Path]:
-    names = git_answer("ls-files", "-z", "--", ":/", cwd=folder) or ""
-    return filter(_is_source, (Path(os.path.normpath(folder / name)) for name in names.split("\0")))
-
-
-def _imported_sources(settings: AgentSettings, folder: Path, files: Iterable[Path]) -> set[Path]:
+def _imported_files(settings: AgentSettings, folder: Path, files: Iterable[Path]) -> set[Path]:
     """The packages that these files import, and those import in turn, unless they are installed copies."""
     roots = [folder / entry for entry in settings.env.get("PYTHONPATH", "").split(os.pathsep) if entry]
     # Where a script is likely to add to its own import path, which cannot be seen from here.
     roots += [folder.parent, *((folder / path).parent for path in _named_files(settings, folder))]
     waiting = {name for path in files for name in _imports_in(path)}
-    waiting |= {re.split("[.:]", word)[0] for word in _words(settings)}
+    waiting |= {re.split("[.:]", word)[0] for word in agent_words(settings)}
     seen = {"evalkit", "__main__", *sys.stdlib_module_names}
     sources: set[Path] = set()
     while waiting := set(filter(str.isidentifier, waiting - seen)):
         seen.add(name := waiting.pop())
         for place in _places_of(name, roots):
             if {"site-packages", "dist-packages"}.isdisjoint(place.parts):
-                found = {*_sources_in(place)} if place.is_dir() else {place}
+                found = {*_files_in(place)} if place.is_dir() else {place}
                 waiting |= {imported for path in found - sources for imported in _imports_in(path)}
                 sources |= found
     return sources
@@ -115,7 +208,7 @@ def _imported_sources(settings: AgentSettings, folder: Path, files: Iterable[Pat
 
 def _imports_in(path: Path) -> Iterator[str]:
     with suppress(OSError):
-        for names in IMPORT.findall(path.read_text(errors="replace")) if path.suffix == ".py" else ():
+        for names in _IMPORT.findall(path.read_text(errors="replace")) if path.suffix == ".py" else ():
             yield from (name.strip().partition(".")[0] for name in names.split(","))
 
 
@@ -125,13 +218,3 @@ def _places_of(module: str, roots: list[Path]) -> list[Path]:
         if spec := find_spec(module):
             places += map(Path, spec.submodule_search_locations or [spec.origin or module])
     return [place.resolve() for place in places if place.exists()]
-
-
-def _digests(files: Iterable[Path], folder: Path) -> dict[str, str]:
-    return {ascii(os.path.relpath(path, folder)): _digest(path) for path in files}
-
-
-def _digest(path: Path) -> str:
-    with suppress(OSError), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-    return ""

@@ -15,16 +15,27 @@ import pickle
 import signal
 import sys
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import source_from_cache
 from pathlib import Path
 from queue import SimpleQueue
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from evalkit.agents.user_code import NAMES_BY_FILE, Task, describe_exception, drive, is_project_file, module_of
+from evalkit.agents.user_code import (
+    NAMES_BY_FILE,
+    Outcome,
+    Task,
+    UserFunction,
+    call,
+    describe_exception,
+    drive,
+    is_project_file,
+    module_of,
+)
 from evalkit.records.errors import EvalkitError
 
 if TYPE_CHECKING:
@@ -36,6 +47,12 @@ MARK = b"\0evalkit:"
 UNASKED = -1
 _INTERRUPT_WAIT_S = 1.0
 _SPAWNING_EVENTS = frozenset({"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.spawn", "os.system"})
+_READING_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect", "subprocess.Popen"})
+
+# The file and line of the project's code on whose behalf something was opened, and whether that file was loading.
+Origin = tuple[str, int, bool]
+# The files and folders that were opened for each origin.
+Reads = dict[Origin, set[str]]
 
 # What must still run if the worker is stopped in the middle of a draw, such as a fixture's teardown.
 cleanups: dict[str, Callable[[], Task[object]]] = {}
@@ -57,6 +74,18 @@ def notify(message: object) -> None:
     _server().send(UNASKED, message)
 
 
+def watched_call(
+    function: UserFunction, arguments: Sequence[object], extra: object
+) -> Task[tuple[Outcome, list[tuple[Origin, str]]]]:
+    """Call the function, and also give all that was opened meanwhile."""
+    opened: list[tuple[Origin, str]] = []
+    _server().watchers[id(opened)] = opened
+    try:
+        return (yield from call(function, arguments, extra)), opened
+    finally:
+        del _server().watchers[id(opened)]
+
+
 class _Server:
     def __init__(self) -> None:
         pipes, self._output = (os.dup(0), os.dup(1)), os.dup(2)
@@ -66,6 +95,8 @@ class _Server:
         self._sending, self._stopping = threading.Lock(), threading.Lock()
         self._variables: dict[str, str] = {}
         self._has_spawned = False
+        self._opened: list[tuple[Origin, str]] = []
+        self.watchers: dict[int, list[tuple[Origin, str]]] = {}
 
         nothing = os.open(os.devnull, os.O_RDWR)
         os.dup2(nothing, 0)
@@ -111,7 +142,8 @@ class _Server:
     def send(self, number: int, result: object) -> None:
         with self._sending:
             variables, self._variables = self._variables, {}
-            self._replies.write(pickle.dumps((number, result, variables)))
+            opened, self._opened = self._opened, []
+            self._replies.write(pickle.dumps((number, result, variables, set(opened))))
             self._replies.flush()
 
     def stop(self) -> NoReturn:
@@ -159,6 +191,11 @@ class _Server:
             self._tell_parent({name: value})
         elif event in _SPAWNING_EVENTS:
             self._has_spawned = True
+        if event in _READING_EVENTS:
+            with suppress(OSError, TypeError, ValueError):  # What is opened may be no path at all.
+                found = list(_reads_in(event, arguments, sys._getframe(1)))
+                for opened in (self._opened, *self.watchers.values()):
+                    opened += found
 
     def _ask_for_a_line(self) -> str:
         self._tell_parent(None)
@@ -170,6 +207,34 @@ class _Server:
 
 
 _server = cache(_Server)
+
+
+def _reads_in(event: str, arguments: tuple[Any, ...], frame: FrameType) -> Iterator[tuple[Origin, str]]:
+    """The project's files that an audit event is about to read. A program may read any that its arguments name."""
+    if event == "subprocess.Popen":
+        words = [word for argument in arguments[1] for word in [os.fsdecode(argument), *os.fsdecode(argument).split()]]
+        paths = list(filter(os.path.isfile, (str(Path(arguments[2] or "", word)) for word in words)))
+    elif event == "open":
+        paths = [] if arguments[2] & (os.O_WRONLY | os.O_CREAT) else [os.fsdecode(arguments[0])]
+    else:
+        paths = [] if "importlib._bootstrap" in frame.f_code.co_filename else [os.fsdecode(arguments[0] or ".")]
+    for path in filter(is_project_file, map(os.path.abspath, paths)):
+        if origin := _origin(frame):
+            source = source_from_cache(path) if path.endswith(".pyc") else path
+            yield from ((origin, each) for each in {source, os.path.realpath(source)})
+
+
+def _origin(frame: FrameType | None) -> Origin | None:
+    """The statement of the project's module that is loading, or else the outermost of the project's calls."""
+    outermost = None
+    while frame:
+        file = frame.f_code.co_filename
+        if not file.startswith("<") and is_project_file(file):
+            outermost = os.path.realpath(file), frame.f_lineno, frame.f_code.co_name == "<module>"
+            if outermost[2]:
+                break
+        frame = frame.f_back
+    return outermost
 
 
 def _started(request: bytes) -> object:

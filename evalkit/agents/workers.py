@@ -19,7 +19,7 @@ from typing import IO, Any, Protocol, Self, TypeVar, cast
 from evalkit.agents import terminal
 from evalkit.agents.process import ending, environment, kill_tree, with_tail
 from evalkit.agents.user_code import Task, UserFunction, drive, load_problems
-from evalkit.agents.worker_main import MARK, UNASKED
+from evalkit.agents.worker_main import MARK, UNASKED, Reads
 from evalkit.records.errors import EvalkitError, InputError, Unavailable
 from evalkit.store.redaction import current_redactor
 
@@ -31,7 +31,12 @@ TEARDOWN_LIMIT_S = 10.0
 QUEUED_S = 0.15
 WAITED_S = 0.02
 
-_LAUNCH = "import sys; sys.path[:] = {!r}; from evalkit.agents.worker_main import main; main(is_shared={})"
+_LAUNCH = """\
+import sys
+sys.path[:] = {!r}
+from evalkit.agents.worker_main import main
+sys.path[:] = {!r}
+main(is_shared={})"""
 _FOR_THE_PARENT = re.compile(re.escape(MARK) + rb"(.*)\n")
 _LONGEST_LINE = 2**20
 _KILLED = -9
@@ -68,7 +73,7 @@ class Worker:
     """One worker process. Threads tend its pipes, so it can be called from any event loop or from none."""
 
     def __init__(self, pool: "Workers") -> None:
-        launch = _LAUNCH.format([str(entry) for entry in sys.path], pool.is_shared)
+        launch = _LAUNCH.format([str(entry) for entry in sys.path], pool.path, pool.is_shared)
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(
             [sys.executable, "-u", "-c", launch],
@@ -81,7 +86,7 @@ class Worker:
         )
         self.pid = self._process.pid
         self.is_alive = True
-        self._pool = pool
+        self.pool = pool
         self._numbers = count()
         self._pending: dict[int, Future[Any]] = {}
         self._sending = threading.Lock()
@@ -148,10 +153,12 @@ class Worker:
     def _read_replies(self) -> None:
         with cast(IO[bytes], self._process.stdout) as replies, suppress(EOFError, pickle.UnpicklingError):
             while True:
-                number, result, variables = pickle.load(replies)
+                number, result, variables, opened = pickle.load(replies)
+                for origin, path in opened:
+                    self.pool.reads.setdefault(origin, set()).add(path)
                 if variables:
-                    self._pool.redactor.learn(variables)
-                self._pool.listener(result) if number == UNASKED else self._settle(number, result)
+                    self.pool.redactor.learn(variables)
+                self.pool.listener(result) if number == UNASKED else self._settle(number, result)
         self._mourn(was_stopped=not self.is_alive)
 
     def _mourn(self, *, was_stopped: bool) -> None:
@@ -169,7 +176,7 @@ class Worker:
             how = "was replaced by another program" if exit_code is None else ending(exit_code)
             message = with_tail(f"its process {how}", self._last_words)
             if exit_code == _KILLED:
-                self._pool.may_grow = False
+                self.pool.may_grow = False
                 fault = Unavailable(f"{message}; that is how a system ends a process when memory runs out")
             else:
                 fault = WorkerDied(message) if len(self._pending) == 1 else Unavailable(message)
@@ -184,11 +191,11 @@ class Worker:
                 pieces = _FOR_THE_PARENT.split(unfinished + chunk)
                 notes = [json.loads(note) for note in pieces[1::2]]
                 for variables in filter(None, notes):
-                    self._pool.redactor.learn(variables)
+                    self.pool.redactor.learn(variables)
                 lines, newline, unfinished = b"".join(pieces[::2]).rpartition(b"\n")
                 self._print(lines + newline)
                 if None in notes:
-                    self._answer_debugger(self._pool.redactor.text(unfinished.decode(errors="replace")))
+                    self._answer_debugger(self.pool.redactor.text(unfinished.decode(errors="replace")))
                     unfinished = b""
                 elif len(unfinished) > _LONGEST_LINE:
                     words, _, unfinished = unfinished.rpartition(b" ")
@@ -197,11 +204,11 @@ class Worker:
 
     def _print(self, output: bytes) -> None:
         if output:
-            self._last_words = self._pool.redactor.text(output.decode(errors="replace"))
+            self._last_words = self.pool.redactor.text(output.decode(errors="replace"))
             terminal.echo(self._last_words)
 
     def _answer_debugger(self, prompt: str) -> None:
-        if self._pool.is_debuggable:
+        if self.pool.is_debuggable:
             self._is_debugged = True
             line = terminal.ask(prompt)
         else:
@@ -219,7 +226,9 @@ class Workers:
         functions: What each worker loads as it starts.
         preparations: Tasks that each worker runs after that.
         env: Variables to add to each worker's environment.
+        path: Where the user's modules are imported from.
         listener: Receives what a worker sends with `notify`.
+        reads: What the user's code has opened.
     """
 
     def __init__(self, *, cwd: Path | None = None, is_shared: bool = False, is_debuggable: bool = False) -> None:
@@ -228,6 +237,8 @@ class Workers:
         self.functions: list[UserFunction] = []
         self.preparations: list[Callable[[], object]] = []
         self.env: Mapping[str, str] = {}
+        self.path = [str(entry) for entry in sys.path]
+        self.reads: Reads = {}
         self.listener: Callable[[Any], None] = lambda _: None
         self.redactor = current_redactor()
         self._lock = threading.RLock()

@@ -15,13 +15,14 @@ from msgspec.structs import replace
 
 from evalkit.agents.agent import Agent
 from evalkit.agents.command import invoke_command
-from evalkit.agents.fingerprint import agent_fingerprint, function_fingerprint
+from evalkit.agents.fingerprint import function_fingerprint
 from evalkit.agents.python import Surroundings, invoke_function
 from evalkit.agents.session import OWNER, RUN_ID, Clock, Invoker, fill, resolved
 from evalkit.agents.user_code import Adapter, UserFunction, load_problems
 from evalkit.agents.validation import agent_problems, why_it_forgets
 from evalkit.agents.workers import Workers
 from evalkit.integrations.frameworks import as_function, as_reply
+from evalkit.records.base import fingerprint
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.run import Finding
@@ -151,7 +152,7 @@ def connect_agent(
         refusal = partial(_why_python_forgets, functions["python"], takes_session)
     return Agent(
         description=_describe(source),
-        fingerprint=partial(_fingerprint, source, folder),
+        fingerprint=partial(fingerprint, source),
         open=partial(_open, source, folder.absolute(), workers, run.dask, check_folder),
         is_simulated=source.simulated,
         workers=workers,
@@ -252,15 +253,6 @@ def _describe(settings: AgentSettings) -> str:
     if settings.http:
         return settings.http.partition("?")[0]
     return settings.python or shlex.join(settings.command or [])
-
-
-def _fingerprint(settings: AgentSettings, folder: Path) -> str:
-    if not settings.is_coding_agent:
-        return agent_fingerprint(settings, folder)
-    from evalkit.integrations.coding.repository import Repository
-
-    repository = Repository(settings, folder.resolve())
-    return agent_fingerprint(settings, folder, copied={repository.root / name for name in repository.files})
 
 
 @asynccontextmanager

@@ -128,6 +128,10 @@ def run_and_decide(setup: RunSetup, folder: RunFolder | None) -> GateResult:
     runner.log.findings += agreement
     if setup.agent or setup.judge:
         runner.complete(runner.follow_policy)
+    if suite.fork:
+        from evalkit.suite_guard.base_suite import add_data_changes
+
+        add_data_changes(setup, runner.log.findings)
     result = conclude(suite, runner.log.close(), runner.log.traces(), folder)
     runner.log.save(result.run)
     if folder:

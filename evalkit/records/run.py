@@ -69,9 +69,31 @@ class CanaryGroup(Record, frozen=True, kw_only=True, omit_defaults=False):
 class SuiteChange(Record, frozen=True, kw_only=True):
     """One difference between the suite in a pull request and the suite at its base."""
 
-    kind: Literal["rule", "baseline", "case", "judge", "code"]
+    kind: Literal["rule", "baseline", "case", "judge", "code", "agent"]
     description: str
     weakens: bool
+
+
+class Snapshot(Record, frozen=True, kw_only=True):
+    """The code and files behind a run, so that its results are not reused after they change.
+
+    Attributes:
+        checkout: A hash of the machine and the suite's folder.
+        taken: When the run began, in seconds since 1970.
+        tracked: A hash of each file that git tracks, by its path from the suite's folder.
+        untracked: The same for the project's other files.
+        written: The files that the run itself changed.
+        parts: A hash of each table, rubric and function that draws or scores, by what messages call it.
+        read: For each function that scores, the files and folders that it opened.
+    """
+
+    checkout: str = ""
+    taken: float = 0.0
+    tracked: dict[str, str] = {}
+    untracked: dict[str, str] = {}
+    written: list[str] = []
+    parts: dict[str, str] = {}
+    read: dict[str, list[str]] = {}
 
 
 class RunInfo(Record, frozen=True, kw_only=True):

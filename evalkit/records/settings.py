@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from evalkit.records.base import Amount, Name, Positive, PositiveCount, Record
 from evalkit.records.baseline import Baseline
-from evalkit.records.case import Case
+from evalkit.records.case import Case, named_judges
 from evalkit.records.policy import Draws, FalseBlockRate, Policy, Ratchet, Rule
 from evalkit.records.run import Finding, SuiteChange
 from evalkit.records.trace import FrozenTrace
@@ -171,11 +171,29 @@ class Settings(Record, frozen=True, kw_only=True):
         )
 
 
+@dataclass(frozen=True)
+class Tree:
+    """A copy of the repository: `root` holds the files of `commit`, and `repository` is the working tree."""
+
+    repository: Path
+    commit: str
+    root: Path
+
+
+@dataclass(frozen=True)
+class Version:
+    """A suite as another commit has it."""
+
+    tree: Tree
+    suite: "Suite"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Suite:
     """`folder` holds rubrics, judge and check code. It differs from `agent_folder` only when it is a base commit's.
 
-    `added` are then the cases that only the change has, whose check code is in `agent_folder`.
+    `added` are then the cases that only the change has, whose check code is in `agent_folder`. Under `--base`,
+    `base` is the suite at that commit, and `fork` is the suite where the branch left it, from which edits are counted.
     """
 
     folder: Path
@@ -190,6 +208,20 @@ class Suite:
     # The checks that a Python caller gave as functions, by their case and the name that it has for them.
     functions: dict[tuple[str, str], Callable[..., Any]] = field(default_factory=dict)
     case_places: dict[str, str] = field(default_factory=dict)
+    base: Version | None = None
+    fork: Version | None = None
+
+    @property
+    def scoring_functions(self) -> dict[str, str]:
+        """What each Python function that scores or sets up a draw is, such as a "check", by its reference."""
+        settings = self.settings
+        roles = {check: "check" for case in self.cases for asserts in case.all_asserts for check in asserts.python}
+        others = {
+            "judge": settings.judge.python if settings.judge and named_judges(self.cases) else None,
+            "simulated user": settings.user.python if settings.user and any(each.user for each in self.cases) else None,
+            "fixture": settings.agent.fixture if settings.agent else None,
+        }
+        return roles | {reference: role for role, reference in others.items() if reference}
 
     def place(self, case: Case) -> str:
         """Where the case is written, for messages."""

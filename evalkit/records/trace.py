@@ -222,11 +222,13 @@ class OriginalChecks(Record, frozen=True, kw_only=True):
     Attributes:
         fingerprint: That of the case and the code of its checks.
         is_redacted: Whether the checks saw a secret that is now gone. If not, they saw the agent's live state.
+        read: A hash of each file that the checks opened, by its path from the suite's folder.
     """
 
     fingerprint: str
     scores: list[Score]
     is_redacted: bool = True
+    read: dict[str, str] = {}
 
 
 class Bookkeeping(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, gc=False):

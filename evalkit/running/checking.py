@@ -1,26 +1,38 @@
 """Running a suite's code checks on its traces: the built-in ones here, and the user's own in workers."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from evalkit.agents.fingerprint import code_fingerprint, function_fingerprint
+from evalkit.agents.agent import Agent
+from evalkit.agents.event_loop import in_thread
+from evalkit.agents.fingerprint import agent_words, digest, function_fingerprint, is_suite_file, modified_at
+from evalkit.agents.reach import Code, Reach
+from evalkit.agents.tree import lend_untracked
 from evalkit.agents.user_code import Outcome, UserFunction, call
-from evalkit.agents.workers import Host, ThisProcess, TimedOut, WorkerDied, Workers
+from evalkit.agents.worker_main import Origin, Reads, watched_call
+from evalkit.agents.workers import Host, ThisProcess, TimedOut, Worker, WorkerDied, Workers
 from evalkit.records.base import fingerprint
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.score import CHECKS, Score
-from evalkit.records.settings import Suite
+from evalkit.records.settings import AgentSettings, Suite
 from evalkit.records.trace import NO_BOOKKEEPING, Bookkeeping, OriginalChecks, Trace
+from evalkit.records.wording import listed
 from evalkit.scoring.checks import CannotCheck, Checker, outcome_key, turn_of
+from evalkit.store.parsing import raise_problems
 from evalkit.store.redaction import Redactor, current_redactor, map_text
 
 CHECK_LIMIT_S = 60.0
 _STALE = "a secret was redacted from this trace before its checks were edited; run the agent again"
+_RETURN_STATE = "have the agent return it as `state`, or give it from a fixture's `state()`, and read `trace.state`"
+
+Opened = list[tuple[Origin, str]]
 
 
 class CheckedTrace(NamedTuple):
@@ -40,6 +52,86 @@ def unchecked(trace: Trace, bookkeeping: Bookkeeping) -> CheckedTrace:
     return CheckedTrace(shown, bookkeeping, [], encoded)
 
 
+class ScoringCode:
+    """The user's code that scores a run: what it reaches, what it opened, and what it shares with the agent.
+
+    Attributes:
+        reads: What all of the run's workers have opened.
+        recalled: For each function, what it opened for the results that the run reuses.
+    """
+
+    def __init__(self, suite: Suite) -> None:
+        self.started = time.time()
+        self.reads: Reads = {}
+        self.recalled: dict[str, set[str]] = defaultdict(set)
+        self._suite = suite
+        self._roles = suite.scoring_functions
+        self.at = cache(Code)
+        self._all_checks = cache(self._reach_of_checks)
+        self.state_of = cache(self._state_of)
+        self.fingerprint = cache(lambda reference, folder: fingerprint(ascii(sorted(self._parts(reference, folder)))))
+
+    def files_read(self, reference: str, folder: Path, during: Opened | None = None) -> set[str]:
+        """What the function opened, as paths from the suite's folder. What the run itself wrote is left out."""
+        reach = self.at(folder).reach(reference)
+        paths = reach.files_read(self.reads, during)
+        if during is not None and reach.remembers:
+            paths |= self._all_checks(folder).files_read(self.reads)
+        return {reach.name_of(path) for path in paths if not (is_suite_file(path) or self._is_output(path))}
+
+    def all_read(self) -> dict[str, list[str]]:
+        folders = {self._suite.folder, self._suite.agent_folder}
+        read = {
+            reference: self.recalled[reference].union(*(self.files_read(reference, folder) for folder in folders))
+            for reference in self._roles
+        }
+        return {reference: sorted(names) for reference, names in read.items() if names}
+
+    def needs_agent(self, reference: str, folder: Path) -> bool:
+        """Whether the check might read something that only the agent's own process has."""
+        reach = self.at(folder).reach(reference)
+        if not reach.variables:
+            return False
+        agent = self._agent(folder, with_fixture=True)
+        return bool(self.state_of(reference, folder, True) or (agent and reach.shares_objects(agent)))
+
+    def is_same(self, reference: str, first: Path, second: Path) -> bool:
+        return self._parts(reference, first) == self._parts(reference, second)
+
+    def refusals(self, function: UserFunction, *, is_with_fixture: bool = False) -> Iterator[str]:
+        """Why the function cannot run apart from the agent, where it would read a copy that nothing has touched."""
+        if state := self.state_of(function.name, function.folder, not is_with_fixture):
+            yield (
+                f'{function.place}"{function.name}" reads {listed(state)}, which the agent changes as it runs, '
+                f"but in this run the {function.role} is in another process; {_RETURN_STATE}"
+            )
+
+    def _parts(self, reference: str, folder: Path) -> Collection[tuple[str, list[str]]]:
+        return self.at(folder).reach(reference).parts.items()
+
+    def _is_output(self, path: Path) -> bool:
+        return path.is_file() and modified_at(path) >= self.started
+
+    def _reach_of_checks(self, folder: Path) -> Reach:
+        return self.at(folder).reach(*(reference for reference, role in self._roles.items() if role != "fixture"))
+
+    def _agent(self, folder: Path, *, with_fixture: bool) -> Reach | None:
+        base = self._suite.base
+        settings = (base.suite if base and folder == base.suite.folder else self._suite).settings.agent
+        settings = settings or AgentSettings()
+        words = [word for each in agent_words(settings) for word in dict.fromkeys([each, *each.split()])]
+        # A server's routes are not reached from the name of its app.
+        words = [word if word == settings.python else word.partition(":")[0] for word in words]
+        reach = self.at(folder).reach(*words, *filter(None, [settings.fixture if with_fixture else None]))
+        return reach if reach.entries else None
+
+    def _state_of(self, reference: str, folder: Path, with_fixture: bool) -> list[str]:
+        agent = self._agent(folder, with_fixture=with_fixture)
+        is_whole = agent is None or not all(name for _, name in agent.entries)
+        others = self._all_checks(folder).statements if is_whole else ()
+        return self.at(folder).reach(reference).state_of(agent, others)
+
+
 class Checks:
     """The code checks of a run's cases.
 
@@ -48,31 +140,42 @@ class Checks:
     """
 
     def __init__(
-        self, suite: Suite, cases: Sequence[Case], agent_workers: Workers | None, new_workers: Callable[[Path], Workers]
+        self,
+        suite: Suite,
+        cases: Sequence[Case],
+        agent: Agent | None,
+        code: ScoringCode,
+        new_workers: Callable[[Path], Workers],
     ) -> None:
         self.checkers = {case.id: Checker(case) for case in cases}
-        self._agent_workers = agent_workers
-        self._functions: dict[str, list[tuple[int, UserFunction]]] = {}
-        self._pools = {suite.agent_folder: agent_workers} if agent_workers else {}
-        self._code_fingerprint = cache(code_fingerprint)
+        self._suite, self._code = suite, code
+        self._agent_workers = agent.workers if agent else None
+        self._has_agent = (
+            any(each.role == "agent" for each in agent.workers.functions) if agent and agent.workers else False
+        )
+        # By case: its Python checks with the turn that each reads, and those of them that run in workers.
+        self._python: dict[str, list[tuple[int, UserFunction]]] = {}
+        self._functions: dict[str, list[UserFunction]] = {}
+        self._pools = {suite.agent_folder: self._agent_workers} if self._agent_workers else {}
+        self._digest = cache(digest)
         for case in cases:
-            parts = case.parts.items()
-            if names := [(turn, each) for turn, part in parts if part.asserts for each in part.asserts.python]:
-                folder, place = suite.agent_folder if case.id in suite.added else suite.folder, f"{suite.place(case)}: "
-                self._functions[case.id] = [
-                    (turn, UserFunction(suite.functions.get((case.id, name), name), "check", folder, place))
-                    for turn, name in names
-                ]
-                if named := [function for _, function in self._functions[case.id] if isinstance(function.target, str)]:
-                    self._pools[folder] = self._pools.get(folder) or new_workers(folder)
-                    self._pools[folder].functions += named
+            for turn, part in case.parts.items():
+                for name in part.asserts.python if part.asserts else ():
+                    self._python.setdefault(case.id, []).append((turn, self._load(name, case, new_workers)))
+
+    def problems(self) -> Iterator[str]:
+        """The checks that could not see the state of a live agent."""
+        for function in {each.name: each for functions in self._functions.values() for each in functions}.values():
+            is_beside = self._pools[function.folder] is self._agent_workers
+            if not (is_beside and self._has_agent):
+                yield from self._code.refusals(function, is_with_fixture=is_beside)
 
     @property
     def pools(self) -> list[Workers]:
         return list(self._pools.values())
 
     def has_python(self, case_id: str) -> bool:
-        return case_id in self._functions
+        return case_id in self._python
 
     async def score(
         self,
@@ -92,29 +195,40 @@ class Checks:
         """
         case, original = self.checkers[trace.case_id].case, bookkeeping.original_checks
         shown, encoded = (redactor or current_redactor()).record_and_json(trace)
-        if original and original.fingerprint == self._fingerprint(case):
+        if original and self._still_holds(original, case):
             scores = [replace(score, case_id=case.id, draw=trace.draw) for score in original.scores]
             return CheckedTrace(shown, bookkeeping, scores, encoded)
 
-        outcomes = await self.python_outcomes(trace, host) if case.id in self._functions else None
+        opened: Opened = []
+        outcomes = await self._python_outcomes(trace, host, opened) if case.id in self._python else None
         scores = self.checkers[case.id](trace, shown, outcomes)
         if original and original.is_redacted:
             scores = [self._unless_blinded(case, score) for score in scores]
         elif shown is not trace or (host and outcomes):
             # Neither the secret nor the state that the checks saw can be had again.
-            kept = OriginalChecks(fingerprint=self._fingerprint(case), scores=scores, is_redacted=shown is not trace)
+            read = {
+                name: self._digest(function.folder / name)
+                for function in self._functions.get(case.id, ())
+                for name in sorted(self._code.files_read(function.name, function.folder, opened))
+            }
+            mark, is_redacted = self._fingerprint(case), shown is not trace
+            kept = OriginalChecks(fingerprint=mark, scores=scores, is_redacted=is_redacted, read=read)
             bookkeeping = replace(bookkeeping, original_checks=kept)
         return CheckedTrace(shown, bookkeeping, scores, encoded)
 
-    async def python_outcomes(self, trace: Trace, host: Host | None = None) -> dict[str, Outcome]:
-        """How each of the case's Python checks ended on the trace."""
+    async def _python_outcomes(self, trace: Trace, host: Host | None, opened: Opened) -> dict[str, Outcome]:
+        """How each of the case's Python checks ended on the trace. What they open is added to `opened`."""
         outcomes = {}
         case, redactor = self.checkers[trace.case_id].case, current_redactor()
-        for turn, function in self._functions.get(case.id, []) if trace.error is None and not trace.unavailable else ():
-            pool: Host = self._pools[function.folder] if isinstance(function.target, str) else ThisProcess()
-            runner = host if host and pool is self._agent_workers else pool
+        for turn, function in self._python[case.id] if trace.error is None and not trace.unavailable else ():
             try:
-                outcome = await runner.run(call, function, [turn_of(case, trace, turn)], case, timeout_s=CHECK_LIMIT_S)
+                arguments = [turn_of(case, trace, turn)]
+                if isinstance(function.target, str):
+                    runner, placed = await self._place(function, host)
+                    outcome, more = await runner.run(watched_call, placed, arguments, case, timeout_s=CHECK_LIMIT_S)
+                    opened += more
+                else:
+                    outcome = await ThisProcess().run(call, function, arguments, case, timeout_s=CHECK_LIMIT_S)
             except CannotCheck:
                 outcome = Outcome()  # The checker will find the turn missing too, and say so.
             except TimedOut as late:
@@ -125,12 +239,71 @@ class Checks:
             outcomes[outcome_key(turn, function.name)] = outcome._replace(value=value, error=error)
         return outcomes
 
+    async def _place(self, function: UserFunction, host: Host | None) -> tuple[Host, UserFunction]:
+        """Where the check runs for a draw of this host, and which copy of it."""
+        pool, code, base = self._pools[function.folder], self._code, self._suite.base
+        if isinstance(host, Worker) and host.pool is pool:
+            return host, function
+        if host is None:
+            raise_problems(list(code.refusals(function)))
+        elif isinstance(host, Worker) and host.pool is not self._agent_workers:
+            # Another version of the agent drew this, so only that version's modules have the state.
+            folder = host.pool.functions[0].folder
+            if code.needs_agent(function.name, function.folder) and code.is_same(
+                function.name, function.folder, folder
+            ):
+                return host, function._replace(folder=folder)
+            if code.state_of(function.name, function.folder, True):
+                raise Unavailable("it reads the agent's module state, and that version of the agent has another check")
+        if base and function.folder == base.suite.folder and code.at(function.folder).reach(function.name).reads_files:
+            await in_thread(lend_untracked, base.tree)  # The agent may have just written what the check looks for.
+        return pool, function
+
+    def _load(self, name: str, case: Case, new_workers: Callable[[Path], Workers]) -> UserFunction:
+        place = f"{self._suite.place(case)}: "
+        if given := self._suite.functions.get((case.id, name)):
+            return UserFunction(given, "check", place=place)
+        folder = self._folder_of(name, case)
+        function = UserFunction(name, "check", folder, place)
+        self._functions.setdefault(case.id, []).append(function)
+        self._pools[folder] = self._pools.get(folder) or new_workers(folder)
+        self._pools[folder].functions.append(function)
+        return function
+
+    def _folder_of(self, reference: str, case: Case) -> Path:
+        """The base's check runs beside the change's agent only if it needs to, and is the same code there.
+
+        One that the change edited runs there too, since that edit blocks the change whatever the check finds.
+        """
+        suite, code = self._suite, self._code
+        head = suite.agent_folder
+        if case.id in suite.added or suite.folder == head:
+            return head
+        if not (self._agent_workers and suite.fork):
+            return suite.folder
+        if code.needs_agent(reference, suite.folder) and code.is_same(reference, suite.folder, head):
+            return head
+        is_edited = not code.is_same(reference, suite.fork.suite.folder, head)
+        is_edited &= code.is_same(reference, suite.fork.suite.folder, suite.folder)
+        return head if is_edited and code.state_of(reference, head, True) else suite.folder
+
+    def _still_holds(self, original: OriginalChecks, case: Case) -> bool:
+        functions = self._functions.get(case.id, ())
+        if original.fingerprint != self._fingerprint(case):
+            return False
+        for name, value in original.read.items():
+            if all(self._digest(function.folder / name) != value for function in functions):
+                return False
+        for function in functions:
+            self._code.recalled[function.name].update(original.read)
+        return True
+
     def _fingerprint(self, case: Case) -> str:
         code = [
-            self._code_fingerprint(each.target, each.folder)
+            self._code.fingerprint(each.target, each.folder)
             if isinstance(each.target, str)
             else function_fingerprint(each.target)
-            for _, each in self._functions.get(case.id, ())
+            for _, each in self._python.get(case.id, ())
         ]
         return fingerprint([case.fingerprint, code]) if code else case.fingerprint
 

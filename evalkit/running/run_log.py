@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -12,6 +13,7 @@ from evalkit.records.score import Score
 from evalkit.records.trace import Draw, ModelCall, OriginalChecks, SavedTrace, Trace
 from evalkit.records.wording import counted, listed
 from evalkit.running.checking import CheckedTrace
+from evalkit.running.saved import Watch
 from evalkit.running.setup import RunSetup
 from evalkit.scoring.checks.tools import near_miss_findings
 from evalkit.store.documents import Reread, append_lines, read_document, whole_lines, write_lines
@@ -62,6 +64,8 @@ class RunLog:
         self._reads_own_traces = bool(folder and setup.recording and folder.holds(setup.recording.paths))
         owner = folder.command() if folder and self._reads_own_traces else None
         self._saved = SavedRun(command=owner or command, run=setup.run, inputs=setup.inputs() if folder else {})
+        self._watch = Watch(setup) if folder and setup.options.name else None
+        self._looked: set[Path] = set()
         if folder and setup.options.resume and folder.saved_run.exists():
             self._resume(folder)
 
@@ -104,12 +108,14 @@ class RunLog:
         self._note(checked, keep=True)
         if self.folder and is_new:
             self._begin(self.folder)
+            self._look_once(self.folder, self.folder.traces)
             with self.folder.traces.open("ab") as file:
                 file.write(trace_line(checked.encoded, checked.bookkeeping))
 
     def add_judge_score(self, score: Score, *, on_frozen: bool, is_new: bool) -> None:
         (self._canary_scores if on_frozen else self.scores).append(score)
         if self.folder and is_new and self._is_on_disk:
+            self._look_once(self.folder, self.folder.scores)
             append_lines(self.folder.canary_scores if on_frozen else self.folder.scores, [score])
 
     @contextmanager
@@ -151,8 +157,8 @@ class RunLog:
     def save(self, run: Run) -> None:
         """Write the finished run, with what it was held to."""
         if self.folder and (self._is_on_disk or not self.folder.saved_run.exists()):
-            suite = self._setup.suite
-            self.folder.write_run(replace(self._saved, run=run, baseline=suite.baseline, policy=suite.settings.policy))
+            suite, saved = self._setup.suite, replace(self._saved, snapshot=self._watch.look() if self._watch else None)
+            self.folder.write_run(replace(saved, run=run, baseline=suite.baseline, policy=suite.settings.policy))
 
     def _note(self, checked: CheckedTrace, *, keep: bool) -> None:
         trace = checked.trace
@@ -174,15 +180,24 @@ class RunLog:
             if self._canary_scores:
                 append_lines(folder.canary_scores, self._canary_scores)
 
+    def _look_once(self, folder: RunFolder, file: Path) -> None:
+        """See which files the agent or the judge writes, when the first of its results is about to go in `file`."""
+        if self._watch and file not in self._looked:
+            self._looked.add(file)
+            self._watch.look(is_first=True)
+            self._mark_unfinished(folder)
+
     def _mark_unfinished(self, folder: RunFolder) -> None:
-        folder.write_run(replace(self._saved, run=replace(self._saved.run, findings=[_UNFINISHED])))
+        run = replace(self._saved.run, findings=[_UNFINISHED])
+        folder.write_run(replace(self._saved, run=run, snapshot=self._watch.snapshot if self._watch else None))
         self._is_on_disk = True
 
     def _resume(self, folder: RunFolder) -> None:
-        before = read_document(folder.saved_run, SavedRun).inputs
-        if changed := [name for name, value in self._saved.inputs.items() if before.get(name) != value]:
+        before = read_document(folder.saved_run, SavedRun)
+        changed = [f"the {name}" for name, value in self._saved.inputs.items() if before.inputs.get(name) != value]
+        if changed := changed or (self._watch.resume(before, folder) if self._watch else []):
             raise InputError(
-                f"{folder.path}: cannot resume, because the {' and the '.join(changed)} changed since that run; "
+                f"{folder.path}: cannot resume, because {' and '.join(changed[-3:])} changed since that run; "
                 "undo the change, or run without --resume to start afresh"
             )
         if not self._setup.recording:

@@ -1,16 +1,114 @@
-"""A saved run, restated on the suite as it is today so that it can be decided again with no calls."""
+"""Using a saved run again: whether the code behind it has changed, and the run on the suite as it is today."""
 
+import os
 import shutil
 
+import msgspec
 from msgspec.structs import replace
 
-from evalkit.records.case import Case
-from evalkit.records.run import Run
-from evalkit.records.settings import Suite
-from evalkit.running.setup import RunOptions, unknown_rules
+from evalkit.agents.fingerprint import changed_files, modified_at, snapshot
+from evalkit.records.base import fingerprint
+from evalkit.records.case import Case, named_judges
+from evalkit.records.errors import InputError
+from evalkit.records.run import Run, Snapshot
+from evalkit.records.settings import AgentSettings, JudgeSettings, Suite
+from evalkit.records.wording import listed
+from evalkit.running.checking import ScoringCode
+from evalkit.running.setup import RunOptions, RunSetup, unknown_rules
 from evalkit.store.parsing import raise_problems
 from evalkit.store.redaction import redacted
 from evalkit.store.run_folder import RunFolder, SavedRun
+
+# The keys of `[judge]` and `[user]` that alter no score.
+PLUMBING = {"api_key_env", "timeout_s", "max_input_chars", "input_usd_per_million", "output_usd_per_million"}
+
+
+class Watch:
+    """The snapshot of a run under way. It learns which files are the run's own output, and which its checks read.
+
+    A file that changes by the time that the first draw or score is in was written by the run. After that a person may
+    have edited it, so it counts as output only if git does not track it and it is not code.
+    """
+
+    def __init__(self, setup: RunSetup) -> None:
+        self._setup = setup
+        self.snapshot = take_snapshot(setup.suite, setup.code, setup.cases, judges=setup.judge_names)
+
+    def look(self, *, is_first: bool = False) -> Snapshot:
+        suite, code, taken = self._setup.suite, self._setup.code, self.snapshot
+        now = snapshot(suite.settings.agent or AgentSettings(), suite.agent_folder)
+        old, new = taken.tracked | taken.untracked, now.tracked | now.untracked
+        touched = [name for name in new if modified_at(suite.agent_folder / name) >= code.started]
+        touched += old.keys() - new.keys()
+        is_code = {name for name in old if name.endswith(".py")}
+        written = set(touched) - is_code - (set() if is_first else taken.tracked.keys())
+        self.snapshot = replace(taken, written=sorted({*taken.written, *written}), read=code.all_read())
+        return self.snapshot
+
+    def resume(self, saved: SavedRun, folder: RunFolder) -> list[str]:
+        """Take over what the earlier run had learnt, and say what changed since."""
+        if (before := saved.snapshot) is None:
+            return []
+        # A run that was killed had no last look.
+        began, ended = before.taken, max(map(modified_at, (folder.traces, folder.scores)))
+        root, is_here = self._setup.suite.agent_folder, before.checkout == self.snapshot.checkout
+        late = [name for name in self.snapshot.untracked if is_here and began <= modified_at(root / name) <= ended]
+        before = replace(before, written=[*before.written, *(name for name in late if not name.endswith(".py"))])
+        self.snapshot = replace(self.snapshot, written=before.written)
+        for reference, names in before.read.items():
+            self._setup.code.recalled[reference].update(names)
+        return _differences(before, self.snapshot, self._setup.suite, is_live=saved.run.info.live)
+
+
+def take_snapshot(suite: Suite, code: ScoringCode, cases: list[Case], *, judges: list[str]) -> Snapshot:
+    """The code and files from which these cases would be drawn and scored now."""
+    settings = suite.settings
+    parts: dict[str, object] = {"the [agent] table": settings.agent}
+    checks = {check: case.id for case in cases for asserts in case.all_asserts for check in asserts.python}
+    for reference, role in suite.scoring_functions.items():
+        if reference in checks or (role == "judge" and judges) or role == "simulated user":
+            folder = suite.agent_folder if checks.get(reference) in suite.added else suite.folder
+            parts[f"the {role} {reference}"] = code.fingerprint(reference, folder)
+    if any(case.user for case in cases):
+        parts["the [user] table"] = _without_plumbing(settings.simulated_user)
+    if judges:
+        parts["the [judge] table"] = _without_plumbing(settings.judge)
+    if judges and settings.judge and not settings.judge.python:
+        from evalkit.scoring.judges.rubric import read_rubric, rubric_files
+
+        rubrics = rubric_files(suite.folder)
+        parts |= {f"the rubric of {name}": read_rubric(rubrics[name]) for name in judges if name in rubrics}
+    files = snapshot(settings.agent or AgentSettings(), suite.agent_folder)
+    return replace(files, parts={name: fingerprint(part) for name, part in parts.items()}, taken=code.started)
+
+
+def stale(saved: SavedRun, suite: Suite, cases: list[Case], *, no_judges: bool = False) -> str:
+    """What changed behind a saved run, or nothing. A run from before snapshots were kept cannot tell."""
+    if saved.snapshot is None:
+        return ""
+    now = take_snapshot(suite, ScoringCode(suite), cases, judges=[] if no_judges else sorted(named_judges(cases)))
+    return " and ".join(_differences(saved.snapshot, now, suite, is_live=saved.run.info.live)[-3:])
+
+
+def _differences(before: Snapshot, now: Snapshot, suite: Suite, *, is_live: bool) -> list[str]:
+    """Recorded traces owe nothing to the agent, so only the files that their checks and judge read count for them."""
+    parts = [name for name, value in before.parts.items() if now.parts.get(name, value) != value]
+    own = {os.path.normpath(name) for name in (suite.settings.cases, suite.settings.labels or ".")}
+    files = [name for name in changed_files(before, now, suite.agent_folder) if name not in own]
+    if not is_live:
+        read = {name for names in before.read.values() for name in names}
+        parts = [name for name in parts if name != "the [agent] table"]
+        files = [name for name in files if name in read or (name.rpartition("/")[0] or ".") in read]
+    whose = "the agent or what scores it" if is_live else "what scores the traces"
+    return [*parts, f"{whose} ({listed(files)})"] if files else parts
+
+
+def _without_plumbing(settings: JudgeSettings | None) -> object:
+    table = msgspec.to_builtins(settings or JudgeSettings())
+    # Under --base, a judge that the change brings is named by its absolute path.
+    return {key: value for key, value in table.items() if key not in PLUMBING} | {
+        "python": table.get("python", "").rpartition("/")[2]
+    }
 
 
 def restated(saved: SavedRun, suite: Suite, cases: list[Case], options: RunOptions) -> Run:
@@ -19,6 +117,8 @@ def restated(saved: SavedRun, suite: Suite, cases: list[Case], options: RunOptio
     advice = f"new or edited since the saved run; gate it afresh, or check the saved traces with --traces {traces}"
     edited = [f"{suite.place(case)}: {advice}" for case in cases if run.fingerprints.get(case.id) != case.fingerprint]
     raise_problems([*unknown_rules(suite, options), *edited])
+    if changed := stale(saved, suite, cases, no_judges=options.no_judges):
+        raise InputError(f"{options.saved}: this run is stale, because {changed} changed since; gate it afresh")
     ids = {case.id for case in cases}
     no_judges = run.info.no_judges or options.no_judges
     return redacted(

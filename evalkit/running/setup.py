@@ -10,6 +10,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from evalkit.agents.agent import Agent
+from evalkit.agents.session import resolved
+from evalkit.agents.tree import confine, lend_untracked, variables
 from evalkit.agents.user_code import UserFunction, load_problems
 from evalkit.agents.workers import Workers
 from evalkit.records.base import fingerprint
@@ -19,7 +21,7 @@ from evalkit.records.policy import COST, LATENCY
 from evalkit.records.run import Finding, Run, RunInfo
 from evalkit.records.score import CHECKS
 from evalkit.records.settings import Suite
-from evalkit.running.checking import Checks
+from evalkit.running.checking import Checks, ScoringCode
 from evalkit.running.recording import Recording
 from evalkit.running.simulated_user import SimulatedUser
 from evalkit.scoring.judges.judge import Judge
@@ -93,6 +95,7 @@ class RunSetup:
         judge: What scores them, if any case that runs names a judge.
         user: What plays the user, if any case that runs has instructions for one.
         checks: The code checks of every case.
+        code: What the user's checks and judge reach and read.
         run: The run before its first call.
     """
 
@@ -105,7 +108,8 @@ class RunSetup:
         self.judge: Judge | None = None
         self.user: SimulatedUser | None = None
         self.recording: Recording | None = None
-        self._stack = stack
+        self.code = ScoringCode(suite)
+        self.stack = stack
         self._problems: list[str] = []
 
     @contextmanager
@@ -118,17 +122,33 @@ class RunSetup:
 
     def new_workers(self, folder: Path) -> Workers:
         """A pool for the checks or the judge of the suite in this folder."""
-        return self._stack.enter_context(Workers(is_debuggable=self.suite.settings.run.concurrency == 1))
+        workers = self.stack.enter_context(Workers(is_debuggable=self.suite.settings.run.concurrency == 1))
+        workers.reads = self.code.reads
+        if (base := self.suite.base) and folder == base.suite.folder:
+            agent = base.suite.settings.agent
+            # A check may import the agent's module, which may need these to load.
+            workers.env = variables(base.tree, resolved(agent, {}).env if agent and agent.python else {})
+            workers.redactor.learn(workers.env)
+            lend_untracked(base.tree)
+            confine(workers, base.tree)
+        return workers
 
     def check(self) -> None:
         """Load the user's code, and raise `InputError` with everything that would stop the run."""
         self._problems += [*unknown_rules(self.suite, self.options), *self._secret_ids(), *self._absent_parts()]
         agent_workers = self.agent.workers if self.agent else None
-        self.checks = Checks(self.suite, self.cases, agent_workers, self.new_workers)
+        if agent_workers:
+            agent_workers.reads = self.code.reads
+        self.checks = Checks(self.suite, self.cases, self.agent, self.code, self.new_workers)
         pools = [workers for workers in self.checks.pools if workers is not agent_workers]
         pools += [agent_workers] if self.agent and agent_workers and not self.agent.needs_opening else []
         for workers in pools:
             workers.warm()
+        self._problems += self.checks.problems() if self.agent else []
+        if self.judge and (judge := self.suite.settings.judge) and judge.python:
+            self._problems += self.code.refusals(
+                UserFunction(judge.python, "judge", self.suite.folder, "[judge] python ")
+            )
         for workers in pools:
             self._problems += workers.problems()
         self._problems += load_problems(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from evalkit.agents.calls import Budget, Caller, Rejected
-from evalkit.agents.outline import outline_of
+from evalkit.agents.syntax import outline_of
 from evalkit.agents.user_code import UserFunction, call, load_problems
 from evalkit.agents.workers import ThisProcess, WorkerDied, Workers
 from evalkit.records.base import fingerprint

@@ -11,7 +11,7 @@ from evalkit.records.base import Record
 from evalkit.records.baseline import Baseline
 from evalkit.records.errors import InputError
 from evalkit.records.policy import Policy
-from evalkit.records.run import Run
+from evalkit.records.run import Run, Snapshot
 from evalkit.records.score import Score
 from evalkit.records.trace import Trace
 from evalkit.records.verdict import Result, Verdict
@@ -46,6 +46,7 @@ class SavedRun(Record, frozen=True, kw_only=True):
     Attributes:
         command: The command that paid for it. It is unknown in older files.
         inputs: A fingerprint for each thing whose change would make its draws or scores stale.
+        snapshot: The code and files behind it. Older files have none.
     """
 
     command: str | None = None
@@ -53,6 +54,7 @@ class SavedRun(Record, frozen=True, kw_only=True):
     baseline: Baseline | None = None
     policy: Policy = Policy()
     inputs: dict[str, str] = {}
+    snapshot: Snapshot | None = None
 
 
 def default_out(suite: Path | str, command: str = "gate") -> Path:

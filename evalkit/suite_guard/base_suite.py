@@ -8,18 +8,20 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from evalkit.agents.tree import exported, find_commit, fork_point, repository_of
 from evalkit.integrations.github.api import ACCEPT_LABEL
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.run import Finding, SuiteChange
-from evalkit.records.settings import Settings, Suite
+from evalkit.records.settings import JudgeSettings, Settings, Suite, Tree, Version
 from evalkit.records.wording import counted
+from evalkit.running.setup import RunSetup
 from evalkit.scoring.judges.rubric import RUBRICS_FOLDER, rubric_files
+from evalkit.store.settings import SETTINGS_FILE
 from evalkit.store.suite import judge_names, read_suite
 from evalkit.suite_guard.changes import suite_changes
-from evalkit.suite_guard.file_changes import file_changes
-from evalkit.suite_guard.tree import Tree, exported, find_commit, fork_point, repository_of
+from evalkit.suite_guard.file_changes import data_changes, file_changes
 
 _HOW_TO_ACCEPT = (
     "Undo that, or if it is meant, gate with --accept-suite-change. "
@@ -43,27 +45,65 @@ def suite_at_base(
         yield _choose(head, tree, fork_tree, accept_change)
 
 
+def add_data_changes(setup: RunSetup, findings: list[Finding]) -> None:
+    """Add the edits to what the checks and the judge were seen to read, which is known only once they have run."""
+    if (fork := setup.suite.fork) and (found := list(data_changes(fork, setup))):
+        changes = [*setup.run.suite_changes, *found]
+        setup.run = replace(setup.run, suite_changes=changes)
+        if not setup.options.accept_suite_change:
+            findings[:] = [*(each for each in findings if each.code != "suite_weakened"), *_weakening(changes)]
+
+
+def suite_in(tree: Tree, head: Suite) -> Suite | None:
+    """What the working tree's suite was at the tree's commit. Moving a suite does not make it a new one."""
+    place = tree.root / head.folder.resolve().relative_to(tree.repository)
+    if (place / SETTINGS_FILE).is_file():
+        return _read(tree, place)
+    ids = {case.id for case in head.cases}
+    vanished = [_read(tree, path.parent) for path in sorted(tree.root.rglob(SETTINGS_FILE)) if _is_gone(tree, path)]
+    return max(vanished, key=lambda suite: len(ids & {case.id for case in suite.cases}), default=None)
+
+
+def _is_gone(tree: Tree, path: Path) -> bool:
+    now = tree.repository / path.relative_to(tree.root)
+    return not now.is_file() or (now.resolve() != now and not path.is_symlink())
+
+
+def _read(tree: Tree, folder: Path) -> Suite:
+    def as_git_names_it(text: str) -> str:
+        return text.replace(f"{tree.root}/", f"{tree.commit[:12]}:")
+
+    try:
+        suite = read_suite(folder)
+    except InputError as error:
+        raise InputError(*map(as_git_names_it, error.problems)) from None
+    places = {case_id: as_git_names_it(place) for case_id, place in suite.case_places.items()}
+    return dataclasses.replace(suite, case_places=places)
+
+
 def _choose(head: Suite, tree: Tree, fork_tree: Tree, accept: bool) -> tuple[Suite, list[SuiteChange], list[Finding]]:
     try:
-        base = tree.suite_before(head)
+        base = suite_in(tree, head)
         if base is None:
-            return head, [], [_note(f"There is no suite at the base, {tree.commit[:12]}, so the change's own ran.")]
-        before = base if fork_tree is tree else fork_tree.suite_before(head) or base
+            message = f"There is no suite at the base, {tree.commit[:12]}, so the change's own ran."
+            return head, [], [Finding(code="no_base_suite", level="note", message=message)]
+        forked = base if fork_tree is tree else suite_in(fork_tree, head)
     except InputError as error:
         if accept:
-            return head, [], [_note(f"The base's suite cannot be read, so the change's own ran: {error.problems[0]}")]
+            message = f"The base's suite cannot be read, so the change's own ran: {error.problems[0]}"
+            return head, [], [Finding(code="base_suite_unreadable", level="note", message=message)]
         way_out = "the base's suite cannot be read; if this change repairs it, gate with --accept-suite-change"
         raise InputError(*error.problems, way_out) from None
-    changes = [*suite_changes(before, head), *file_changes(before, head)]
+    fork = Version(fork_tree, forked) if forked else Version(tree, base)
+    changes = [*suite_changes(fork.suite, head), *file_changes(fork.suite, head)]
     if accept:
-        return head, changes, [_note("The suite change was accepted, so the change's own suite ran.")]
-    known = {case.id for case in [*base.cases, *before.cases]}
-    added = [case for case in head.cases if case.id not in known]
-    return _with_added(base, head, added, tree.root), changes, _weakening(changes)
-
-
-def _note(message: str) -> Finding:
-    return Finding(level="note", message=message)
+        message = "The suite change was accepted, so the change's own suite ran."
+        suite, findings = head, [Finding(code="suite_change_accepted", level="note", message=message)]
+    else:
+        known = {case.id for case in [*base.cases, *fork.suite.cases]}
+        added = [case for case in head.cases if case.id not in known]
+        suite, findings = _with_added(base, head, added, tree.root), _weakening(changes)
+    return dataclasses.replace(suite, base=Version(tree, base), fork=fork), changes, findings
 
 
 def _weakening(changes: list[SuiteChange]) -> list[Finding]:
@@ -72,7 +112,7 @@ def _weakening(changes: list[SuiteChange]) -> list[Finding]:
         return []
     more = f", and {counted(len(weakening) - 3, 'more change')}" if len(weakening) > 3 else ""
     message = f"This change weakens the gate, or alters how it scores: {'; '.join(weakening[:3])}{more}."
-    return [Finding(level="blocked", message=message, remedy=_HOW_TO_ACCEPT)]
+    return [Finding(code="suite_weakened", level="blocked", message=message, remedy=_HOW_TO_ACCEPT)]
 
 
 def _with_added(base: Suite, head: Suite, added: list[Case], root: Path) -> Suite:
@@ -102,13 +142,22 @@ def _bring_rubrics(names: set[str], source: Path, folder: Path, root: Path) -> N
 
 
 def _settings(base: Suite, head: Suite, new_judges: set[str]) -> Settings:
-    judge = base.settings.judge
+    """The base's, with the change's agent. A judge or a user is the change's only if the base has no use for one."""
+    judge, user = base.settings.judge, base.settings.simulated_user
     if new_judges and not judge_names(base.cases):
-        judge = head.settings.judge
-        if judge and judge.python and ".py:" in judge.python:
-            judge = replace(judge, python=f"{head.folder.resolve()}/{judge.python}")
-    new_rules = {name: rule for name, rule in head.settings.rules.items() if name in new_judges}
-    return replace(base.settings, agent=head.settings.agent, judge=judge, rules=new_rules | base.settings.rules)
+        judge = _found_from_anywhere(head.settings.judge, head.folder)
+    if not any(case.user for case in base.cases):
+        user = _found_from_anywhere(head.settings.simulated_user, head.folder)
+    elif judge is base.settings.judge:
+        user = base.settings.user
+    rules = {name: rule for name, rule in head.settings.rules.items() if name in new_judges} | base.settings.rules
+    return replace(base.settings, agent=head.settings.agent, judge=judge, user=user, rules=rules)
+
+
+def _found_from_anywhere(table: JudgeSettings | None, folder: Path) -> JudgeSettings | None:
+    if table and table.python and ".py:" in table.python:
+        return replace(table, python=f"{folder.resolve()}/{table.python}")
+    return table
 
 
 def _baseline(old: Baseline | None, new: Baseline | None, added: list[Case], new_judges: set[str]) -> Baseline | None:
@@ -121,4 +170,4 @@ def _baseline(old: Baseline | None, new: Baseline | None, added: list[Case], new
     if old.judge and new.judge:
         brought = {name: mark for name, mark in new.judge.fingerprints.items() if name in new_judges}
         judge = replace(old.judge, fingerprints=old.judge.fingerprints | brought)
-    return replace(old, cases=old.cases | entries, judge=judge)
+    return replace(old, cases=old.cases | entries, judge=judge, user=old.user or new.user)

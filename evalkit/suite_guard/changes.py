@@ -18,18 +18,19 @@ from evalkit.records.case import Asserts, Case, Limits, Turn, named_judges
 from evalkit.records.policy import USAGE, Policy
 from evalkit.records.run import SuiteChange
 from evalkit.records.score import CHECKS
-from evalkit.records.settings import JudgeSettings, Suite
+from evalkit.records.settings import AgentSettings, JudgeSettings, Suite
+from evalkit.running.saved import PLUMBING
 
 # A baseline or a fixed run with this many draws a case is not thin, whatever it had before.
 _AMPLE_DRAWS = 10
 _ON_MISS = ("warn", "rerun", "fail", "hard")
 _MATCHES = ("any_order", "in_order", "exact")
-_JUDGE_PLUMBING = {"api_key_env", "timeout_s", "max_input_chars", "input_usd_per_million", "output_usd_per_million"}
 
 
 def suite_changes(old: Suite, new: Suite) -> Iterator[SuiteChange]:
     yield from _rule_changes(old, new)
     yield from _setting_changes(old, new)
+    yield from _agent_changes(old, new)
     yield from _judge_changes(old, new)
     yield from _case_changes(old, new)
     yield from _baseline_changes(old, new)
@@ -105,11 +106,27 @@ def _setting_loosens(key: str, before: Any, after: Any, ratchet: str) -> bool:
     return False
 
 
+def _table_changes(table: str, old: Struct, new: Struct) -> Iterator[tuple[str, str]]:
+    """Each edited key, and the edit in words, without the values that may hold a secret."""
+    for key, before, after in _differences(old, new):
+        is_private = key in ("env", "headers", "options", "request")
+        yield key, f"{table}.{key} changed" if is_private else _moved(f"{table}.{key}", before, after)
+
+
+def _agent_changes(old: Suite, new: Suite) -> Iterator[SuiteChange]:
+    """The agent is the change's to edit. Its fixture is not, since that gives the state which the checks read."""
+    for key, edit in _table_changes("agent", *(suite.settings.agent or AgentSettings() for suite in (old, new))):
+        weakens = key == "fixture" and "fixture" in old.scoring_functions.values()
+        yield SuiteChange(kind="agent", description=edit, weakens=weakens)
+
+
 def _judge_changes(old: Suite, new: Suite) -> Iterator[SuiteChange]:
-    for key, before, after in _differences(*(suite.settings.judge or JudgeSettings() for suite in (old, new))):
-        description = f"judge.{key} changed" if key in ("headers", "options") else _moved(f"judge.{key}", before, after)
-        weakens = key not in _JUDGE_PLUMBING and bool(named_judges(old.cases))
-        yield SuiteChange(kind="judge", description=description, weakens=weakens)
+    for key, edit in _table_changes("judge", *(suite.settings.judge or JudgeSettings() for suite in (old, new))):
+        yield SuiteChange(kind="judge", description=edit, weakens=key not in PLUMBING and bool(named_judges(old.cases)))
+    is_used = any(case.user for case in old.cases)
+    users = ((suite.settings.simulated_user if is_used else suite.settings.user) for suite in (old, new))
+    for key, edit in _table_changes("user", *(user or JudgeSettings() for user in users)):
+        yield SuiteChange(kind="judge", description=edit, weakens=key not in PLUMBING and is_used)
 
 
 def _case_changes(old: Suite, new: Suite) -> Iterator[SuiteChange]:

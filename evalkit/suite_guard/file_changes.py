@@ -6,26 +6,32 @@ Nobody can tell from code or a rubric whether an edit made it stricter, so every
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
 import msgspec
 
+from evalkit.agents.fingerprint import file_lines, git_paths
+from evalkit.agents.reach import Code
 from evalkit.agents.validation import INTERPRETER
 from evalkit.integrations.coding.repository import repository_root
 from evalkit.noise.labels import labels_path
+from evalkit.records.base import fingerprint
 from evalkit.records.case import Asserts
 from evalkit.records.errors import InputError
 from evalkit.records.run import SuiteChange
-from evalkit.records.settings import AgentSettings, Suite
+from evalkit.records.settings import AgentSettings, Suite, Version
 from evalkit.running.notebook import notebook_path
+from evalkit.running.setup import RunSetup
 from evalkit.scoring.judges.rubric import read_rubric, rubric_files
-from evalkit.store.files import read_text
+from evalkit.store.files import packaged, read_text
 from evalkit.store.suite import judge_names
-from evalkit.suite_guard.reach import file_lines, reached_code
 
 _CHECK_NAME = re.compile(r"test|spec|check|verif|valid|lint|expect|golden|(?<![a-z])evals?/", re.IGNORECASE)
 _SUITE_PARAMETER = re.compile(r'^suite = (None|"\.")', re.MULTILINE)
+# The code of each gate.ipynb that an earlier evalkit gave to suites.
+_EARLIER_NOTEBOOKS = frozenset({"ef4121133f688725"})
 
 
 class _Cell(msgspec.Struct):
@@ -38,7 +44,7 @@ class _Notebook(msgspec.Struct):
 
 
 def file_changes(old: Suite, new: Suite) -> Iterator[SuiteChange]:
-    yield from _check_code(old, new)
+    yield from _code_changes(old, new)
     yield from _check_commands(old, new)
     if _notebook_code(old.folder) != _notebook_code(new.folder):
         yield SuiteChange(kind="code", description="the code of gate.ipynb changed", weakens=True)
@@ -46,18 +52,66 @@ def file_changes(old: Suite, new: Suite) -> Iterator[SuiteChange]:
         yield from (SuiteChange(kind="judge", description=text, weakens=True) for text in _judge_files(old, new))
 
 
+def data_changes(fork: Version, setup: RunSetup) -> Iterator[SuiteChange]:
+    """Edits to the files and folders that the suite's functions opened in this run.
+
+    A function that did not get to run on all its cases is taken to read every folder that its code names.
+    """
+    tree, old, new = fork.tree, fork.suite.folder.resolve(), setup.suite.agent_folder.resolve()
+    edited = {tree.root / path.relative_to(tree.repository) for path in _edited_paths(fork)}
+    folders = {folder for path in edited for folder in path.parents}
+    listed_already = " ".join(change.description for change in setup.run.suite_changes)
+    ran, read = {case.id for case in setup.cases}, setup.code.all_read()
+    idle = replace(fork.suite, cases=[case for case in fork.suite.cases if case.id not in ran]).scoring_functions
+    known = {case.id for case in fork.suite.cases}
+    grown = replace(setup.suite, cases=[case for case in setup.cases if case.id not in known]).scoring_functions
+
+    def now(path: Path) -> Path:
+        if path.is_relative_to(old):
+            return new / path.relative_to(old)
+        return tree.repository / path.relative_to(tree.root)
+
+    for reference, role in fork.suite.scoring_functions.items():
+        reach = setup.code.at(old).reach(reference)
+        paths = {Path(os.path.normpath(old / name)) for name in read.get(reference, ())}
+        if reference in idle or (role == "judge" and not setup.judge):
+            named = {path.resolve() for path in reach.named_paths() if path.is_dir()} - {old, *old.parents}
+            paths |= {path for path in edited if path.suffix != ".py" and path.is_file() and named & set(path.parents)}
+        # A case that the change adds may bring a file of its own.
+        files = [path for path in paths & edited if path.exists() or reference not in grown]
+        changed = [path for path in files if _content(path) != _content(now(path))]
+        changed += [path for path in paths & folders if _has_other_entries(path, now(path), edited)]
+        names = ", ".join(sorted(map(reach.name_of, changed)))
+        if names and f"the {role} {reference} changed, in {names}" not in listed_already:
+            description = f"what the {role} {reference} reads changed, in {names}"
+            yield SuiteChange(kind="judge" if role == "judge" else "code", description=description, weakens=True)
+
+
+def _edited_paths(fork: Version) -> list[Path]:
+    return git_paths(fork.tree.repository, "diff", "--name-only", "--no-renames", fork.tree.commit, "--")
+
+
+def _content(path: Path) -> list[str] | None:
+    return file_lines(path) if path.is_file() else None
+
+
+def _has_other_entries(before: Path, after: Path, edited: set[Path]) -> bool:
+    names = {path.relative_to(before).parts[0] for path in edited if before in path.parents}
+    return any((before / name).exists() != (after / name).exists() for name in names)
+
+
 def _asserts(suite: Suite) -> list[Asserts]:
     return [asserts for case in suite.cases for asserts in case.all_asserts]
 
 
-def _check_code(old: Suite, new: Suite) -> Iterator[SuiteChange]:
-    """Only checks that both sides use: dropping one shows as an edit of its case."""
-    before, after = ({check for asserts in _asserts(suite) for check in asserts.python} for suite in (old, new))
-    for check in sorted(before & after):
-        if files := _edited_files(check, old, new):
-            yield SuiteChange(
-                kind="code", description=f"the code of the check {check} changed, in {files}", weakens=True
-            )
+def _code_changes(old: Suite, new: Suite) -> Iterator[SuiteChange]:
+    """Only functions that both sides use: dropping one shows as an edit of its case or its table."""
+    old_code, new_code, kept = Code(old.folder), Code(new.folder), new.scoring_functions
+    for reference, role in sorted(old.scoring_functions.items()):
+        before, after = (old_code.parts(reference), new_code.parts(reference)) if reference in kept else ({}, {})
+        if files := ", ".join(sorted(name for name in before | after if before.get(name) != after.get(name))):
+            description = f"the code of the {role} {reference} changed, in {files}"
+            yield SuiteChange(kind="judge" if role == "judge" else "code", description=description, weakens=True)
 
 
 def _check_commands(old: Suite, new: Suite) -> Iterator[SuiteChange]:
@@ -85,9 +139,6 @@ def _is_edited(path: Path, old: Suite, new: Suite) -> bool:
 
 
 def _judge_files(old: Suite, new: Suite) -> Iterator[str]:
-    judge = old.settings.judge
-    if judge and judge.python and (files := _edited_files(judge.python, old, new)):
-        yield f"the code of the judge {judge.python} changed, in {files}"
     before, after = rubric_files(old.folder), rubric_files(new.folder)
     for name in judge_names(old.cases):
         if name in before and (name not in after or read_rubric(before[name]) != read_rubric(after[name])):
@@ -97,17 +148,17 @@ def _judge_files(old: Suite, new: Suite) -> Iterator[str]:
         yield f"labels that min_kappa relies on were edited or removed, in {labels_path(old).name}"
 
 
-def _edited_files(reference: str, old: Suite, new: Suite) -> str:
-    before, after = reached_code(reference, old.folder), reached_code(reference, new.folder)
-    return ", ".join(sorted(name for name in before | after if before.get(name) != after.get(name)))
-
-
 def _notebook_code(folder: Path) -> list[str]:
-    """Running the notebook or editing its prose leaves this as it is. So does `suite`, which the command sets."""
+    """Running the notebook or editing its prose leaves this as it is. So does `suite`, which the command sets.
+
+    An untouched copy from an earlier evalkit counts as today's.
+    """
     path = notebook_path("gate", folder)
     try:
         cells = msgspec.json.decode(read_text(path), type=_Notebook).cells
     except (InputError, msgspec.DecodeError):
         return file_lines(path)
     sources = (_SUITE_PARAMETER.sub("", "".join(cell.source)).strip() for cell in cells if cell.cell_type == "code")
-    return [source for source in sources if source]
+    code = [source for source in sources if source]
+    is_outdated = fingerprint(code) in _EARLIER_NOTEBOOKS and folder != packaged("notebooks")
+    return _notebook_code(packaged("notebooks")) if is_outdated else code

@@ -10,10 +10,11 @@ from evalkit.policy import Drop, ErrorRates, decide, error_rates, suggest, trade
 from evalkit.records.errors import InputError
 from evalkit.records.policy import Policy
 from evalkit.records.verdict import Result, Verdict
-from evalkit.running.saved import restated
+from evalkit.running.saved import restated, stale
 from evalkit.running.setup import RunOptions
+from evalkit.store.documents import read_document
 from evalkit.store.redaction import redacting
-from evalkit.store.run_folder import RunFolder, SavedRun
+from evalkit.store.run_folder import RunFolder, SavedRun, is_ours
 from evalkit.store.settings import SETTINGS_FILE
 from evalkit.store.suite import read_suite
 from evalkit.tuning.settings_edits import PolicyEdit, with_rule
@@ -82,3 +83,5 @@ class Tuning:
             self.run = restated(SavedRun(run=self.run), suite, cases, options)
         # The run's own copies are redacted, which would part them from their baseline entries.
         self.cases, self.baseline = cases, suite.baseline
+        if is_ours(source.saved_run) and (changed := stale(read_document(source.saved_run, SavedRun), suite, cases)):
+            self.caveat = f"This run is stale, because {changed} changed since. Gate afresh for today's verdict."

@@ -3,15 +3,18 @@
 import asyncio
 import time
 from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import psutil
 
 from evalkit.agents.event_loop import run_sync
+from evalkit.agents.fingerprint import changed_files, snapshot
 from evalkit.agents.session import Clock, Session
 from evalkit.integrations.connect import connect_agent
 from evalkit.records.case import Case
+from evalkit.records.run import Snapshot
 from evalkit.records.settings import AgentSettings, RunSettings
 from evalkit.running.conversation import drawn
 from evalkit.store.parsing import raise_problems
@@ -32,9 +35,22 @@ def describe(source):
     return check_agent(source, folder=Path()).description
 
 
+@dataclass(eq=False)
+class AgentFingerprint:
+    """Equal to a later one if a run could be resumed between them."""
+
+    settings: str
+    files: Snapshot
+    folder: Path
+
+    def __eq__(self, other):
+        return self.settings == other.settings and not changed_files(other.files, self.files, self.folder)
+
+
 def agent_fingerprint(source, *, folder):
     with ExitStack() as stack:
-        return connect_agent(source, folder, stack, RunSettings()).fingerprint()
+        agent = connect_agent(source, folder, stack, RunSettings())
+        return AgentFingerprint(agent.fingerprint(), snapshot(source, folder), folder)
 
 
 class OpenAgent(Clock):

@@ -192,11 +192,10 @@ def test_a_saved_run_is_decided_again_under_new_rules_with_no_calls(make_suite):
     update_baseline(RunOptions(suite=suite))
     first = evalkit.gate(suite)
     assert evalkit.gate(suite, saved=first.out).verdict == first.verdict
-    (suite / "agent.py").unlink()
-    (suite / "judge.py").unlink()
+    calls = (suite / "calls").read_text()
     (suite / "evalkit.toml").write_text(f"{AGENT}{judge}[rules.Correctness]\nfloor = 0.9")
     assert (first.status, evalkit.gate(suite, saved=first.out).status) == ("pass", "blocked")
-    assert evalkit.open_result(first.out).status == "blocked"
+    assert (evalkit.open_result(first.out).status, (suite / "calls").read_text()) == ("blocked", calls)
     (suite / "cases.jsonl").write_text(json.dumps({**CASES[0], "input": "edited"}))
     assert "edited since the saved run" in evalkit.gate(suite, saved=first.out).verdict.reasons[0]
     assert len(lines(first.out / "traces.jsonl")) == len(first.run.draws)

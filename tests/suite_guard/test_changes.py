@@ -142,8 +142,12 @@ def test_ordinary_upkeep_is_listed_but_weakens_nothing(old, new):
     assert not weakenings(suite(**old), suite(**new))
 
 
-def test_an_unchanged_suite_has_no_changes_whatever_its_agent():
-    assert not list(suite_changes(suite("[agent]\npython = 'a.py:f'"), suite("[agent]\nhttp = 'http://b'")))
+def test_an_edit_to_the_agents_table_is_listed_without_its_secrets():
+    before = suite("[agent]\npython = 'a.py:f'")
+    assert not list(suite_changes(before, before))
+    changes = list(suite_changes(before, suite("[agent]\nhttp = 'http://b'\nenv = {KEY = 'hidden'}")))
+    assert [(change.kind, change.weakens) for change in changes] == [("agent", False)] * 3
+    assert "hidden" not in str(changes)
 
 
 def test_a_judges_headers_are_never_quoted():

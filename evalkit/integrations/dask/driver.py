@@ -1,7 +1,6 @@
 """Draws on a Dask cluster. Planning, retries, scoring and the verdict stay in this process."""
 
 import asyncio
-import pickle
 import time
 import uuid
 from collections.abc import AsyncIterator
@@ -10,7 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from evalkit.agents.fingerprint import checkout_fingerprint
+from msgspec.structs import replace
+
+from evalkit.agents.fingerprint import snapshot
 from evalkit.agents.session import Invoker, Session
 from evalkit.integrations.dask.worker import AgentSource, Assignment, Connect, draw_on_worker
 from evalkit.records.errors import EvalkitError, Unavailable
@@ -39,12 +40,11 @@ def check_cluster(source: AgentSource) -> None:
 async def open_cluster(address: str, source: AgentSource, folder: Path, connect: Connect) -> AsyncIterator[Invoker]:
     from distributed import Client
 
-    fingerprint, patience_s = None, AgentSettings().ready_timeout_s
+    files, patience_s = None, AgentSettings().ready_timeout_s
     if isinstance(source, AgentSettings):
-        # As a worker will get the settings: pickling turns their defaults into given values, which hash differently.
-        fingerprint = checkout_fingerprint(pickle.loads(pickle.dumps(source)), folder)
+        files = replace(snapshot(source, folder), checkout="")
         patience_s = source.ready_timeout_s
-    assignment = Assignment(uuid.uuid4().hex, source, folder, fingerprint, connect)
+    assignment = Assignment(uuid.uuid4().hex, source, folder, files, time.time(), connect)
     try:
         client = await Client(address, asynchronous=True, set_as_default=False, timeout=CONNECT_TIMEOUT_S)
     except (OSError, ValueError) as error:

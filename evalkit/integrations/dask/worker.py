@@ -13,10 +13,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalkit.agents.agent import Agent
-from evalkit.agents.fingerprint import checkout_fingerprint
+from evalkit.agents.fingerprint import changed_files, modified_at, snapshot
 from evalkit.agents.session import Clock, Invoker, Session
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
+from evalkit.records.run import Snapshot
 from evalkit.records.settings import AgentSettings, RunSettings
 from evalkit.records.trace import Trace
 from evalkit.running.conversation import drawn
@@ -38,14 +39,16 @@ class Assignment:
     """The agent that a run wants draws from.
 
     Attributes:
-        fingerprint: The agent's, as the driver sees it. A function has none, since it travels with the assignment.
+        files: The agent's, as the driver sees them. A function has none, since it travels with the assignment.
+        started: When the driver saw them.
         connect: Makes the agent from its source.
     """
 
     run_id: str
     source: AgentSource
     folder: Path
-    fingerprint: str | None
+    files: Snapshot | None
+    started: float
     connect: Connect
 
 
@@ -78,7 +81,7 @@ class _SharedAgent:
     async def _open(self, assignment: Assignment) -> tuple[Agent, Invoker]:
         source, folder = assignment.source, assignment.folder
         if isinstance(source, AgentSettings):
-            if not folder.is_dir() or checkout_fingerprint(source, folder) != assignment.fingerprint:
+            if not folder.is_dir() or _is_stale(assignment, source):
                 raise Unavailable(
                     f"the Dask worker on {socket.gethostname()} does not have this version of the agent at {folder}; "
                     "give every worker the same checkout at the same path",
@@ -98,6 +101,14 @@ class _SharedAgent:
 
 
 _agents: dict[str, _SharedAgent] = {}
+
+
+def _is_stale(assignment: Assignment, settings: AgentSettings) -> bool:
+    """Data that changed after the run began was written by the draws of other workers."""
+    folder, wanted, found = assignment.folder, assignment.files or Snapshot(), snapshot(settings, assignment.folder)
+    missing = [name for name in wanted.untracked if name.endswith(".py") and not (folder / name).exists()]
+    changed = [*changed_files(wanted, found, folder), *(() if wanted.tracked else missing)]
+    return any(name.endswith(".py") or modified_at(folder / name) < assignment.started for name in changed)
 
 
 def draw_on_worker(assignment: Assignment, case: Case, number: int) -> Trace:

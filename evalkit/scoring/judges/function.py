@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from copy import deepcopy
 from functools import cached_property
 
-from evalkit.agents.outline import outline_of
+from evalkit.agents.syntax import outline_of
 from evalkit.agents.user_code import UserFunction, call, load_problems
 from evalkit.agents.workers import ThisProcess, WorkerDied, Workers
 from evalkit.records.case import Case

@@ -1,7 +1,7 @@
 import pytest
 
+from evalkit.agents.reach import Code
 from evalkit.records.errors import InputError
-from evalkit.suite_guard.reach import reached_code
 
 FILES = {
     "shared.py": '''\
@@ -44,7 +44,7 @@ def reached(folder, files, reference="shared.py:polite"):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-    return reached_code(reference, folder)
+    return Code(folder).parts(reference)
 
 
 def differs(tmp_path, file, old, new):

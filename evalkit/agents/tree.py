@@ -1,0 +1,135 @@
+"""Another copy of the repository, and how a process is made to use that copy and not the working tree."""
+
+import json
+import os
+import re
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from evalkit.agents import redirect
+from evalkit.agents.fingerprint import git_paths, is_suite_file
+from evalkit.agents.workers import Workers
+from evalkit.records.errors import InputError, Unavailable
+from evalkit.records.settings import Tree
+from evalkit.store.git import git, git_answer, inherited_environment
+
+_SITE = "site"
+
+
+def repository_of(folder: Path) -> Path:
+    try:
+        return Path(git("rev-parse", "--show-toplevel", cwd=folder).decode().strip()).resolve()
+    except Unavailable as error:
+        raise InputError(f"{folder}: --base needs git and a suite inside a repository; {error}") from None
+
+
+def find_commit(repository: Path, ref: str) -> str:
+    """Asked first, because git reports a file of a commit it does not have as a file that the commit lacks."""
+    if not ref.strip():
+        raise InputError("--base is empty; name a branch or a commit")
+    if commit := git_answer("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}", cwd=repository):
+        return commit
+    raise InputError(f'--base "{ref}": this clone has no such commit; check the name, or run `{_fetch_command(ref)}`')
+
+
+def fork_point(repository: Path, commit: str) -> str:
+    """Where the working tree's branch left the commit's. A shallow clone cannot tell, and gets the commit itself."""
+    return git_answer("merge-base", commit, "HEAD", cwd=repository) or commit
+
+
+@contextmanager
+def exported(repository: Path, commit: str) -> Iterator[Tree]:
+    """The whole tree, since a suite may name files outside its folder. `git archive` would obey `export-ignore`."""
+    with tempfile.TemporaryDirectory(prefix="evalkit-base-", ignore_cleanup_errors=True) as scratch:
+        root = Path(scratch).resolve() / "tree"
+        # It is a repository too, with borrowed objects, for code that asks git where the top is.
+        git("init", "--quiet", "--template=", str(root), cwd=repository)
+        objects = repository / (git_answer("rev-parse", "--git-path", "objects", cwd=repository) or "")
+        (root / ".git/objects/info/alternates").write_bytes(os.fsencode(objects))
+        (root / ".git/HEAD").write_text(commit)
+        # Git LFS would download every large file of the repository, and in CI has no token to do it with.
+        env = {"GIT_INDEX_FILE": str(root / ".git/index"), "GIT_LFS_SKIP_SMUDGE": "1"}
+        git("read-tree", "--no-sparse-checkout", commit, cwd=repository, env=env)
+        git("checkout-index", "--all", f"--prefix={root}/", cwd=repository, env=env)
+        hook = f"{Path(redirect.__file__).read_text()}\ninstall({str(repository)!a}, {str(root)!a})\n"
+        root.with_name(_SITE).mkdir()
+        (root.with_name(_SITE) / "sitecustomize.py").write_text(hook)
+        yield Tree(repository, commit, root)
+
+
+def moved(tree: Tree, path: Path | str) -> Path:
+    """Where the copy has a path of the working tree."""
+    return Path(redirect.moved(str(Path(path).absolute()), str(tree.repository), str(tree.root)))
+
+
+def moved_text(tree: Tree, text: str) -> str:
+    """The text with each absolute path into the working tree aimed at the copy."""
+    absolute = rf"""(?<![\w./}}-])({re.escape(str(tree.repository))}|/(?!/))[^\s:;,"']*"""
+    return re.sub(absolute, lambda path: redirect.moved(path[0], str(tree.repository), str(tree.root)), text)
+
+
+def variables(tree: Tree, own: Mapping[str, str]) -> dict[str, str]:
+    """The variables that a process of the copy needs changed, given those that its settings add."""
+    inherited = {name: value for name, value in inherited_environment().items() if name not in ("PWD", "OLDPWD")}
+    changed = {name: theirs for name, value in inherited.items() if (theirs := moved_text(tree, value)) != value}
+    for name, value in own.items():
+        changed[name] = moved_text(tree, re.sub(r"\$\{(\w+)}", lambda used: changed.get(used[1], used[0]), value))
+    path = changed.get("PYTHONPATH", inherited.get("PYTHONPATH"))
+    return changed | {"PYTHONPATH": os.pathsep.join(filter(None, [str(tree.root.with_name(_SITE)), path]))}
+
+
+def confine(workers: Workers, tree: Tree) -> None:
+    """Make a pool that has not started work in the copy and import from it. It also needs the copy's `variables`."""
+    workers.cwd = moved(tree, workers.cwd)
+    workers.cwd.mkdir(parents=True, exist_ok=True)
+    sources = [folder for project in installed_copies(tree.repository) for folder in (project / "src", project)]
+    workers.path = [str(moved(tree, entry)) for entry in [*sources, *sys.path]]
+
+
+def installed_copies(repository: Path, sites: Iterable[Path] = ()) -> Iterator[Path]:
+    """The folders and wheels of the working tree that were installed as copies, and not as editable."""
+    for site in {*map(Path, sys.path), *sites}:
+        for record in site.glob("*.dist-info/direct_url.json"):
+            with suppress(OSError, ValueError, KeyError):
+                origin = json.loads(record.read_bytes())
+                source = Path(unquote(urlsplit(origin["url"]).path)).resolve()
+                is_copy = not (origin.get("dir_info", {}).get("editable") or "evalkit-" in record.parent.name)
+                if is_copy and origin["url"].startswith("file:") and source.is_relative_to(repository):
+                    yield source
+
+
+def lend_untracked(tree: Tree) -> None:
+    """Let the copy see what git does not hold, such as `.env` or a build, but none of the change's suite."""
+    for path in git_paths(tree.repository, "ls-files", "--others", "--directory"):
+        if path.name not in ("__pycache__", "rubrics") and not is_suite_file(path):
+            lend(tree, path)
+
+
+def lend(tree: Tree, path: Path) -> None:
+    """Link a path of the working tree into the copy. A link among Node's packages leads to the copy's own code."""
+    place = tree.root / path.relative_to(tree.repository)
+    is_index = path.name == "node_modules" or (path.parent.name == "node_modules" and re.match(r"@|\.bin", path.name))
+    if os.path.lexists(place):
+        return
+    with suppress(OSError):  # The copy has a file where the working tree has a folder.
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if is_index:
+            for entry in path.iterdir():
+                lend(tree, entry)
+        else:
+            target = Path(os.path.realpath(path))
+            place.symlink_to(path if target == path or "node_modules" in target.parts else moved(tree, target))
+
+
+def _fetch_command(ref: str) -> str:
+    if re.search(r"[~^]|^[0-9a-f]{7,39}$", ref):  # A server cannot be asked for a commit by these names.
+        return "git fetch --unshallow origin"
+    if re.fullmatch(r"[0-9a-f]{40,}", ref):
+        return f"git fetch --depth=1 origin {ref}"
+    local = f"refs/remotes/{ref}" if ref.startswith("origin/") else ref
+    return shlex.join(["git", "fetch", "origin", f"{ref.removeprefix('origin/')}:{local}"])
