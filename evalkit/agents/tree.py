@@ -88,7 +88,7 @@ def confine(workers: Workers, tree: Tree) -> None:
     workers.cwd = moved(tree, workers.cwd)
     workers.cwd.mkdir(parents=True, exist_ok=True)
     sources = [folder for project in installed_copies(tree.repository) for folder in (project / "src", project)]
-    workers.path = [str(moved(tree, entry)) for entry in [*sources, *sys.path]]
+    workers.path = [str(moved(tree, entry)) for entry in [*sources, *map(Path, sys.path)]]
 
 
 def installed_copies(repository: Path, sites: Iterable[Path] = ()) -> Iterator[Path]:
