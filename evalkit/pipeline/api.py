@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from evalkit.agents.user_code import UserFunction
-from evalkit.integrations.connect import prepared
+from evalkit.integrations.connect import connect_agent, prepared
 from evalkit.leakage.signs import cases_to_run
 from evalkit.pipeline.baseline import BASELINE_DRAWS, measure, require_own_baseline
 from evalkit.pipeline.gate import in_folder, run_and_decide, with_history
@@ -20,7 +20,7 @@ from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.policy import Draws, Ratchet
-from evalkit.records.settings import Settings, Suite
+from evalkit.records.settings import AgentSettings, Settings, Suite
 from evalkit.records.trace import FrozenTrace
 from evalkit.running.errors import findings_for
 from evalkit.running.recording import Source
@@ -52,6 +52,7 @@ def run_gate(
     agent: Function | Table | None = None,
     *,
     baseline: Baseline | Path | str | None = None,
+    main: Function | Table | None = None,
     history: Path | str | Iterable[GateResult | Entry] | None = None,
     judge: Function | Table | None = None,
     user: Function | Table | None = None,
@@ -74,6 +75,8 @@ def run_gate(
         cases: `Case` records, dicts, or the path of a case file. A check under `assert.python` may be a function.
         agent: A function, a framework's agent object, or the `[agent]` table as a dict.
         baseline: What `record_baseline` returned, or the path of a `baseline.json`.
+        main: Main's agent, in any form that `agent` takes. It is called only when the run is about to block or a case
+            has no baseline entry, and then only what the change did blocks.
         judge: A function of `(name, case, trace)`, or the `[judge]` table as a dict.
         user: The simulated user: a function of `(case, messages)`, or the `[user]` table as a dict.
         fixture: A generator function or context manager of the case, which is set up for each draw.
@@ -98,7 +101,9 @@ def run_gate(
     options = RunOptions(out=None if out is None else Path(out), tier=tier, no_judges=no_judges)
 
     def decide(folder: RunFolder | None) -> GateResult:
-        with _set_up(cases, parts, traces, table, baseline, options) as setup:
+        with _set_up(cases, parts, traces, table, baseline, options) as setup, ExitStack() as stack:
+            if main is not None and setup.agent:
+                _connect_control(setup, main, fixture, stack)
             setup.suite, setup.run = with_history(setup.suite, setup.run, _entries(history))
             return run_and_decide(setup, folder)
 
@@ -183,6 +188,12 @@ def _set_up(
         traces=None if traces is None else _sources(traces),
         **{key: part for key, part in parts.items() if key not in tables},
     )
+
+
+def _connect_control(setup: RunSetup, main: Function | Table, fixture: Function | None, stack: ExitStack) -> None:
+    suite = setup.suite
+    source = convert(main, AgentSettings) if isinstance(main, Mapping | str | int | list) else main
+    setup.control = connect_agent(source, suite.agent_folder, stack, suite.settings.run, fixture=fixture)
 
 
 def _with_canary(baseline: Baseline | Path | str | None) -> tuple[Baseline | None, Iterable[FrozenTrace]]:

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +12,13 @@ import numpy as np
 from evalkit.policy.means import Comparison, MeanCheck, check_mean
 from evalkit.policy.reference import Reference
 from evalkit.policy.rules import Rules, changed_judges
-from evalkit.policy.score_table import Totals
+from evalkit.policy.score_table import Totals, totals_of
 from evalkit.records.base import TOLERANCE
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
 from evalkit.records.policy import USAGE, Policy
 from evalkit.stats.estimates import Counts, Flags, Floats, pass_k
-from evalkit.stats.ratchet import ROUNDS, Look
+from evalkit.stats.ratchet import ROUNDS, Look, Ratchet
 
 
 class Block(NamedTuple):
@@ -48,11 +48,18 @@ class Assessment:
     means: dict[str, MeanCheck]
     next_draws: Counts
 
+    @property
+    def blocked(self) -> Flags:
+        blocked: Flags = np.any(list(self.blocks.values()), axis=0)
+        return blocked
+
 
 def assess(reference: Reference, totals: Totals, round: int | None) -> Assessment:
     """Apply every rule. `round` is the last round of adaptive draws, or None if their number was fixed beforehand."""
     violated = totals.violations > 0
-    failed_new = ~reference.has_entry & (totals.fails > 0) & ~_left_to_hard_rules(reference, totals)
+    failed_new = (
+        ~reference.has_entry & reference.rules.live & (totals.fails > 0) & ~_left_to_hard_rules(reference, totals)
+    )
     ratchet = _look(reference, totals, round)
     means = {name: check_mean(reference, name, totals.sums[name]) for name in reference.blocking_means}
     blocks = {
@@ -64,12 +71,16 @@ def assess(reference: Reference, totals: Totals, round: int | None) -> Assessmen
 
     next_draws = np.zeros_like(totals.draws)
     if round is not None and round < ROUNDS:
-        settled, next_draws = cases_block, ratchet.next_draws
+        # A new case's failure settles nothing if the control may lift it.
+        settled = cases_block
+        if reference.has_control:
+            settled = blocks[Block("hard_rule_broken")] | ratchet.blocked
+        next_draws = ratchet.next_draws
         for name, check in means.items():
             settled = settled | (check.clearly_missed & ~check.near_miss)
             wanted = check.wants_draws[..., None] * reference.rules.uses[name] * draws_for_a_mean(round)
             next_draws = np.maximum(next_draws, wanted)
-        next_draws = next_draws * ~settled[..., None]
+        next_draws = next_draws * ~settled[..., None] * reference.rules.live
 
     for name, check in means.items():
         for code, comparison in comparisons(name, check).items():
@@ -96,23 +107,32 @@ def lowered_cases(new: Baseline, old: Baseline, cases: Sequence[Case], policy: P
     rules = Rules(cases, policy, left_out)
     in_both = Reference(rules, new).has_entry & Reference(rules, old).has_entry
     rules = Rules([case for case, compared in zip(cases, in_both, strict=True) if compared], policy, left_out)
-    blame = _look(Reference(rules, old), Reference(rules, new).totals, None).blame
+    reference = Reference(rules, old)
+    blame = _look(reference, totals_of(Reference(rules, new).table, rules, reference.marks, []), None).blame
     return [case_id for case_id, blamed in zip(rules.ids, blame, strict=True) if blamed]
 
 
 def _look(reference: Reference, totals: Totals, round: int | None) -> Look:
     """The suite's ratchet, with every unknown draw counted as a pass."""
     if reference.ratchet is None:
-        return strict_look(reference, totals, reference.has_entry)
-    held, baseline = reference.has_entry, reference.totals
-    passes, draws = totals.passes_at_best[..., held], totals.draws[..., held]
-    found = (
-        reference.ratchet.decide_fixed(passes, draws) if round is None else reference.ratchet.look(passes, draws, round)
-    )
-    blame, next_draws = np.zeros(totals.draws.shape, dtype=bool), np.zeros_like(totals.draws)
-    blame[..., held], next_draws[..., held] = found.blame, found.next_draws
-    fell = totals.passes_at_best * baseline.known < baseline.passes * totals.draws
-    return Look(found.blocked, found.settled, blame & fell, next_draws)
+        return strict_look(reference, totals, reference.compared)
+    cases, baseline = reference.compared, reference.totals
+
+    def look(ratchet: Ratchet, passes: Counts, before: Counts) -> Look:
+        counts = passes[..., cases], totals.draws[..., cases]
+        found = ratchet.decide_fixed(*counts) if round is None else ratchet.look(*counts, round)
+        blame, next_draws = np.zeros(totals.draws.shape, dtype=bool), np.zeros_like(totals.draws)
+        blame[..., cases], next_draws[..., cases] = found.blame, found.next_draws
+        fell = passes * baseline.known < before * totals.draws
+        return replace(found, blame=blame & fell, next_draws=next_draws)
+
+    first = look(reference.ratchet, totals.held_at_best, baseline.held)
+    if reference.ratchet_of_passes is None:
+        return first
+    second = look(reference.ratchet_of_passes, totals.passes_at_best, baseline.passes)
+    blocked, suspected = first.blocked | second.blocked, first.suspected | second.suspected
+    next_draws = np.maximum(first.next_draws, second.next_draws) * ~(blocked | suspected)[..., None]
+    return Look(blocked, suspected, np.asarray(~next_draws.any(-1)), first.blame | second.blame, next_draws)
 
 
 def strict_look(reference: Reference, totals: Totals, cases: Flags) -> Look:
@@ -120,7 +140,7 @@ def strict_look(reference: Reference, totals: Totals, cases: Flags) -> Look:
     _, now, before = green_chances(reference, totals)
     blocked = (now * cases).sum(-1) < (before * cases).sum(-1) - TOLERANCE
     blame = blocked[..., None] & cases & (now < before - TOLERANCE)
-    return Look(blocked, np.ones_like(blocked), blame, np.zeros_like(totals.draws))
+    return Look(blocked, np.zeros_like(blocked), np.ones_like(blocked), blame, np.zeros_like(totals.draws))
 
 
 def green_chances(reference: Reference, totals: Totals) -> tuple[Flags, Floats, Floats]:
@@ -128,7 +148,7 @@ def green_chances(reference: Reference, totals: Totals) -> tuple[Flags, Floats, 
 
     Ten draws all pass less often than three do, so both sides are restated at the smaller number.
     """
-    held = reference.has_entry & ~_left_to_hard_rules(reference, totals)
+    held = reference.compared & ~_left_to_hard_rules(reference, totals)
     k = np.minimum(totals.draws, reference.totals.known)
     now, before = (
         pass_k(totals.passes_at_best, totals.draws, k),

@@ -1,16 +1,17 @@
 """The policy's reasons put into sentences. Nothing here can change a status, a level or a code."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from evalkit.policy.decision import green_chances
-from evalkit.policy.means import Comparison
+from evalkit.policy.means import Comparison, means_of
 from evalkit.policy.reasons import Analysis, Reason
 from evalkit.policy.reference import Reference
 from evalkit.policy.rules import RESCORES, misses, shortfall
-from evalkit.policy.score_table import Totals, violations
+from evalkit.policy.score_table import Totals, low_scores, violations
 from evalkit.records.base import TOLERANCE
 from evalkit.records.baseline import Baseline
 from evalkit.records.policy import COST, USAGE
@@ -37,6 +38,8 @@ def explain(reason: Reason, run: Run, baseline: Baseline | None, analysis: Analy
         return [_about_a_mean(reason, reason.comparison, analysis)]
     if text := _about_missing_evidence(reason, analysis) or _about_the_suite(reason, analysis):
         return [text]
+    if text := _about_the_control(reason, analysis):
+        return [text]
     return _about_cases(reason, analysis)
 
 
@@ -45,10 +48,63 @@ def case_summary(analysis: Analysis, case: int) -> str:
     baseline, totals = analysis.reference.totals, analysis.totals
     known = int(totals.draws[case] - totals.unknown[case])
     here = f"{known - totals.fails[case]} of {known} here"
+    here += f", {totals.lows[case]} of them with a low score" if totals.lows[case] else ""
+    if not (analysis.rules.live[case] or known):
+        return "is untouched by the change, so it was not drawn"
+    now = _main_now(analysis, case)
     if not analysis.reference.has_entry[case]:
-        return f"has no baseline entry and passed {here}" if known else "has no baseline entry and no result here"
-    before = int(baseline.draws[case] - baseline.unknown[case])
-    return f"passed {before - baseline.fails[case]} of {before} on main and {here if known else 'has no result here'}"
+        return f"has no baseline entry and passed {here}{now}" if known else "has no baseline entry and no result here"
+    draws = int(baseline.draws[case] - baseline.unknown[case])
+    before = f"passed {draws - baseline.fails[case]} of {draws} {'in the baseline' if now else 'on main'}"
+    return f"{before} and {here if known else 'has no result here'}{now}"
+
+
+def _main_now(analysis: Analysis, case: int) -> str:
+    """How the control did on a case, as a last clause, or nothing if it was not asked."""
+    if not (main := analysis.main) or not main.draws[case]:
+        return ""
+    low = f", {main.lows[case]} with a low score" if main.lows[case] else ""
+    crashed = f" and crashed on {main.crashes[case]}" if main.crashes[case] else ""
+    return f"; asked now, main passed {main.passes[case]} of {main.draws[case]}{low}{crashed}"
+
+
+def _about_the_control(reason: Reason, analysis: Analysis) -> Text | None:
+    run, main, beside = analysis.run, analysis.main, analysis.beside
+    if reason.code == "main_not_asked":
+        cause = run.no_control or "The run ended before main had answered."
+        return Text(f"Main was not asked whether it fails too, so nothing was lifted. {cause}")
+    if reason.code == "held_to_main":
+        subject = (
+            f"With no baseline entry, {_names(run, reason.cases)}" if reason.cases else "With no baseline, the run"
+        )
+        return Text(f"{subject} could only be held to main as it is now.")
+    if not (main and beside and run.control):
+        return None
+    counts = f"{main.held.sum():,} of {counted(main.draws.sum(), 'draw')}, and the change {beside.held.sum():,}"
+    look = "Find out what changed at the provider or in the data, and fix it on main."
+    match reason.code:
+        case "main_crashed":
+            errors = Counter(draw.error for draw in run.control.draws if draw.error)
+            message = "Main was asked, but gave no result on too many draws to lift a block"
+            return Text(because(message, max(errors, key=errors.__getitem__, default=None)))
+        case "main_unfit":
+            return Text("Main was asked, but it fails cases that the change passes, so it lifts no block.")
+        case "main_collapsed":
+            message = f"Main itself has lost most of its passes, so nothing can be compared: it passed {counts}."
+            return Text(message, f"This is not a regression. {look} Then run the gate again.")
+        case "no_worse_than_main":
+            return Text(f"This run would have been blocked, but it is no worse than main is now: main passed {counts}.")
+        case "failing_on_main":
+            named = [f"{run.cases[case].id} ({main.held[case]} of {main.draws[case]})" for case in reason.cases]
+            return Text(f"Failing on main too, so not caused by this change: {listed(named)}.", look)
+        case "delta_missed":
+            name = reason.evaluator
+            means = means_of(analysis.reference.against(main), name, beside.sums[name])
+            now, before = float(means.paired.mean), float(means.baseline.mean)
+            figures = f"{amount(now, name, before)} here and {amount(before, name, now)} on main"
+            remedy = f"Fix the agent, or if this is intended, change the delta in [rules.{name}]."
+            return Text(f"{_subject(name)} is {figures}, which misses its delta.", remedy)
+    return None
 
 
 def _about_the_setup(reason: Reason, run: Run, baseline: Baseline | None) -> Text | None:
@@ -160,6 +216,9 @@ def _about_the_suite(reason: Reason, analysis: Analysis) -> Text | None:
         case "cases_not_compared":
             message = f"Not compared with the baseline, being new or edited: {_names(run, reason.cases)}."
             return Text(message, f"Measure such cases with {command(run, 'baseline', '--new')}.")
+        case "never_passes":
+            message = f"Passing neither in the baseline nor here, and so guarding nothing: {_names(run, reason.cases)}."
+            return Text(message, "Fix the agent, or correct the case.")
         case "thin_baseline":
             draws = counted(int(np.median(reference.totals.known[reference.has_entry])), "draw")
             message = f"The baseline is thin: {draws} a case cannot tell a reliable case from a lucky one."
@@ -175,12 +234,12 @@ def _about_the_suite(reason: Reason, analysis: Analysis) -> Text | None:
 def _blind_spot(reference: Reference, totals: Totals) -> str:
     """What size of drop a pass does not rule out."""
     if reference.ratchet and reference.totals.passes.any():
-        spot = reference.ratchet.blind_spot(totals.passes[reference.has_entry], totals.known[reference.has_entry])
+        spot = reference.ratchet.blind_spot(totals.held[reference.compared], totals.known[reference.compared])
         return (
             f"This run could have missed a drop of up to {spot.one_case:.0%} in one case's pass rate, "
             f"or up to {spot.every_case:.0%} in every case's."
         )
-    draws = int(totals.known.min())
+    draws = int(totals.known[reference.rules.live].min())
     return (
         f"At {counted(draws, 'draw')} a case, this run could have missed a case "
         f"that fails up to {1 - 0.1 ** (1 / draws):.0%} of the time."
@@ -199,9 +258,15 @@ def _about_cases(reason: Reason, analysis: Analysis) -> list[Text]:
             accept = command(run, "baseline", "--new" if analysis.reference.baseline else "")
             remedy = "A new or edited case must pass every draw. "
             remedy += f"Fix the agent, or accept the case as flaky or failing with {accept}."
+        case "new_case_never_passes":
+            others, accept = "are new and never passed", command(run, "baseline", "--new")
+            remedy = f"Fix the agent or the new case, or accept it as failing with {accept}."
+        case "crashes_where_main_answers":
+            others, remedy = "crashed where main answers", "Fix the crash."
         case "regression":
             others, accept = "regressed", command(run, "baseline", '--lower "reason"')
-            remedy = f"Fix the agent, or if the drop is intended, accept it with {accept}."
+            remedy = "Fix the agent. If the new behaviour is intended, update the case to expect it; "
+            remedy += f"to accept a case that now fails, use {accept}."
             opening = [Text(message, cases=()) for message in _suite_drop(analysis)]
             cases = [case for case in cases if not analysis.assessment.violated[case]]
         case _:
@@ -217,7 +282,11 @@ def _about_cases(reason: Reason, analysis: Analysis) -> list[Text]:
 def _suite_drop(analysis: Analysis) -> Iterator[str]:
     """The ratchet's block as a whole, unless one case's own figures say it all."""
     reference, totals = analysis.reference, analysis.totals
-    if reference.ratchet is None:
+    if analysis.review and analysis.main and analysis.beside and not analysis.review.kept:
+        if analysis.assessment.ratchet.blame.sum() != 1:
+            passed = f"{analysis.beside.held.sum():,} of {counted(analysis.beside.draws.sum(), 'draw')}"
+            yield f"Drawn side by side, the change passed {passed} and main passed {analysis.main.held.sum():,}."
+    elif reference.ratchet is None:
         held, *chances = green_chances(reference, totals)
         now, before = (side.sum() / held.sum() for side in chances)
         yield (
@@ -226,9 +295,11 @@ def _suite_drop(analysis: Analysis) -> Iterator[str]:
         )
     elif analysis.assessment.ratchet.blame.sum() != 1:
         made = totals.known * reference.has_entry
-        expected = (ratio(reference.totals.passes, reference.totals.known) * made).sum()
+        expected = (ratio(reference.totals.held, reference.totals.known) * made).sum()
+        scoring = " without a low score," if totals.lows.any() else ""
+        passed = f"{totals.held[reference.has_entry].sum():,} of {counted(made.sum(), 'draw')}"
         yield (
-            f"The agent passed {totals.passes[reference.has_entry].sum():,} of {counted(made.sum(), 'draw')} where "
+            f"The agent passed {passed}{scoring} where "
             f"main would pass about {expected:,.0f}. The drop is more than its own noise explains."
         )
 
@@ -237,14 +308,35 @@ def _one_case(reason: Reason, analysis: Analysis, case: int) -> str:
     if reason.code == "hard_rule_broken":
         return _violation(analysis, case)
     outcome = ", which does not block" if reason.code == "case_dipped" else ""
-    return f"{analysis.rules.ids[case]} {case_summary(analysis, case)}{outcome}. {_first_failure(analysis, case)}"
+    return f"{analysis.rules.ids[case]} {case_summary(analysis, case)}{outcome}. {_commonest_failure(analysis, case)}"
 
 
-def _first_failure(analysis: Analysis, case: int) -> str:
-    """What went wrong in the case's first failed draw."""
-    rules, table = analysis.rules, analysis.drawn.table
-    row = int((analysis.outcomes.failed & (table.case == case)).argmax())
-    draw = analysis.drawn.draws[row]
+def _commonest_failure(analysis: Analysis, case: int) -> str:
+    """What went wrong most often in the case, as its first draw of that kind shows."""
+    table = analysis.drawn.table
+    bad = analysis.outcomes.failed | table.crashed
+    for name in analysis.marks:
+        bad = bad | low_scores(table, analysis.marks, name)
+    kinds: dict[object, list[int]] = {}
+    for row in np.flatnonzero(bad & (table.case == case)).tolist():
+        kinds.setdefault(_kind_of_failure(analysis, row), []).append(row)
+    return _failure(analysis, case, max(kinds.values(), key=len)[0]) if kinds else ""
+
+
+def _kind_of_failure(analysis: Analysis, row: int) -> object:
+    """The exception of a crash, or else the checks and judges that the draw missed."""
+    drawn = analysis.drawn
+    if (error := drawn.draws[row].error) is not None:
+        return error.partition(":")[0]
+    thresholds = analysis.rules.pass_thresholds.items()
+    missed = [
+        drawn.scores[name][row] for name, least in thresholds if misses(name, drawn.table.values[name][row], least)
+    ]
+    return tuple((each.evaluator, *((miss.check, miss.expected) for miss in each.misses)) for each in missed if each)
+
+
+def _failure(analysis: Analysis, case: int, row: int) -> str:
+    rules, table, draw = analysis.rules, analysis.drawn.table, analysis.drawn.draws[row]
     if draw.error is not None and table.values[FORBIDDEN_TOOLS][row] != 0:
         return because(f"Draw {draw.draw} crashed", draw.error)
     for name in [FORBIDDEN_TOOLS, *rules.uses]:
@@ -252,6 +344,12 @@ def _first_failure(analysis: Analysis, case: int) -> str:
         for threshold in (rules.pass_thresholds.get(name, np.nan), hard):
             if misses(name, table.values[name][row], threshold):
                 return _miss(analysis, row, name, threshold)
+    for name, marks in analysis.marks.items():
+        if misses(name, table.values[name][row], marks[case]) and (score := analysis.drawn.scores[name][row]):
+            main = analysis.reference.totals if analysis.reference.has_entry[case] else analysis.main
+            usual = amount(float(main.sums[name].means[case]) if main else None, name, score.value)
+            got = amount(score.value, name, marks[case])
+            return because(f"Draw {draw.draw} got {got} from {name}, where main averages {usual}", score.reason)
     return ""
 
 
@@ -266,12 +364,19 @@ def _violation(analysis: Analysis, case: int) -> str:
     elif name == CHECKS:
         rule = "code checks"
     draws = f"{analysis.totals.violations[case]} of {counted(drawn.made[case], 'draw')}"
+    draws += _main_on_hard_rule(analysis, case)
     message = f"{rules.ids[case]} broke a hard rule ({rule}) on {draws}. {_miss(analysis, row, name, threshold)}"
     if name not in rules.judges:
         return message
     rescores = drawn.rescores(name, row)
     agreeing = misses(name, np.array(rescores, dtype=float), threshold).sum()
     return f"{message} {f'{agreeing} of {len(rescores)} further scores agreed' if rescores else 'It was not rescored'}."
+
+
+def _main_on_hard_rule(analysis: Analysis, case: int) -> str:
+    if not (main := analysis.main) or not (answered := main.draws[case] - main.crashes[case]):
+        return ""
+    return f"; asked now, main broke one on {main.violations[case]} of {answered}"
 
 
 def _miss(analysis: Analysis, row: int, evaluator: str, threshold: float) -> str:
@@ -303,6 +408,9 @@ def _about_a_mean(reason: Reason, comparison: Comparison, analysis: Analysis) ->
         repeated = bool(analysis.drawn.repeats[name])
         sentences.append("That is the mean of two scores a draw." if repeated else "It was not judged a second time.")
 
+    if analysis.main and analysis.main.sums[name].count.any():
+        now = float(means_of(analysis.reference, name, analysis.main.sums[name]).overall.mean)
+        sentences.append(f"Asked now, main has {amount(now, name, threshold)}.")
     if is_delta:
         worsening = shortfall(name, sums.means, analysis.reference.totals.sums[name].means)
         worse = analysis.means[name].paired_cases & (worsening > TOLERANCE)
@@ -310,7 +418,7 @@ def _about_a_mean(reason: Reason, comparison: Comparison, analysis: Analysis) ->
         way_out = f"accept the new level with {command(analysis.run, 'baseline')}"
     else:
         before = float(analysis.means[name].baseline.mean)
-        if misses(name, before, threshold):
+        if misses(name, before, threshold) and not analysis.main:
             sentences.append(f"Main misses it too, at {amount(before, name, threshold)}.")
         beyond = (sums.count > 0) & misses(name, sums.means, threshold)
         sentences += _worst(analysis, name, "Worst", beyond, shortfall(name, sums.means, 0))

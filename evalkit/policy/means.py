@@ -68,6 +68,7 @@ class MeanCheck:
 
 def means_of(reference: Reference, evaluator: str, sums: Sums) -> Means:
     before, weights = reference.totals.sums[evaluator], reference.rules.weights_of(evaluator)
+    sums = _with_untouched(reference, evaluator, sums)
     variances = draw_variances(sums, before, proportional=evaluator in USAGE)
     paired = (sums.count > 0) & (before.count > 0)
     # A baseline of one draw shows no variance, but it was as noisy as this run is.
@@ -80,10 +81,18 @@ def means_of(reference: Reference, evaluator: str, sums: Sums) -> Means:
     )
 
 
+def _with_untouched(reference: Reference, evaluator: str, sums: Sums) -> Sums:
+    """A case that was not drawn because it behaves as on main counts in a mean with main's values."""
+    if reference.rules.live.all():
+        return sums
+    undrawn = ~reference.rules.live & (sums.count + sums.missing + sums.skipped == 0)
+    return sums.plus(reference.totals.sums[evaluator], undrawn.astype(np.float64))
+
+
 def check_mean(reference: Reference, evaluator: str, sums: Sums) -> MeanCheck:
     """Hold a mean to its rule. Missing values count at their best, so that a miss stands whatever they would be."""
     rules, rule, usage = reference.rules, reference.policy.rule(evaluator), evaluator in USAGE
-    complete = ~sums.missing.any(-1)
+    complete, sums = ~sums.missing.any(-1), _with_untouched(reference, evaluator, sums)
     if not rules.warns_only(evaluator):
         sums = sums.filled(0.0 if usage else 1.0)
     means = means_of(reference, evaluator, sums)
@@ -123,7 +132,8 @@ class FailuresAsZero:
     """A judge's mean in which each draw that crashed or failed its code checks counts as 0.
 
     Such a draw is never judged, so the plain mean rises when a poor answer gets worse. This one cannot. It is held to
-    the same threshold, lowered only by as much as the baseline's own failures call for.
+    the same threshold, lowered only by as much as the baseline's own failures, or those that it was too short to show,
+    call for.
     """
 
     def __init__(self, reference: Reference, judge: str, sums: Sums) -> None:
@@ -137,7 +147,9 @@ class FailuresAsZero:
         self.baseline_mean = mean_of(before, self._weights)
         self._baseline_with_zeros = mean_of(self._before, self._weights)
         self._judged_share = np.nan_to_num(mean_of(judged, self._weights), nan=1.0)
-        variances = np.where(draws >= 2, judged.variances, self._judged_share * (1 - self._judged_share))
+        variances = np.where(draws >= 2, judged.variances, (self._judged_share * (1 - self._judged_share))[..., None])
+        unseen = 1 / (draws.sum(-1, keepdims=True) + 2)  # Laplace's rule: the chance of what no draw has shown
+        variances = np.maximum(variances, unseen * (1 - unseen))
         errors = (estimate(side, self._weights, variances).error for side in (judged, self._sums))
         self._flakiness = _FLAKINESS_ERRORS * self.baseline_mean * np.hypot(*errors)
 
@@ -152,12 +164,12 @@ class FailuresAsZero:
         return lowered
 
     def tighten(self, plain: Comparison, zeroed: Comparison) -> Comparison:
-        """A miss of either comparison, or of `zeroed` alone if the baseline has no failure to allow for."""
+        """A miss of either comparison."""
         by_failures = zeroed.missed & ~plain.missed
         return Comparison(
             threshold=plain.threshold,
             gap=np.where(zeroed.missed, np.fmax(plain.gap, zeroed.gap), plain.gap),
-            missed=zeroed.missed | (plain.missed & (self._judged_share < 1)),
+            missed=zeroed.missed | plain.missed,
             close=np.where(by_failures, zeroed.close, plain.close),
             by_failures=by_failures,
         )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
+from evalkit.policy.control import most_control_draws
 from evalkit.policy.decision import draws_for_a_mean
 from evalkit.policy.plan import REDRAWS
 from evalkit.policy.reference import Reference
@@ -89,6 +90,7 @@ def error_rates(
     seed: int = 0,
     runs: int | None = None,
     usd_per_judge_call: float | None = None,
+    control: bool = False,
 ) -> ErrorRates:
     """How often the whole policy blocks an unchanged agent, how often it catches `drop`, and what a run costs.
 
@@ -100,8 +102,9 @@ def error_rates(
         seed: The seed of the simulation.
         runs: How many runs to simulate. By default it is up to 2,000, and fewer for a large suite.
         usd_per_judge_call: The price of a judge call, without which `judge_usd` is None.
+        control: Whether main is asked before a block, as it is under `--base`. Its draws count in the cost.
     """
-    reference = _reference_to_simulate(cases, baseline, policy)
+    reference = _reference_to_simulate(cases, baseline, policy, control)
     runs = runs or usual_runs(cases)
     agent = SimulatedAgent(reference)
     dropped, unchanged = simulate(agent, drop, runs, seed), simulate(agent, None, runs, seed)
@@ -127,6 +130,7 @@ def trade_off(
     drop: Drop = ONE_CASE_BREAKS,
     seed: int = 0,
     false_block_rates: Sequence[float] = (0.005, 0.01, 0.02, 0.05, 0.1),
+    control: bool = False,
 ) -> list[tuple[Policy, ErrorRates]]:
     """The policy under the evidence ratchet at each false-block rate, and last under the strict ratchet.
 
@@ -137,15 +141,24 @@ def trade_off(
         drop: How the agent gets worse.
         seed: The seed of the simulation.
         false_block_rates: The rates to try.
+        control: Whether main is asked before a block.
     """
     policies = [replace(policy, ratchet="evidence", false_block_rate=rate) for rate in false_block_rates]
     policies.append(replace(policy, ratchet="strict"))
     runs = usual_runs(cases) // 2
-    return [(one, error_rates(cases, baseline, one, drop=drop, seed=seed, runs=runs)) for one in policies]
+    return [
+        (one, error_rates(cases, baseline, one, drop=drop, seed=seed, runs=runs, control=control)) for one in policies
+    ]
 
 
 def suggest(
-    cases: Sequence[Case], baseline: Baseline | None, policy: Policy, *, false_block_rate: float = 0.02, seed: int = 0
+    cases: Sequence[Case],
+    baseline: Baseline | None,
+    policy: Policy,
+    *,
+    false_block_rate: float = 0.02,
+    seed: int = 0,
+    control: bool = False,
 ) -> Policy:
     """The policy with the tightest floors and deltas found to meet `false_block_rate`, in simulation.
 
@@ -157,11 +170,14 @@ def suggest(
         policy: The rules to start from.
         false_block_rate: The most that all rules together may block of an unchanged agent's runs.
         seed: The seed of the simulation.
+        control: Whether main is asked before a block.
     """
     reference = _reference_to_simulate(cases, baseline, policy)
 
     def unchanged(trial: Policy) -> Simulated:
-        return simulate(SimulatedAgent(_reference_to_simulate(cases, baseline, trial)), None, usual_runs(cases), seed)
+        return simulate(
+            SimulatedAgent(_reference_to_simulate(cases, baseline, trial, control)), None, usual_runs(cases), seed
+        )
 
     ratchet_rate = max(min(policy.false_block_rate, false_block_rate), _LOWEST_RATE)
     for rate in (ratchet_rate, max(ratchet_rate / 2, _LOWEST_RATE), max(ratchet_rate / 4, _LOWEST_RATE)):
@@ -181,14 +197,15 @@ def suggest(
 
 
 def planned_calls(
-    cases: Sequence[Case], baseline: Baseline | None, policy: Policy, *, no_judges: bool = False
+    cases: Sequence[Case], baseline: Baseline | None, policy: Policy, *, no_judges: bool = False, control: bool = False
 ) -> PlannedCalls:
-    reference = Reference(Rules(cases, policy, named_judges(cases) if no_judges else ()), baseline)
+    reference = Reference(Rules(cases, policy, named_judges(cases) if no_judges else ()), baseline, has_control=control)
     least, most = reference.first_draws, _most_draws(reference)
     usual: Floats = least.astype(np.float64)
     if reference.draws_adaptively and reference.has_entry.any():
         usual = simulate(SimulatedAgent(reference), None, usual_runs(cases) // 4, seed=0).draws
     for_ratchet = reference.ratchet.most_draws() if reference.draws_adaptively and reference.ratchet else 0
+    for_ratchet += 2 * most_control_draws(reference) * control
     judges, most_scores = _scores_a_draw(reference)
     return PlannedCalls(
         least_agent_calls=int(least.sum()),
@@ -241,8 +258,10 @@ def _rules_of_width(reference: Reference, width: float) -> Iterator[tuple[str, R
         yield name, replace(rule, floor=floor if floor > 0 else None, delta=min(delta, 1.0))
 
 
-def _reference_to_simulate(cases: Sequence[Case], baseline: Baseline | None, policy: Policy) -> Reference:
-    reference = Reference(Rules(cases, policy), baseline)
+def _reference_to_simulate(
+    cases: Sequence[Case], baseline: Baseline | None, policy: Policy, control: bool = False
+) -> Reference:
+    reference = Reference(Rules(cases, policy), baseline, has_control=control)
     if not reference.has_entry.any():
         raise InputError("Error rates come from the baseline, which has none of these cases. Run `evalkit baseline`.")
     return reference

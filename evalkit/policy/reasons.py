@@ -9,7 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from evalkit.policy.decision import Block, assess, comparisons, strict_look
+from evalkit.policy.control import Review
+from evalkit.policy.decision import Block, comparisons, strict_look
 from evalkit.policy.means import (
     Comparison,
     Means,
@@ -19,10 +20,10 @@ from evalkit.policy.means import (
     means_of,
     worse_beyond_noise,
 )
-from evalkit.policy.plan import draws_owed, near_misses
+from evalkit.policy.plan import ControlRounds, OwnRounds, draws_owed
 from evalkit.policy.reference import Reference
 from evalkit.policy.rules import changed_judges, misses, untrusted_judges
-from evalkit.policy.score_table import RunScores, outcomes_of, violations
+from evalkit.policy.score_table import RunScores, Totals, outcomes_of, violations
 from evalkit.records.base import TOLERANCE
 from evalkit.records.baseline import Baseline
 from evalkit.records.policy import LATENCY, USAGE, Policy
@@ -30,7 +31,6 @@ from evalkit.records.run import Level, Run
 from evalkit.records.score import CHECKS
 from evalkit.records.verdict import Status, status_of
 from evalkit.stats.estimates import Counts, Flags, Floats, ratio
-from evalkit.stats.ratchet import ROUNDS
 
 _UNNOTICED_LATENCY_S = 0.1  # without a rule of the user's own, a smaller rise is the machine and not the agent
 
@@ -66,8 +66,11 @@ class Analysis:
         outcomes: How each draw went.
         judged_again: The judges that were due a second score of every draw.
         table: The scores, where each of those judges has the mean of its two.
-        totals: Passes, failures and missing draws for each case, and the sums of `table`.
+        totals: Passes, failures and missing draws for each case, and the sums of `table` in the run's own rounds.
+        alone: What blocked before main was asked.
         assessment: What blocks.
+        review: The control's say, if main was asked to the end.
+        main, beside: The totals of the control's draws and of the change's draws beside them, if there are any.
         wanted_more: Whether the policy would have drawn again, had the run not ended.
     """
 
@@ -79,17 +82,30 @@ class Analysis:
         drawn.add_absent(self._absent())
         self.outcomes = outcomes_of(drawn.table, self.rules)
 
-        self.totals = drawn.totals()
-        round = drawn.last_round if drawn.adaptive else None
-        self.assessment = assess(reference, self.totals, round)
-        self.wanted_more = bool(self.assessment.next_draws.any())
-        self.judged_again = near_misses(reference, self.totals)
-        self.table = drawn.judged_again(self.judged_again)
-        if self.judged_again:
-            self.totals = replace(self.totals, sums=drawn.totals(table=self.table).sums)
-        if self.judged_again or self.wanted_more:
-            # A run that simply ended is decided on what it has. One that was cut short keeps its doubts.
-            self.assessment = assess(reference, self.totals, round if drawn.cut_short or not round else ROUNDS)
+        own = OwnRounds(reference, drawn)
+        self.totals, self.table, self.marks = own.totals, own.table, reference.marks
+        self.judged_again, self.wanted_more = own.judged_again, own.wanted_more
+        self.alone = self.assessment = own.assessment
+        self.review: Review | None = None
+        self.main: Totals | None = None
+        self.beside: Totals | None = None
+        if run.control and (control := ControlRounds(reference, drawn, own)).count:
+            self._hear(control)
+
+    def _hear(self, control: ControlRounds) -> None:
+        """Take in the control's rounds. Unless they were finished and settle every doubt, they lift nothing."""
+        self.main, self.beside = control.totals()
+        self.marks = control.marks
+        self.totals = replace(self.totals, lows=self.drawn.totals(self.marks).lows).plus(self.beside)
+        review = control.review(control.count)
+        is_owed = any(side.any() for side in control.owed())
+        if control.is_wanted and not (is_owed or review.assessment.next_draws.any()):
+            self.review, self.assessment = review, review.assessment
+            return
+        violated = review.assessment.violated
+        blocks = self.alone.blocks | {Block("hard_rule_broken"): np.asarray(violated.any())}
+        self.assessment = replace(self.alone, blocks=blocks, violated=violated)
+        self.wanted_more |= control.is_wanted and not (self.run.no_control or self.alone.blocked)
 
     @cached_property
     def means(self) -> dict[str, Means]:
@@ -108,13 +124,23 @@ class Analysis:
         return expected * self.totals.known - self.totals.passes
 
     @property
+    def failing_on_main(self) -> Flags:
+        return self.review.failing_on_main if self.review else np.zeros_like(self.reference.has_entry)
+
+    @property
+    def never_passing(self) -> Flags:
+        """The cases that passed neither in the baseline nor here, and so guard nothing."""
+        baseline = self.reference.totals
+        return self.reference.compared & (baseline.passes + self.totals.passes_at_best == 0)
+
+    @property
     def dipped(self) -> Flags:
         return self.reference.has_entry & (self.passes_lost > 0.5)
 
     def _absent(self) -> Counts:
         """Draws that should be there and are not. A case with none is owed as many as the others have."""
-        usual = max(1, int(np.median(self.drawn.made)))
-        absent: Counts = np.where(self.drawn.made == 0, usual, 0)
+        made, live = self.drawn.made, self.rules.live
+        absent: Counts = np.where((made == 0) & live, max(1, int(np.median(made[live] if live.any() else made))), 0)
         if self.drawn.cut_short and self.run.info.live:
             absent = np.maximum(absent, draws_owed(self.reference, self.drawn))
         return absent
@@ -145,9 +171,10 @@ def decide_status(run: Run, baseline: Baseline | None, policy: Policy) -> Decisi
         reasons += _blocks(analysis)
         regressed = _regressed(analysis, reasons)
         reasons += [*_mean_warnings(analysis), *_missing_evidence(analysis), *_case_warnings(analysis, regressed)]
-        reasons += _about_the_baseline(analysis)
+        reasons += [*_about_the_control(analysis), *_about_the_baseline(analysis)]
     status = status_of([*outside, *(reason.level for reason in reasons)])
-    if status == "pass" and analysis and not any(reason.code == "nothing_to_hold" for reason in reasons):
+    has_held = analysis and analysis.rules.live.any() and not any(each.code == "nothing_to_hold" for each in reasons)
+    if status == "pass" and has_held:
         reasons.append(Reason("blind_spot", "note"))
     return Decision(status, reasons, regressed, analysis)
 
@@ -170,6 +197,9 @@ def _blocks(analysis: Analysis) -> Iterator[Reason]:
     """One reason for each rule that blocks, with the cases behind it."""
     reference, assessment = analysis.reference, analysis.assessment
     for code, name in (block for block, blocks in assessment.blocks.items() if blocks):
+        if code == "delta_missed" and analysis.review and not analysis.alone.blocks[Block(code, name)]:
+            yield Reason("delta_missed", "blocked", name)
+            continue
         if name and code != "added_cases_hide_drop":
             yield _missed_mean(analysis, "blocked", code, name, comparisons(name, assessment.means[name])[code])
             continue
@@ -179,6 +209,10 @@ def _blocks(analysis: Analysis) -> Iterator[Reason]:
             cases = assessment.failed_new & ~assessment.violated
         elif code == "regression":
             cases = assessment.ratchet.blame
+        elif code == "new_case_never_passes" and analysis.review:
+            cases = analysis.review.never_passed
+        elif code == "crashes_where_main_answers" and analysis.review:
+            cases = analysis.review.crashing
         elif name:
             cases = cases_that_worsened(reference, name, analysis.totals.sums[name].of_cases(~reference.added))
         else:
@@ -204,7 +238,7 @@ def _regressed(analysis: Analysis, reasons: list[Reason]) -> Flags:
     for reason in reasons:
         if reason.level == "blocked" and reason.code != "hard_rule_broken":
             regressed[list(reason.cases)] = True
-    return regressed
+    return regressed & ~analysis.failing_on_main
 
 
 def _mean_warnings(analysis: Analysis) -> Iterator[Reason]:
@@ -219,18 +253,21 @@ def _mean_warnings(analysis: Analysis) -> Iterator[Reason]:
         for code, comparison in comparisons(name, check).items():
             if analysis.assessment.blocks.get(Block(code, name)) or comparison.by_failures:
                 continue
+            if analysis.alone.blocks.get(Block(code, name)):
+                continue  # The control lifted it.
             if comparison.missed and analysis.rules.warns_only(name):
                 yield _missed_mean(analysis, "warning", code, name, comparison)
             elif comparison.gap > TOLERANCE and not by_default:
                 within = "delta_within_noise" if code == "delta_missed" else "bound_within_noise"
                 yield Reason(within, "warning", name, comparison=comparison)
-        if rule.delta is not None and name not in USAGE and sums.count.any() and not means.paired_cases.any():
+        unpaired = sums.count.any() and not means.paired_cases.any() and not analysis.review
+        if rule.delta is not None and name not in USAGE and unpaired:
             yield Reason("delta_not_applied", "warning", name)
 
 
 def _missing_evidence(analysis: Analysis) -> Iterator[Reason]:
     drawn, rules = analysis.drawn, analysis.rules
-    if not drawn.cut_short and (undrawn := _indexes(drawn.made == 0)):
+    if not drawn.cut_short and (undrawn := _indexes((drawn.made == 0) & rules.live)):
         yield Reason("no_draws", "error", cases=undrawn)
     yield from _of_rows(analysis, "agent_unavailable", "error", drawn.unavailable)
     yield from _of_rows(analysis, "never_answered", "error", drawn.table.crashed & drawn.table.missing[CHECKS])
@@ -260,10 +297,10 @@ def _usage_not_in_baseline(reference: Reference) -> Iterator[Reason]:
 
 def _too_few_draws(reference: Reference, draws: Counts, adaptive: bool) -> Iterator[Reason]:
     """A ratchet that cannot block is an error, unless other rules cover the very cases that it should hold."""
-    ratchet, entries = reference.ratchet, reference.has_entry
-    if entries.any() and not reference.totals.passes.any():
+    ratchet, entries = reference.ratchet, reference.compared
+    if reference.has_entry.any() and not reference.totals.passes.any():
         yield Reason("nothing_to_hold", "warning")
-    held = (reference.totals.passes > 0) & ~reference.rules.wholly_hard
+    held = (reference.totals.passes > 0) & ~reference.rules.wholly_hard & entries
     if ratchet is None or not held.any() or ratchet.can_block(held[entries], None if adaptive else draws[entries]):
         return
     needed = None if adaptive else ratchet.draws_needed(held[entries])
@@ -283,7 +320,9 @@ def _judges_left_out(run: Run, baseline: Baseline | None, policy: Policy) -> Ite
 
 
 def _case_warnings(analysis: Analysis, regressed: Flags) -> Iterator[Reason]:
-    table, blamed = analysis.drawn.table, regressed | analysis.assessment.violated
+    table, blamed = analysis.drawn.table, regressed | analysis.assessment.violated | analysis.failing_on_main
+    if analysis.reference.totals.passes.any() and (never := _indexes(analysis.never_passing & ~blamed)):
+        yield Reason("never_passes", "warning", cases=never)
     if dips := _indexes(analysis.dipped & ~blamed):
         yield Reason("case_dipped", "warning", cases=dips)
     for name, rows in analysis.drawn.hard_misses.items():
@@ -294,12 +333,33 @@ def _case_warnings(analysis: Analysis, regressed: Flags) -> Iterator[Reason]:
     yield from _of_rows(analysis, "draws_crashed", "warning", crashes)
 
 
+def _about_the_control(analysis: Analysis) -> Iterator[Reason]:
+    run, review = analysis.run, analysis.review
+    if review is None:
+        in_doubt = analysis.alone.blocked or analysis.alone.ratchet.suspected or analysis.totals.crashes.any()
+        if (run.no_control and in_doubt) or (run.control and analysis.alone.blocked):
+            yield Reason("main_not_asked", "warning")
+        return
+    if review.main_crashed or review.main_unfit:
+        yield Reason("main_crashed" if review.main_crashed else "main_unfit", "warning")
+    if review.main_collapsed:
+        yield Reason("main_collapsed", "inconclusive")
+    elif review.lifted and not review.failing_on_main.any():
+        yield Reason("no_worse_than_main", "warning")
+    if cases := _indexes(review.failing_on_main):
+        yield Reason("failing_on_main", "warning", cases=cases)
+
+
 def _about_the_baseline(analysis: Analysis) -> Iterator[Reason]:
     reference = analysis.reference
+    is_held_to_main = reference.has_control and not analysis.run.no_control and not analysis.assessment.failed_new.any()
     if reference.baseline is None:
-        yield Reason("no_baseline", "warning")
+        yield Reason("held_to_main", "note") if is_held_to_main else Reason("no_baseline", "warning")
         return
-    if new := _indexes(~reference.has_entry & ~analysis.assessment.failed_new):
+    new = _indexes(~reference.has_entry & ~analysis.assessment.failed_new & analysis.rules.live)
+    if new and is_held_to_main:
+        yield Reason("held_to_main", "note", cases=new)
+    elif new:
         yield Reason("cases_not_compared", "warning", cases=new)
     if reference.ratchet and reference.ratchet.thin:
         yield Reason("thin_baseline", "warning")

@@ -1,6 +1,7 @@
 """The baseline as the decision reads it, and a run turned into a baseline."""
 
 from collections.abc import Callable, Collection, Sequence
+from copy import copy
 from functools import cached_property, lru_cache
 from math import isnan
 from operator import attrgetter
@@ -8,7 +9,7 @@ from operator import attrgetter
 import numpy as np
 
 from evalkit.policy.rules import CAREFUL_DRAWS, Rules, rules_of_run
-from evalkit.policy.score_table import RunScores, ScoreTable, totals_of
+from evalkit.policy.score_table import RunScores, ScoreTable, Totals, score_marks, totals_of
 from evalkit.records.baseline import Baseline, BaselineEntry
 from evalkit.records.case import Case, named_judges
 from evalkit.records.policy import COST, LATENCY, Policy
@@ -18,6 +19,8 @@ from evalkit.stats.estimates import Counts, Flags
 from evalkit.stats.ratchet import Ratchet
 
 _STORED_DIGITS = 6
+_FEW_LOWS = 0.02  # as a share of the baseline's passes
+_MOST_DRAWS_PASSED_ON = 5
 
 
 class Reference:
@@ -25,8 +28,12 @@ class Reference:
 
     Attributes:
         table: The baseline's draws. A case that is new or was edited has none.
+        marks: The scores under which a draw is low for its case.
         totals: That table summed for each case.
         has_entry: The cases that have draws in it.
+        compared: Those of them that are drawn, and so held by the ratchet.
+        has_control: Whether main can be asked how it does now.
+        must_pass: The new cases, which block if they never pass, however main does.
         added: The cases that the change under test added to the suite.
         blocking_means: The evaluators whose mean has a floor, ceiling or delta that can block.
     """
@@ -37,18 +44,33 @@ class Reference:
         baseline: Baseline | None,
         fingerprint: Callable[[Case], str] = attrgetter("fingerprint"),
         added: Collection[str] = (),
+        *,
+        has_control: bool = False,
     ) -> None:
         self.rules, self.policy, self.baseline = rules, rules.policy, baseline
         entries = baseline.cases if baseline else {}
         self.table = baseline_table([_current(entries, case, fingerprint) for case in rules.cases], rules)
-        self.totals = totals_of(self.table, rules, list(rules.uses))
+        self.marks = score_marks(self.table, rules)
+        self.totals = totals_of(self.table, rules, self.marks, list(rules.uses))
         self.has_entry = self.totals.known > 0
+        self.compared, self.has_control = self.has_entry & rules.live, has_control
         self.added: Flags = np.array([case_id in added for case_id in rules.ids], dtype=bool)
+        self.must_pass = ~self.has_entry & rules.live & (self.added | (baseline is not None))
         self.blocking_means = [name for name in rules.uses if rules.can_block_on_mean(name)]
 
     @classmethod
     def of_run(cls, run: Run, baseline: Baseline | None, policy: Policy) -> "Reference":
-        return cls(rules_of_run(run, baseline, policy), baseline, run.fingerprint, set(run.added))
+        rules = rules_of_run(run, baseline, policy)
+        reference = cls(rules, baseline, run.fingerprint, set(run.added), has_control=run.control is not None)
+        if run.info.base and (run.added or not any(change.kind == "case" for change in run.suite_changes)):
+            reference.must_pass &= reference.added  # The other cases with no entry were there before the change.
+        return reference
+
+    def against(self, main: Totals) -> "Reference":
+        """The same rules with the control's draws in place of the baseline, for a check of a mean."""
+        reference = copy(self)
+        reference.totals, reference.has_entry = main, main.known > 0
+        return reference
 
     @property
     def draws_adaptively(self) -> bool:
@@ -56,19 +78,30 @@ class Reference:
 
     @cached_property
     def ratchet(self) -> Ratchet | None:
-        """The evidence ratchet over the cases that have an entry, if the policy uses it and there are any."""
-        if self.policy.ratchet != "evidence" or not self.has_entry.any():
-            return None
-        counts = (self.totals.passes, self.totals.known, self._least_draws)
-        return _ratchet(*(tuple(column[self.has_entry].tolist()) for column in counts), self.policy.false_block_rate)
+        """The evidence ratchet over the compared cases, if the policy uses it and there are any."""
+        return self._ratchet_on(self.totals.held) if self.policy.ratchet == "evidence" and self.compared.any() else None
+
+    @cached_property
+    def ratchet_of_passes(self) -> Ratchet | None:
+        """A second ratchet that ignores low scores, if the baseline has so many that they could hide failures."""
+        has_many = self.totals.lows.sum() > _FEW_LOWS * self.totals.passes.sum()
+        return self._ratchet_on(self.totals.passes) if self.ratchet and has_many else None
 
     @cached_property
     def first_draws(self) -> Counts:
         """The draws of each case that a live run starts with. Only an adaptive run makes more."""
         draws = np.maximum(self._least_draws, CAREFUL_DRAWS if self.policy.draws == "auto" else self.policy.draws)
         if self.draws_adaptively and self.ratchet:
-            draws[self.has_entry] = self.ratchet.first_draws()
-        return draws
+            draws[self.compared] = self.ratchet.first_draws()
+        if self.draws_adaptively and (live := self.rules.live).any():
+            draws += min(2 * (~live).sum() // live.sum(), _MOST_DRAWS_PASSED_ON)  # what the untouched cases would get
+        return draws * self.rules.live
+
+    def _ratchet_on(self, passes: Counts) -> Ratchet:
+        passed, known, least = (
+            tuple(each[self.compared].tolist()) for each in (passes, self.totals.known, self._least_draws)
+        )
+        return _ratchet(passed, known, least, self.policy.false_block_rate, self.has_control)
 
     @property
     def _least_draws(self) -> Counts:
@@ -76,9 +109,11 @@ class Reference:
 
 
 @lru_cache(maxsize=8)
-def _ratchet(passes: tuple[int, ...], draws: tuple[int, ...], least: tuple[int, ...], rate: float) -> Ratchet:
+def _ratchet(
+    passes: tuple[int, ...], draws: tuple[int, ...], least: tuple[int, ...], rate: float, screening: bool
+) -> Ratchet:
     """A cached ratchet, since fitting one is slow and a run asks for the same one at every round."""
-    return Ratchet(passes, draws, false_block_rate=rate, min_draws=least)
+    return Ratchet(passes, draws, false_block_rate=rate, min_draws=least, screening=screening)
 
 
 def _current(entries: dict[str, BaselineEntry], case: Case, fingerprint: Callable[[Case], str]) -> BaselineEntry | None:

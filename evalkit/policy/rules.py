@@ -36,17 +36,24 @@ class Rules:
         hard_thresholds: For each evaluator with a hard rule, the value that every draw must keep to, or NaN.
         under_hard_rule: The cases that any hard rule covers.
         wholly_hard: The cases on which every wrong answer breaks a hard rule.
+        judged: The cases that a judge can fail.
+        live: The cases that are drawn, which are all but the `untouched`.
     """
 
-    def __init__(self, cases: Sequence[Case], policy: Policy, left_out: Collection[str] = ()) -> None:
+    def __init__(
+        self, cases: Sequence[Case], policy: Policy, left_out: Collection[str] = (), untouched: Collection[str] = ()
+    ) -> None:
         self.cases, self.policy = cases, policy
         self.ids = [case.id for case in cases]
+        self.live: Flags = np.array([case_id not in untouched for case_id in self.ids], dtype=bool)
         self.weights = np.array([case.weight for case in cases])
         self.uses = _users(cases, left_out)
         self.judges = [name for name in self.uses if name not in BUILT_IN_EVALUATORS]
         self.pass_thresholds = {CHECKS: 1.0, FORBIDDEN_TOOLS: 1.0} | {
             name: policy.rule(name).pass_at for name in self.judges if not self.warns_only(name)
         }
+        self.failing_judges = [name for name in self.judges if name in self.pass_thresholds]
+        self.judged: Flags = np.any([np.zeros(len(cases)), *map(self.uses.__getitem__, self.failing_judges)], axis=0)
         self._critical = np.array([case.critical for case in cases], dtype=bool)
         self.hard_thresholds = {
             name: threshold for name in self.uses if not np.isnan(threshold := self._hard_threshold(name)).all()
@@ -124,4 +131,5 @@ def untrusted_judges(run: Run, baseline: Baseline | None) -> set[str]:
 
 
 def rules_of_run(run: Run, baseline: Baseline | None, policy: Policy) -> Rules:
-    return Rules(run.cases, policy, named_judges(run.cases) if run.info.no_judges else untrusted_judges(run, baseline))
+    left_out = named_judges(run.cases) if run.info.no_judges else untrusted_judges(run, baseline)
+    return Rules(run.cases, policy, left_out, set(run.untouched))

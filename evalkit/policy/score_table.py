@@ -15,6 +15,14 @@ from evalkit.records.trace import Draw
 from evalkit.stats.estimates import Counts, Flags, Floats, Sums, ratio
 from evalkit.stats.ratchet import ROUNDS
 
+# For each judge, the score under which a draw of each case is low, or NaN. `score_marks` sets them.
+Marks = dict[str, Floats]
+
+_MARK_DEVIATIONS = 2.0
+_FEWEST_SCORES_FOR_A_MARK = 3
+_ROOM_WITH_A_FLOOR = 0.1  # in place of a delta, since whoever sets a floor accepts some fall towards it
+_UNSEEN_VARIANCE = 0.1**2  # counts as one more score, since a few that agree do not show that all will
+
 
 @dataclass(frozen=True)
 class ScoreTable:
@@ -60,13 +68,16 @@ class Outcomes:
 class Totals:
     """A table summed for each case. The last axis is the cases, and any before it are simulated runs.
 
-    `draws` includes the `unknown` ones, and `sums` has an item for each evaluator.
+    `draws` includes the `unknown` ones, and `sums` has an item for each evaluator. `lows` are the draws that passed
+    with a low score. The evidence ratchet counts only the other passes, as having `held`.
     """
 
     draws: Counts
     fails: Counts
     unknown: Counts
     violations: Counts
+    lows: Counts
+    crashes: Counts
     sums: dict[str, Sums]
 
     @property
@@ -81,6 +92,18 @@ class Totals:
     def passes_at_best(self) -> Counts:
         return self.draws - self.fails
 
+    @property
+    def held(self) -> Counts:
+        return self.passes - self.lows
+
+    @property
+    def held_at_best(self) -> Counts:
+        return self.passes_at_best - self.lows
+
+    @property
+    def _counts(self) -> tuple[Counts, ...]:
+        return self.draws, self.fails, self.unknown, self.violations, self.lows, self.crashes
+
     def then(self, later: "Totals", rules: Rules) -> "Totals":
         """These totals with a later round added.
 
@@ -89,19 +112,14 @@ class Totals:
         """
         sums = {}
         for name, so_far in self.sums.items():
-            even = later.draws.min(-1, keepdims=True, where=rules.uses[name], initial=later.draws.max())
+            even = later.draws.min(-1, keepdims=True, where=rules.uses[name] & rules.live, initial=later.draws.max())
             sums[name] = so_far.plus(later.sums[name], ratio(even, later.draws))
-        return Totals(
-            self.draws + later.draws,
-            self.fails + later.fails,
-            self.unknown + later.unknown,
-            self.violations + later.violations,
-            sums,
-        )
+        return replace(self.plus(later), sums=sums)
 
-    def of_runs(self, runs: Flags) -> "Totals":
-        sums = {name: sums.of_runs(runs) for name, sums in self.sums.items()}
-        return Totals(self.draws[runs], self.fails[runs], self.unknown[runs], self.violations[runs], sums)
+    def plus(self, other: "Totals") -> "Totals":
+        """These totals with the other's counts added, and their own sums."""
+        draws, fails, unknown, violations, lows, crashes = map(np.add, self._counts, other._counts)
+        return Totals(draws, fails, unknown, violations, lows, crashes, self.sums)
 
 
 def violations(table: ScoreTable, rules: Rules, evaluator: str) -> Flags:
@@ -121,8 +139,32 @@ def outcomes_of(table: ScoreTable, rules: Rules) -> Outcomes:
     return Outcomes(failed, lacking & ~failed, violated)
 
 
+def score_marks(table: ScoreTable, rules: Rules) -> Marks:
+    """Where each case's scores become low: under its median in this table by the judge's noise, margin and delta."""
+    marks, cases = {}, len(rules.cases)
+    for name in rules.failing_judges if rules.policy.ratchet == "evidence" else ():
+        rule, rows = rules.policy.rule(name), np.flatnonzero(table.values[name] >= rules.pass_thresholds[name])
+        rows = rows[np.lexsort((table.values[name][rows], table.case[rows]))]
+        case, scores = table.case[rows], table.values[name][rows]
+        count = np.bincount(case, minlength=cases)
+        if not (enough := count >= _FEWEST_SCORES_FOR_A_MARK).any():
+            continue
+        deviations = scores - ratio(np.bincount(case, scores, cases), count)[case]
+        variance = (deviations @ deviations + _UNSEEN_VARIANCE) / (np.maximum(count - 1, 0).sum() + 1)
+        # The median is itself an estimate, the more so the fewer the scores.
+        noise = _MARK_DEVIATIONS * np.sqrt(variance * (1 + ratio(1.5, count)))
+        medians = scores[np.where(enough, count.cumsum() - count + (count - 1) // 2, 0)]
+        room = _ROOM_WITH_A_FLOOR * (rule.floor is not None) if rule.delta is None else rule.delta
+        marks[name] = np.where(enough, medians - noise - rule.margin - room, np.nan)
+    return marks
+
+
+def low_scores(table: ScoreTable, marks: Marks, judge: str) -> Flags:
+    return misses(judge, table.values[judge], marks[judge][table.case])
+
+
 def totals_of(
-    table: ScoreTable, rules: Rules, evaluators: list[str], run: Counts | None = None, runs: int = 1
+    table: ScoreTable, rules: Rules, marks: Marks, evaluators: list[str], run: Counts | None = None, runs: int = 1
 ) -> Totals:
     """Totals a table, with sums for `evaluators`. For many runs at once, `run` says which each row belongs to."""
     cases = len(rules.cases)
@@ -140,8 +182,11 @@ def totals_of(
         return Sums(*(column.reshape(shape).astype(np.float64) for column in columns))
 
     outcomes = outcomes_of(table, rules)
+    low = np.zeros_like(outcomes.failed)
+    for name in marks:
+        low |= low_scores(table, marks, name)
     counts = (count(slice(None)), count(outcomes.failed), count(outcomes.unknown), count(outcomes.violated))
-    return Totals(*counts, {name: sums(name) for name in evaluators})
+    return Totals(*counts, count(low & outcomes.passed), count(table.crashed), {n: sums(n) for n in evaluators})
 
 
 class RunScores:
@@ -151,6 +196,8 @@ class RunScores:
         draws: The draw behind each row. Rows that `add_absent` appends have none.
         scores: Each evaluator's first score of each draw.
         repeats: Each evaluator's further scores, by row and repeat number.
+        rounds: The round of each row. Those after ROUNDS were made beside the control.
+        last_round: The last of the run's own rounds.
         made: How many draws each case has.
         cut_short: Whether something outside the policy, such as a spend cap, stopped the run.
         hard_misses: For each judge under a hard rule, the rows whose first score missed it.
@@ -162,9 +209,11 @@ class RunScores:
         self.draws, case = _ordered_draws(run, rules)
         self.scores, self.repeats = _scores_by_row(run, rules, self.draws)
         self.made: Counts = np.bincount(case, minlength=len(rules.cases))
-        self.adaptive = any(draw.round is not None for draw in self.draws)
-        self.rounds: Counts = np.minimum([draw.round or 1 for draw in self.draws], ROUNDS).astype(np.int64)
-        self.last_round = int(self.rounds.max(initial=1))
+        self.adaptive = any(draw.round is not None and draw.round <= ROUNDS for draw in self.draws)
+        self.rounds: Counts = np.array([draw.round or 1 for draw in self.draws], dtype=np.int64)
+        if run.control is None:
+            self.rounds = np.minimum(self.rounds, ROUNDS)
+        self.last_round = int(self.rounds.max(initial=1, where=self.rounds <= ROUNDS))
 
         self.answered = np.array([draw.error is None and not draw.unavailable for draw in self.draws], dtype=bool)
         self.unavailable = np.array([draw.unavailable for draw in self.draws], dtype=bool)
@@ -183,11 +232,12 @@ class RunScores:
         self.table = self.table.with_absent(counts, self.rules)
         self.rounds = np.append(self.rounds, np.repeat(np.where(self.made, self.last_round, 1), counts))
 
-    def totals(self, through_round: int = ROUNDS, table: ScoreTable | None = None) -> Totals:
+    def totals(self, marks: Marks, first: int = 1, last: int = ROUNDS, table: ScoreTable | None = None) -> Totals:
+        """The totals of these rounds, which by default are the run's own."""
         table, evaluators = table or self.table, list(self.rules.uses)
-        total = totals_of(table.take(self.rounds == 1), self.rules, evaluators)
-        for round in range(2, min(through_round, self.last_round) + 1):
-            total = total.then(totals_of(table.take(self.rounds == round), self.rules, evaluators), self.rules)
+        total = totals_of(table.take(self.rounds == first), self.rules, marks, evaluators)
+        for round in range(first + 1, self.rounds.max(initial=0, where=self.rounds <= last) + 1):
+            total = total.then(totals_of(table.take(self.rounds == round), self.rules, marks, evaluators), self.rules)
         return total
 
     def judged_again(self, judges: list[str]) -> ScoreTable:
@@ -204,7 +254,8 @@ class RunScores:
         return replace(self.table, values=values, missing=missing)
 
     def scored_rows(self, evaluator: str) -> list[int]:
-        rows: list[int] = np.flatnonzero(~np.isnan(self.table.values[evaluator])).tolist()
+        """The rows of the run's own rounds that have a score."""
+        rows: list[int] = np.flatnonzero(~np.isnan(self.table.values[evaluator]) & (self.rounds <= ROUNDS)).tolist()
         return rows
 
     def first_error(self, evaluator: str, rows: Iterable[int]) -> Score | None:
@@ -224,7 +275,8 @@ class RunScores:
     def _lay_out(self, case: Counts) -> ScoreTable:
         crashed = ~self.answered & ~self.unavailable
         # A crash fails a draw, unless the case is under a hard rule and never answered, or no case did.
-        silent = np.bincount(case[self.answered], minlength=len(self.rules.cases)) == 0
+        own_answers = self.answered & ((self.rounds <= ROUNDS) | (self.rounds.min(initial=ROUNDS + 1) > ROUNDS))
+        silent = np.bincount(case[own_answers], minlength=len(self.rules.cases)) == 0
         lost = self.unavailable | (silent & (self.rules.under_hard_rule | silent.all()))[case]
         values = {name: self._values(name, case) for name in self.rules.uses}
         failed_checks = (values[CHECKS] == 0) | (values[FORBIDDEN_TOOLS] == 0) | (crashed & ~lost)

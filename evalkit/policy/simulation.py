@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from evalkit.policy.decision import assess
+from evalkit.policy.control import CONTROL_ROUNDS, review, wants_control
+from evalkit.policy.decision import Assessment, assess
 from evalkit.policy.reference import Reference
 from evalkit.policy.score_table import ScoreTable, Totals, outcomes_of, totals_of
 from evalkit.records.case import Case
@@ -25,9 +27,11 @@ from evalkit.stats.estimates import (
 )
 from evalkit.stats.ratchet import ROUNDS
 
+T = TypeVar("T")
+
 _CELLS = 200_000  # runs times cases that are simulated at once
 _MOST_RUNS, _FEWEST_RUNS = 2_000, 100
-_RULE_NAMES = {"hard_rule_broken": "hard rules", "new_case_failed": "new cases", "regression": "ratchet"}
+_RULE_NAMES = {"hard_rule_broken": "hard rules", "new_case_failed": "new cases", "new_case_never_passes": "new cases"}
 _RELIABLE = 0.9
 
 
@@ -65,31 +69,86 @@ def simulate(agent: SimulatedAgent, drop: Drop | None, runs: int, seed: int) -> 
 
 
 def _play(agent: SimulatedAgent, drop: Drop | None, runs: int, seed: int) -> Simulated:
-    """Takes each run through its rounds, as `plan_next` and `decide` would."""
     reference, rng = agent.reference, np.random.default_rng(seed)
     blocked, by_rule, draws = 0, Counter[str](), np.zeros(len(reference.has_entry))
     batch = max(_CELLS // len(draws), 1)
     for start in range(0, runs, batch):
-        going = np.arange(min(batch, runs - start))
-        batch_runs = Runs(agent, len(going), drop, rng)
-        totals = batch_runs.draw(going, np.tile(reference.first_draws, (len(going), 1)))
-        for round in range(1, ROUNDS + 1):
-            assessment = assess(reference, totals, round if reference.draws_adaptively else None)
-            more = np.asarray(assessment.next_draws.any(-1))
+        count = min(batch, runs - start)
+        for ended in play(reference, Runs(agent, count, drop, rng).draw, count):
             blocks: dict[str, Flags] = {}
-            for block, flags in assessment.blocks.items():
-                name = block.evaluator or _RULE_NAMES[block.code]
-                blocks[name] = flags[~more] | blocks.get(name, False)
-            blocked += int(np.any(list(assessment.blocks.values()), axis=0)[~more].sum())
+            for block, flags in ended.assessment.blocks.items():
+                name = block.evaluator or _RULE_NAMES.get(block.code, "ratchet")
+                blocks[name] = flags | blocks.get(name, False)
+            blocked += int(ended.assessment.blocked.sum())
             by_rule.update({name: int(flags.sum()) for name, flags in blocks.items()})
-            draws += totals.draws[~more].sum(0)
-            if not more.any():
-                break
-            going = going[more]
-            totals = totals.of_runs(more).then(batch_runs.draw(going, assessment.next_draws[more]), reference.rules)
+            draws += ended.draws.sum(0)
     return Simulated(
         blocked / runs, {name: count / runs for name, count in by_rule.most_common() if count}, draws / runs
     )
+
+
+class Ended(NamedTuple):
+    """Simulated runs that ended together: their numbers, what blocked, and the draws of each case on both sides."""
+
+    runs: Counts
+    assessment: Assessment
+    draws: Counts
+    asked_main: bool = False
+
+
+def play(reference: Reference, draw: Callable[[Counts, Counts, bool], Totals], runs: int) -> Iterator[Ended]:
+    """Take runs through their rounds, as `plan_next` and `decide` would.
+
+    `draw(runs, draws, on_main)` makes one round of the runs with these numbers, with `draws` shaped (runs, cases).
+    """
+    going, waiting = np.arange(runs), []
+    totals = draw(going, np.tile(reference.first_draws, (runs, 1)), False)
+    for round in range(1, ROUNDS + 1):
+        assessment = assess(reference, totals, round if reference.draws_adaptively else None)
+        more = np.asarray(assessment.next_draws.any(-1))
+        asks = ~more & (wants_control(reference, assessment, totals) if reference.has_control else False)
+        done = ~more & ~asks
+        yield Ended(going[done], _of_runs(assessment, done), totals.draws[done])
+        waiting.append((going[asks], *_of_runs((assessment, totals), asks)))
+        if not more.any():
+            break
+        going = going[more]
+        totals = _of_runs(totals, more).then(draw(going, assessment.next_draws[more], False), reference.rules)
+
+    going, alone, totals = _combine(np.concatenate, waiting)
+    if not len(going):
+        return
+    main = beside = draw(going, np.zeros_like(totals.draws), True)
+    for round in range(CONTROL_ROUNDS + 1):
+        assessment = review(reference, alone, totals, main, beside, round).assessment
+        more = np.asarray(assessment.next_draws.any(-1))
+        spent = totals.draws + main.draws + beside.draws
+        yield Ended(going[~more], _of_runs(assessment, ~more), spent[~more], asked_main=True)
+        if not more.any():
+            return
+        going, alone, totals, main, beside = _of_runs((going, alone, totals, main, beside), more)
+        on_main, here = (draw(going, assessment.next_draws[more], side) for side in (True, False))
+        main = main.then(on_main, reference.rules) if round else on_main
+        beside = beside.then(here, reference.rules) if round else here
+
+
+def _of_runs(batch: T, runs: Flags) -> T:
+    return _combine(lambda arrays: arrays[0][runs], [batch])
+
+
+def _combine(function: Callable[[list[Any]], Any], batches: Sequence[T]) -> T:
+    """Apply a function to the matching arrays of some batches of runs. What all their runs share is kept as it is."""
+    parts: Sequence[Any] = batches
+    first = parts[0]
+    if isinstance(first, np.ndarray) and first.ndim:
+        first = function(list(parts))
+    elif isinstance(first, tuple):
+        first = tuple(_combine(function, items) for items in zip(*parts, strict=True))
+    elif isinstance(first, dict):
+        first = {key: _combine(function, [part[key] for part in parts]) for key in first}
+    elif hasattr(first, "__dataclass_fields__"):
+        first = type(first)(*(_combine(function, [getattr(part, f.name) for part in parts]) for f in fields(first)))
+    return cast(T, first)
 
 
 class Pools:
@@ -131,7 +190,7 @@ class SimulatedAgent:
         self.own_rows = Pools([_first_with_rows(np.append(own_passes[c], own_fails[c]), stand_in[c]) for c in cases])
 
         # The mean score of a case's passing draws is itself an estimate. Each run shifts it by its standard error.
-        passed = totals_of(table.take(outcomes.passed), rules, reference.blocking_means).sums
+        passed = totals_of(table.take(outcomes.passed), rules, {}, reference.blocking_means).sums
         self.level_errors = {
             name: ratio(np.sqrt(sums.variances * sums.count), reference.totals.sums[name].count)
             for name, sums in passed.items()
@@ -184,28 +243,28 @@ class Runs:
             )
         self._levels = {name: rng.normal(0, error, self._rates.shape) for name, error in agent.level_errors.items()}
         self._hit = _cases_hit(reference, drop, count, rng) if drop else np.zeros(self._rates.shape, dtype=bool)
-        if drop and drop.judge is None:
-            self._rates[self._hit] *= 1 - drop.by
+        self._dropped_rates = self._rates * (1 - self._hit * (drop.by if drop and drop.judge is None else 0))
 
-    def draw(self, runs: Counts, draws: Counts) -> Totals:
-        """One round of the given runs, with `draws` shaped (runs, cases)."""
+    def draw(self, runs: Counts, draws: Counts, on_main: bool) -> Totals:
+        """One round of the given runs, with `draws` shaped (runs, cases). Main has not had the drop."""
         agent, rng = self._agent, self._rng
         position, case = np.divmod(np.repeat(np.arange(draws.size), draws.ravel()), draws.shape[1])
         run, luck = runs[position], rng.random(len(case))
         rows = agent.passes.pick(case, luck)
-        failed = rng.random(len(case)) >= self._rates[run, case]
+        failed = rng.random(len(case)) >= (self._rates if on_main else self._dropped_rates)[run, case]
         rows[failed] = agent.fails.pick(case[failed], luck[failed])
         values = {
             name: column[agent.own_rows.pick(case, luck) if name in USAGE else rows]
             for name, column in agent.values.items()
         }
         values[FORBIDDEN_TOOLS] = np.ones(len(case))
-        if self._drop and self._drop.judge in values:
+        if self._drop and self._drop.judge in values and not on_main:
             self._lower(values[self._drop.judge], self._hit[run, case], self._drop.judge, self._drop.by)
 
         nothing = np.zeros(len(case), dtype=bool)
         table = ScoreTable(case, nothing, values, dict.fromkeys(values, nothing))
-        totals = totals_of(table, self._reference.rules, self._reference.blocking_means, position, len(runs))
+        reference = self._reference
+        totals = totals_of(table, reference.rules, reference.marks, reference.blocking_means, position, len(runs))
         sums = {}
         for name, copied in totals.sums.items():
             # Resampling a few draws understates the variance of fresh ones, so the difference is added as noise.

@@ -10,7 +10,7 @@ from evalkit.policy.explain import case_summary, explain
 from evalkit.policy.means import Means
 from evalkit.policy.reasons import Analysis, Reason, decide_status, known_errors
 from evalkit.policy.rules import misses, rules_of_run
-from evalkit.policy.score_table import Outcomes, RunScores, outcomes_of, violations
+from evalkit.policy.score_table import Outcomes, RunScores, low_scores, outcomes_of, violations
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import named_judges
 from evalkit.records.policy import USAGE, Policy
@@ -51,6 +51,8 @@ def decide(run: Run, baseline: Baseline | None, policy: Policy) -> Verdict:
         regressed=ids(regressed),
         fixed=ids(fixed),
         flaky=ids((analysis.totals.passes > 0) & (analysis.totals.fails > 0)),
+        failing_on_main=ids(analysis.failing_on_main),
+        untouched=ids(~analysis.rules.live),
         rules=list(_rule_results(analysis, decision.reasons)),
         cases=list(_case_results(analysis, regressed, fixed)),
     )
@@ -88,7 +90,9 @@ def _scores(analysis: Analysis) -> tuple[int | None, float | None, float | None]
     # Later rounds go to the cases that looked bad in the first, so only the first is a fair sample.
     first_round = drawn.rounds == 1
     passes, draws = drawn.count(first_round & analysis.outcomes.passed), drawn.count(first_round)
-    k = 1 if drawn.adaptive else int(baseline.known[has_entry].min(initial=draws.min()))
+    undrawn = ~analysis.rules.live & (draws == 0)
+    passes, draws = np.where(undrawn, baseline.passes, passes), np.where(undrawn, baseline.known, draws)
+    k = 1 if drawn.adaptive else int(baseline.known[has_entry].min(initial=max(draws.min(), 1)))
 
     def weighted(passes: Counts, draws: Counts, cases: Flags) -> float | None:
         if not cases.any():
@@ -106,7 +110,7 @@ def _fixed(analysis: Analysis) -> Flags:
         unlikely = baseline.passes < np.minimum(totals.draws, baseline.known)
     else:
         unlikely = ratio(baseline.passes, baseline.known) ** totals.draws <= _UNLIKELY_IN_BASELINE
-    fixed: Flags = analysis.reference.has_entry & (totals.passes == totals.draws) & unlikely
+    fixed: Flags = analysis.reference.compared & (totals.passes == totals.draws) & unlikely
     return fixed
 
 
@@ -131,6 +135,8 @@ def _case_results(analysis: Analysis, regressed: Flags, fixed: Flags) -> Iterato
     outcomes = _outcomes(analysis.drawn, analysis.outcomes)
     passes, draws = totals.passes.tolist(), totals.known.tolist()
     baseline_passes, baseline_draws = baseline.passes.tolist(), baseline.known.tolist()
+    main = analysis.main
+    control_passes, control_draws = (main.passes.tolist(), main.known.tolist()) if main else ([0] * len(draws),) * 2
     for case, case_id in enumerate(analysis.rules.ids):
         yield CaseResult(
             case_id=case_id,
@@ -140,6 +146,8 @@ def _case_results(analysis: Analysis, regressed: Flags, fixed: Flags) -> Iterato
             draws=draws[case],
             baseline_passes=baseline_passes[case] if baseline_draws[case] else None,
             baseline_draws=baseline_draws[case] or None,
+            control_passes=control_passes[case] if control_draws[case] else None,
+            control_draws=control_draws[case] or None,
             hard=bool(analysis.rules.under_hard_rule[case]),
             summary=case_summary(analysis, case),
         )
@@ -174,6 +182,8 @@ def _behind_a_blocked_case(analysis: Analysis, name: str) -> bool:
     if name in rules.hard_thresholds and violations(table, rules, name).any():
         return True
     blamed = (assessment.ratchet.blame | assessment.failed_new)[table.case]
+    if name in analysis.marks and low_scores(table, analysis.marks, name)[blamed].any():
+        return True
     return bool(misses(name, table.values[name][blamed], rules.pass_thresholds.get(name, np.nan)).any())
 
 

@@ -119,8 +119,23 @@ class RunInfo(Record, frozen=True, kw_only=True):
     live: bool = False
 
 
+class Control(Record, frozen=True, kw_only=True):
+    """The draws of main that were made beside the change's, and their scores. Most runs need none."""
+
+    draws: list[Draw] = []
+    scores: list[Score] = []
+
+
 class Run(Record, frozen=True, kw_only=True):
-    """`findings` are those made outside the policy, such as a spend cap, an unready agent or a weakened suite."""
+    """The draws of a change, with their scores.
+
+    Attributes:
+        findings: Those made outside the policy, such as a spend cap, an unready agent or a weakened suite.
+        added: The cases that the change under test added to the suite.
+        untouched: The cases that are known to behave exactly as on main. They get no live draws.
+        control: How main does now, or None if the run has no way to ask.
+        no_control: One sentence on why main could not be asked, or not to the end.
+    """
 
     info: RunInfo = RunInfo()
     cases: list[Case] = []
@@ -131,7 +146,10 @@ class Run(Record, frozen=True, kw_only=True):
     findings: list[Finding] = []
     cost: Cost = Cost()
     fingerprints: dict[str, str] = {}
-    added: list[str] = []  # the cases that the change under test added to the suite
+    added: list[str] = []
+    untouched: list[str] = []
+    control: Control | None = None
+    no_control: str = ""
 
     def fingerprint(self, case: Case) -> str:
         """The case's fingerprint as it ran. Redacting a prompt afterwards must not make the case look edited."""

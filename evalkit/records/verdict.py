@@ -33,6 +33,7 @@ class CaseResult(Record, frozen=True, kw_only=True):
 
     Attributes:
         outcomes: How each draw went, by its number. An `error` is left out of `passes` and `draws`.
+        control_passes, control_draws: How main did beside the change, if it was asked about the case.
         hard: Whether a hard rule covers the case.
         summary: The counts in words: "passed 10 of 10 on main and 1 of 6 here".
     """
@@ -44,6 +45,8 @@ class CaseResult(Record, frozen=True, kw_only=True):
     draws: int
     baseline_passes: int | None = None
     baseline_draws: int | None = None
+    control_passes: int | None = None
+    control_draws: int | None = None
     hard: bool = False
     summary: str
 
@@ -91,6 +94,8 @@ class Verdict(Record, frozen=True, kw_only=True, omit_defaults=False):
     regressed: list[str] = []
     fixed: list[str] = []
     flaky: list[str] = []
+    failing_on_main: list[str] = []
+    untouched: list[str] = []
     cost: Cost = Cost()
     findings: list[Finding] = []
     rules: list[RuleResult] = []

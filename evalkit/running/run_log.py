@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from evalkit.records.base import total
 from evalkit.records.errors import InputError
-from evalkit.records.run import CanaryGroup, Cost, Finding, Run
+from evalkit.records.run import CanaryGroup, Control, Cost, Finding, Run
 from evalkit.records.score import Score
 from evalkit.records.trace import Draw, ModelCall, OriginalChecks, SavedTrace, Trace
 from evalkit.records.wording import counted, listed
@@ -39,6 +39,8 @@ class RunLog:
         kept: The traces that are held in memory: all of a live run's, and the recorded ones that a judge will read.
         redacted_checks: How each trace that held a secret did on its checks before that was removed.
         findings: What was found outside the policy, such as an outage or the spend cap.
+        control: The log of main's draws, if the run has a control.
+        no_control: Why main could not be asked, or not to the end.
     """
 
     def __init__(self, setup: RunSetup, folder: RunFolder | None = None, command: str = "gate") -> None:
@@ -53,6 +55,8 @@ class RunLog:
         self.user_calls: list[list[ModelCall]] = []
         self.last_outage = ""
         self.minutes: dict[str, float | None] = {}
+        self.control: RunLog | None = None
+        self.no_control = setup.no_control
         self._setup = setup
         self._canary_scores: list[Score] = []
         self._unread_keys: set[str] = set()
@@ -74,14 +78,19 @@ class RunLog:
         order = {case.id: index for index, case in enumerate(self._setup.cases)}
         self.draws.sort(key=lambda draw: (order[draw.case_id], draw.draw))
         self.scores.sort(key=lambda score: (order[score.case_id], score.draw))
-        paid_draws = [] if self._setup.recording else self.draws
-        cost = cost_of(paid_draws, [*self.scores, *self._canary_scores], agent_calls=self.agent_calls)
-        cost = _with_user(cost, [call for calls in self.user_calls for call in calls])
+        sides, main = [self, self.control] if self.control else [self], self.control.run() if self.control else None
+        paid_draws = [] if self._setup.recording else [draw for side in sides for draw in side.draws]
+        scores = [score for side in sides for score in side.scores] + self._canary_scores
+        cost = cost_of(paid_draws, scores, agent_calls=sum(side.agent_calls for side in sides))
+        cost = _with_user(cost, [call for side in sides for calls in side.user_calls for call in calls])
         return replace(
             self._setup.run,
             draws=list(self.draws),
             scores=list(self.scores),
             canary=self.canary,
+            added=sorted({*self._setup.run.added, *self._setup.suite.added}),
+            control=Control(draws=main.draws, scores=main.scores) if main else None,
+            no_control=self.no_control,
             findings=list(self.findings),
             cost=replace(cost, retried_draws=sum(draw.retries > 0 for draw in self.draws), **self.minutes),
         )
@@ -138,6 +147,14 @@ class RunLog:
 
     def close(self) -> Run:
         """Put the files in the order of the cases, and give the run without its secrets."""
+        if self.control:
+            self.control.close()
+            # A deployment that was left running is worth a warning, but what befell main sets no status.
+            self.findings += [
+                replace(each, level="warning", message=f"On main: {each.message}")
+                for each in self.control.findings
+                if each.level != "note"
+            ]
         run = self.run()
         found = [*self._retries(run), *self._unseen_spending(run), *near_miss_findings(run.cases, self._tools)]
         if keys := sorted(self._unread_keys):

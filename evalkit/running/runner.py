@@ -3,25 +3,29 @@
 import asyncio
 import threading
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from copy import copy
+from dataclasses import replace as replaced
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, zip_longest
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from evalkit.agents import terminal
+from evalkit.agents.agent import Agent
 from evalkit.agents.calls import Budget, Caller
 from evalkit.agents.event_loop import run_sync
 from evalkit.agents.prices import priced
 from evalkit.agents.session import Clock, Session
-from evalkit.policy import plan_next, untrusted_judges
+from evalkit.policy import Plan, plan_next, untrusted_judges
 from evalkit.records.case import Case
-from evalkit.records.errors import InputError, SpendCapReached, Unavailable
+from evalkit.records.errors import EvalkitError, InputError, SpendCapReached, Unavailable
 from evalkit.records.run import Finding
 from evalkit.records.score import Score
 from evalkit.records.trace import Bookkeeping, ModelCall, Trace
+from evalkit.records.wording import because
 from evalkit.running.canary import check_canary
 from evalkit.running.checking import CheckedTrace, unchecked
 from evalkit.running.conversation import drawn
@@ -52,6 +56,7 @@ class Runner:
         self._untrusted: set[str] = set()
         self._canary_done = asyncio.Event()
         self._canary_done.set()
+        self._control = ControlRunner(self, folder) if setup.control and setup.agent and command == "gate" else None
 
     def complete(self, steps: Callable[[], Awaitable[T]], *, with_agent: bool = True) -> T | None:
         """Open the agent and the judge, and take the steps. If they end early, the log's findings say why."""
@@ -81,20 +86,31 @@ class Runner:
             await self.judge_recording(alongside)
             alongside = []
         while plan := plan_next(self.log.run(), self.setup.suite.baseline, self.policy):
-            made = Counter(draw.case_id for draw in self.log.draws)
-            draws = [
-                self._draw_and_judge(self._cases[case_id], made[case_id] + index, plan.round)
-                for index in range(max(plan.draws.values(), default=0))
-                for case_id, count in plan.draws.items()
-                if index < count
-            ]
-            repeats = [
-                self.score(each.judge, self._cases[each.case_id], self.log.kept[each[:2]].trace, each.repeat)
-                for each in plan.repeats
-            ]
-            label = f"draws, round {plan.round}" if plan.round and draws else "draws" if draws else "repeats"
-            await together([*draws, *repeats], label, alongside)
+            label = f"draws, round {plan.round}" if plan.round and plan.draws else "draws" if plan.draws else "repeats"
+            if not (plan.control and self._control):
+                await together(self._calls(plan), label, alongside)
+            elif await self._control.opened():
+                # The two sides take turns, so that whatever happens to the provider happens to both.
+                turns = zip_longest(self._control._calls(plan.control), self._calls(plan))
+                await together(filter(None, chain.from_iterable(turns)), "asking main", alongside)
+            else:
+                continue
             alongside = []
+        await together(alongside)
+
+    def _calls(self, plan: Plan) -> list[Awaitable[object]]:
+        made = Counter(draw.case_id for draw in self.log.draws)
+        draws = [
+            self._draw_and_judge(self._cases[case_id], made[case_id] + index, plan.round)
+            for index in range(max(plan.draws.values(), default=0))
+            for case_id, count in plan.draws.items()
+            if index < count
+        ]
+        repeats = [
+            self.score(each.judge, self._cases[each.case_id], self.log.kept[each[:2]].trace, each.repeat)
+            for each in plan.repeats
+        ]
+        return [*draws, *repeats]
 
     async def draw_each(self, draws: Iterable[tuple[Case, int]], *, judged: bool = True) -> None:
         """Make exactly these draws, each given as its case and its number."""
@@ -117,20 +133,24 @@ class Runner:
 
     @asynccontextmanager
     async def _opened(self, with_agent: bool) -> AsyncIterator[None]:
-        clock = Clock()
+        clock = self._clock = Clock()
         try:
             async with AsyncExitStack() as stack:
+                self._stack = stack
                 if judge := self.setup.judge:
                     self._score = await stack.enter_async_context(judge.open(self._settings.concurrency, self._budget))
                 if with_agent and (user := self.setup.user):
                     self._user = await stack.enter_async_context(user.open(self._settings.concurrency, self._budget))
                 if with_agent and (agent := self.setup.agent):
-                    self._invoke = await stack.enter_async_context(agent.open(clock, self.log.findings))
+                    await self._open_agent(agent)
                     self.setup.refuse_cases(agent)
-                    agent.takes_session()  # This asks a worker, which must not have to wait for a draw's.
                 yield
         finally:
             self.log.minutes = {"runtime_minutes": clock.runtime_minutes, "polling_minutes": clock.polling_minutes}
+
+    async def _open_agent(self, agent: Agent) -> None:
+        self._invoke = await self._stack.enter_async_context(agent.open(self._clock, self.log.findings))
+        agent.takes_session()  # This asks a worker, which must not have to wait for a draw's.
 
     async def _check_recording(self) -> None:
         recording, checks, redactor = self.setup.recording, self.setup.checks, current_redactor()
@@ -243,6 +263,54 @@ class Runner:
         if not all(score.value for score in checks) and not self.policy.is_hard(judge):
             return "the draw failed its code checks"
         return None
+
+
+class ControlRunner(Runner):
+    """The runner of main's draws. It has its own log, and shares the change's judge, checks and caps."""
+
+    def __init__(self, change: Runner, folder: RunFolder | None) -> None:
+        setup = copy(change.setup)
+        setup.agent, setup.control, setup.run = setup.control, None, replace(setup.run, findings=[])
+        setup.options = replaced(setup.options, suite=None)
+        try:
+            super().__init__(setup, RunFolder(folder.path, of_control=True) if folder else None)
+        except InputError:
+            raise InputError("cannot resume, because main changed since that run; run without --resume") from None
+        self._change, self._budget, self._caller = change, change._budget, change._caller
+        self._is_open = False
+        change.log.control = self.log
+
+    async def opened(self) -> bool:
+        """Start main's agent if this is its first round, and say whether it is running."""
+        if not self._is_open:
+            change = self._change
+            self._stack, self._clock, self._untrusted = change._stack, change._clock, change._untrusted
+            vars(self).update({name: vars(change)[name] for name in ("_score", "_user") if name in vars(change)})
+            assert self.setup.agent is not None
+            with self._noting_failure():
+                await self._open_agent(self.setup.agent)
+                self._is_open = True
+        return self._is_open
+
+    async def _draw_and_judge(self, case: Case, number: int, round: int | None) -> None:
+        if not self._change.log.no_control:
+            with self._noting_failure():
+                await super()._draw_and_judge(case, number, round)
+
+    async def _new_draw(self, case: Case, number: int, round: int | None) -> CheckedTrace:
+        """Main may be unable to hold the conversation of a new case, which then counts as a crash."""
+        if self.setup.agent and (refusal := self.setup.agent.refusal(case)):
+            return unchecked(Trace(case_id=case.id, draw=number, error=refusal), Bookkeeping(round=round))
+        return await super()._new_draw(case, number, round)
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except SpendCapReached:
+            raise
+        except EvalkitError as error:
+            self._change.log.no_control = because("Main's agent could not be run", findings_for(error)[0].message)
 
 
 async def together(

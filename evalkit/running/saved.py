@@ -141,7 +141,8 @@ def copy_run(saved: SavedRun, suite: Suite, source: RunFolder, folder: RunFolder
     if folder.path.resolve() != source.path.resolve():
         folder.forget_run()
         saved = replace(saved, command="gate")
-        for original, copy in ((source.traces, folder.traces), (source.scores, folder.scores)):
+        originals, copies = ([each.traces, each.scores, *each.control_files] for each in (source, folder))
+        for original, copy in zip(originals, copies, strict=True):
             if original.exists():
                 shutil.copyfile(original, copy)
     folder.write_run(replace(saved, baseline=suite.baseline, policy=suite.settings.policy))

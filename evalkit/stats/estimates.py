@@ -143,9 +143,6 @@ class Sums:
         """As if only the marked cases had been drawn."""
         return Sums(*(column * cases for column in self._columns))
 
-    def of_runs(self, runs: Flags) -> Sums:
-        return Sums(*(column[runs] for column in self._columns))
-
 
 @dataclass(frozen=True)
 class Estimate:

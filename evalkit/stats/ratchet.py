@@ -96,6 +96,15 @@ _IMPLAUSIBLE = 1.2
 # A case is blamed from this share of the highest fall probability on.
 _BLAMED_FROM = 0.96
 
+# With a control to check them, doubts too weak to block are worth raising. A run is suspected from this share of the
+# threshold on, or when one case's own e-value for a partial fall reaches a multiple of the root of the suite's size.
+_SUSPECTED_FROM = 0.25
+_CASE_SUSPECTED_FROM = 5
+_PARTIAL_FALL = 1  # the index of that alternative
+_FOLLOWED_FROM = 0.4
+_FOLLOW_UP_DRAWS = 4
+_SCREENING_DRAWS = 3
+
 _DRAWS_IF_NOTHING_PASSED = 3
 _THIN_BELOW = 5
 _MOST_DRAWS_NEEDED = 30
@@ -106,9 +115,13 @@ _RULED_OUT = 0.1
 
 @dataclass(frozen=True)
 class Look:
-    """The ratchet's finding after a round. `blocked` and `settled` have one value a run, the others one a case."""
+    """The ratchet's finding after a round. `blame` and `next_draws` have one value a case, the others one a run.
+
+    A `suspected` run has too little evidence to block, but enough to put to a control.
+    """
 
     blocked: Flags
+    suspected: Flags
     settled: Flags
     blame: Flags
     next_draws: Counts
@@ -123,7 +136,10 @@ class BlindSpot:
 
 
 class Ratchet:
-    """The evidence ratchet for one baseline, in which every case has at least one draw."""
+    """The evidence ratchet for one baseline, in which every case has at least one draw.
+
+    One that is `screening` has a control behind it, and follows up weaker signs of a fall in one case.
+    """
 
     def __init__(
         self,
@@ -132,7 +148,9 @@ class Ratchet:
         *,
         false_block_rate: float,
         min_draws: ArrayLike = 1,
+        screening: bool = False,
     ) -> None:
+        self._screening = screening
         self._passes, self._draws = _counts(baseline_passes, baseline_draws)
         self._min_draws, self._rate = min_draws, false_block_rate
         self._model = EvidenceModel(self._passes, self._draws, max_misfit=np.log(_IMPLAUSIBLE / false_block_rate))
@@ -146,15 +164,17 @@ class Ratchet:
     def first_draws(self) -> Counts:
         """The draws of each case in round 1."""
         draws: Counts = np.maximum(self._planner.first_draws, self._min_draws)
+        if self._screening:
+            draws = np.maximum(draws, _SCREENING_DRAWS * (self._passes >= 0.9 * self._draws))
         return draws
 
     def most_draws(self) -> int:
         """The most that the rounds after the first can ask for, over all cases."""
-        return (ROUNDS - 1) * self._planner.most_a_round
+        return (ROUNDS - 1) * (self._planner.most_a_round + self._screening * _FOLLOW_UP_DRAWS * len(self._draws))
 
     def look(self, passes: ArrayLike, draws: ArrayLike, round: int) -> Look:
         """Decide on the cumulative counts after a round, from 1 to ROUNDS. The first settled look is final."""
-        return self._look(*_counts(passes, draws), round, WEIGHTS, _THRESHOLD)
+        return self._look(*_counts(passes, draws), round, WEIGHTS, _THRESHOLD, screening=self._screening)
 
     def decide_fixed(self, passes: ArrayLike, draws: ArrayLike) -> Look:
         """Decide once, on recorded traces or a fixed number of draws."""
@@ -214,6 +234,7 @@ class Ratchet:
         weights: Floats,
         threshold: ArrayLike,
         proven: ArrayLike = False,
+        screening: bool = False,
     ) -> Look:
         shape = passes.shape
         passes, draws = passes.reshape(-1, shape[-1]), draws.reshape(-1, shape[-1])
@@ -226,9 +247,17 @@ class Ratchet:
             # Among flaky cases one draw shows so little that a run in which nothing passed could look not worth more.
             nothing_passed = ~passes.any(-1, keepdims=True) & ~more.any(-1, keepdims=True)
             more += _DRAWS_IF_NOTHING_PASSED * nothing_passed * (self._passes > 0)
-        more *= ~blocked[:, None]
+        suspected = np.zeros_like(blocked)
+        if screening:
+            own = evidence.case_e_values[..., _PARTIAL_FALL]
+            suspected = (own >= _CASE_SUSPECTED_FROM * np.sqrt(shape[-1])).any(-1)
+            followed = (own >= _FOLLOWED_FROM) & (passes < draws) & (self._passes >= 0.9 * self._draws)
+            more = np.maximum(more, _FOLLOW_UP_DRAWS * followed * (round < ROUNDS))
+            suspected |= ~more.any(-1) & (evidence.log_e_value >= np.log(_SUSPECTED_FROM * threshold / self._rate))
+        more *= ~(blocked | suspected)[:, None]
         return Look(
             blocked=blocked.reshape(shape[:-1]),
+            suspected=suspected.reshape(shape[:-1]),
             settled=(more == 0).all(-1).reshape(shape[:-1]),
             blame=_most_likely_fallen(evidence, fell).reshape(shape),
             next_draws=more.reshape(shape),

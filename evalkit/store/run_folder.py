@@ -97,16 +97,17 @@ def owner_of_report(folder: Path) -> str | None:
 
 
 class RunFolder:
-    """The folder that one run is written to."""
+    """The folder that one run is written to. With `of_control`, its paths are those that keep main's draws apart."""
 
-    def __init__(self, path: Path | str) -> None:
-        self.path = Path(path)
+    def __init__(self, path: Path | str, *, of_control: bool = False) -> None:
+        self.path, prefix = Path(path), "control-" * of_control
         home = self.path.absolute()  # A function that was handed to the Python API may change the working directory.
-        self.saved_run = home / "run.json"
-        self.traces = home / "traces.jsonl"
-        self.scores = home / "scores.jsonl"
-        self.canary_scores = home / "canary-scores.jsonl"
-        self.baseline_traces = home / "baseline-traces.jsonl"
+        self.saved_run = home / f"{prefix}run.json"
+        self.traces = home / f"{prefix}traces.jsonl"
+        self.scores = home / f"{prefix}scores.jsonl"
+        self.canary_scores = home / f"{prefix}canary-scores.jsonl"
+        self.baseline_traces = home / f"{prefix}baseline-traces.jsonl"
+        self.control_files = [home / f"control-{name}" for name in ("run.json", "traces.jsonl", "scores.jsonl")]
         self.verdict = home / "verdict.json"
         self.summary = home / "summary.md"
         self.junit = home / "junit.xml"
@@ -126,6 +127,7 @@ class RunFolder:
                 f"{self.path}: this is a suite, whose files a run would replace; give --out its own folder"
             )
         files = [self.verdict, self.summary, self.junit, self.saved_run, self.scores, self.canary_scores]
+        files += self.control_files
         is_input = self.holds(reading)
         files += [self.baseline_traces] if is_input else [self.baseline_traces, self.traces]
         with claimed(self.path, command, [path.name for path in files]):
@@ -159,7 +161,7 @@ class RunFolder:
             path.unlink()
 
     def forget_run(self, *, keep_traces: bool = False) -> None:
-        for path in (self.saved_run, self.scores, self.canary_scores, self.baseline_traces):
+        for path in (self.saved_run, self.scores, self.canary_scores, self.baseline_traces, *self.control_files):
             path.unlink(missing_ok=True)
         if not keep_traces:
             self.traces.unlink(missing_ok=True)

@@ -31,7 +31,7 @@ class Tuning:
         self.run, self.baseline, self.cases = result.run, result.baseline, result.run.cases
         self.edit: PolicyEdit | None = None
         self.caveat = ""
-        self._policy = result.policy
+        self._policy, self._has_control = result.policy, result.run.control is not None
         try:
             self._take_up_suite(folder, RunFolder(result.out or ""))
         except InputError as error:
@@ -61,13 +61,17 @@ class Tuning:
     def error_rates(self, drop: Drop) -> ErrorRates:
         cost = self.run.cost
         price = cost.judge_usd / cost.judge_calls if cost.judge_usd is not None and cost.judge_calls else None
-        return error_rates(self.cases, self.baseline, self.policy, drop=drop, usd_per_judge_call=price)
+        return error_rates(
+            self.cases, self.baseline, self.policy, drop=drop, usd_per_judge_call=price, control=self._has_control
+        )
 
     def trade_off(self, drop: Drop) -> list[tuple[Policy, ErrorRates]]:
-        return trade_off(self.cases, self.baseline, self.policy, drop=drop)
+        return trade_off(self.cases, self.baseline, self.policy, drop=drop, control=self._has_control)
 
     def suggest(self, false_block_rate: float) -> None:
-        self.policy = suggest(self.cases, self.baseline, self.policy, false_block_rate=false_block_rate)
+        self.policy = suggest(
+            self.cases, self.baseline, self.policy, false_block_rate=false_block_rate, control=self._has_control
+        )
 
     def _take_up_suite(self, folder: Path, source: RunFolder) -> None:
         suite, info = read_suite(folder), self.run.info

@@ -19,7 +19,9 @@ def describe_gate(setup: RunSetup) -> str:
         agent, judge = _span(0), _span(_first_judgements(setup, _recorded_draws(setup)))
     else:
         raise_problems([each.text for each in preflight(setup.run, baseline, policy)])
-        plan = planned_calls(setup.cases, baseline, policy, no_judges=setup.options.no_judges)
+        plan = planned_calls(
+            setup.cases, baseline, policy, no_judges=setup.options.no_judges, control=bool(setup.control)
+        )
         agent = _span(plan.least_agent_calls, plan.most_agent_calls, plan.usual_agent_calls)
         judge = _span(plan.least_judge_calls, plan.most_judge_calls, plan.usual_judge_calls)
     canary = canary_calls(setup.cases, setup.suite.frozen, policy, setup.judge_names)

@@ -13,11 +13,11 @@ HEADLINES: dict[Status, str] = {
     "pass": "✅ evalkit: pass",
     "blocked": "❌ evalkit: blocked",
     "error": "⚠️ evalkit: error (could not run; not a regression)",
-    "inconclusive": "⚠️ evalkit: inconclusive (the judge moved; not a regression)",
+    "inconclusive": "⚠️ evalkit: inconclusive (the judge or main moved; not a regression)",
 }
 
-# There are six lists, so the whole stays well within the 65,536 characters of a comment.
-_LIST_CHARACTERS = 9_000
+# There are seven lists, so the whole stays well within the 65,536 characters of a comment.
+_LIST_CHARACTERS = 8_000
 _LIST_LINES = 50
 _TEXT_CHARACTERS = 700
 _BARS = "▁▂▃▄▅▆▇█"
@@ -39,12 +39,15 @@ def summary_markdown(result: Result) -> str:
     verdict = result.verdict
     changed = [case for case in verdict.cases if case.change in ("regressed", "fixed")]
     changed.sort(key=lambda case: case.change == "fixed")
+    failing = set(verdict.failing_on_main)
+    on_main = [case for case in verdict.cases if case.case_id in failing]
     blocks = [
         f"## {HEADLINES[verdict.status]}",
         _score(verdict),
         "\n".join(f"> {literal(caveat)}" for caveat in caveats(result.run.info)),
         _findings("Why", verdict.findings, ("blocked", "error", "inconclusive")),
         _listing("Cases regressed and fixed", map(_case_line, changed), len(changed)),
+        _listing("Failing on main too", (f"- {code(c.case_id)}: {literal(c.summary)}" for c in on_main), len(on_main)),
         _rules(verdict.rules),
         _suite_changes(result.run.suite_changes),
         _findings("Warnings", verdict.findings, ("warning",)),

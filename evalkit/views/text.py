@@ -15,7 +15,7 @@ HEADLINES: dict[Status, str] = {
     "pass": "No rule blocks this change, so it can merge.",
     "blocked": "This change should not merge yet.",
     "error": "The gate could not run. This is not a regression.",
-    "inconclusive": "The judge drifted or changed, so its scores cannot be compared. This is not a regression.",
+    "inconclusive": "The judge or main itself moved, so this change cannot be compared. This is not a regression.",
 }
 
 _UTC_TIME = re.compile(r"^([\d-]+)T(\d\d:\d\d)[\d:.]*(?:Z|\+00:00)$")
@@ -100,15 +100,21 @@ def _facts(result: Result) -> Iterator[tuple[str, str]]:
     yield "Score", score_line(verdict)
     yield "Fixed", listed(verdict.fixed)
     yield "Regressed", listed(verdict.regressed)
+    yield "On main", f"{listed(verdict.failing_on_main)} failing there too" if verdict.failing_on_main else ""
     yield "Flaky", listed(verdict.flaky)
     if verdict.cost.agent_calls or verdict.cost.judge_calls:
-        yield "Calls", f"{verdict.cost.agent_calls:,} to the agent, {verdict.cost.judge_calls:,} to the judge"
+        agent_calls = f"{verdict.cost.agent_calls:,} to the agent{_of_main(result.run)}"
+        yield "Calls", f"{agent_calls}, {verdict.cost.judge_calls:,} to the judge"
     if verdict.cost.retried_draws:
         yield "Retried", f"{counted(verdict.cost.retried_draws, 'draw')}, because the agent was unavailable"
     yield "Status", f"{verdict.status} (exit {verdict.exit_code}). {HEADLINES[verdict.status]}"
     if result.out is not None:
         report = result.out / "report.html"
         yield ("Report", str(report)) if report.exists() else ("Summary", str(result.out / "summary.md"))
+
+
+def _of_main(run: Run) -> str:
+    return f" ({counted(len(run.control.draws), 'draw')} of main)" if run.control and run.control.draws else ""
 
 
 def baseline_lines(run: Run, passes: dict[str, tuple[int, int]], folder: Path) -> str:

@@ -66,8 +66,8 @@ def test_a_warn_only_judge_changes_neither_the_status_nor_a_draws_outcome():
 
 
 def test_pass_at_decides_whether_a_judged_draw_passes_on_both_sides():
-    assert gate(0.9, 0.6)[0].status == "pass"
-    assert gate(0.9, 0.6, pass_at=0.7)[0].status == "blocked"
+    assert gate(0.72, 0.68)[0].status == "pass"
+    assert gate(0.72, 0.68, pass_at=0.7)[0].status == "blocked"
     assert gate(0.6, 0.6, pass_at=0.7)[0].status == "pass"
 
 

@@ -47,7 +47,7 @@ def test_failures_among_lost_draws_do_not_block_if_the_lost_ones_could_have_outw
 @pytest.mark.parametrize(("floor", "status"), [(0.8, "error"), (0.81, "blocked")])
 def test_a_floor_blocks_only_if_perfect_missing_scores_would_not_save_it(floor, status):
     run = recorded({"a": TEN, "b": TEN}, CASES, lambda name, case_id, *_: 0.6 if case_id == "a" else None)
-    verdict = decide(run, BASELINE, Policy(rules={"Goal": Rule(floor=floor, on_miss="fail")}))
+    verdict = decide(run, BASELINE, Policy(rules={"Goal": Rule(floor=floor, margin=0.4, on_miss="fail")}))
     goal = verdict.rules[1]
     assert verdict.status == status
     assert (goal.mean, goal.planned, goal.scored, goal.errored, goal.skipped) == (0.6, 20, 10, 10, 0)

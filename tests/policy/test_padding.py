@@ -21,7 +21,7 @@ def test_an_added_case_that_beats_its_own_entry_does_not_excuse_a_loss_under_the
     assert decide(recorded({"old": "111", "new": "111"}, added=["new"]), baseline, policy).status == "pass"
 
 
-@pytest.mark.parametrize("rule", [Rule(floor=0.8), Rule(delta=0.2)])
+@pytest.mark.parametrize("rule", [Rule(floor=0.8, margin=0.3, on_miss="fail"), Rule(delta=0.2, margin=0.3)])
 @pytest.mark.parametrize(("old_score", "regressed"), [(0.6, ["old"]), (0.9, [])])
 def test_easy_added_cases_do_not_carry_a_mean_over_its_threshold(rule, old_score, regressed):
     results = dict.fromkeys(["old", "a", "b", "c"], "1" * 10)
