@@ -140,7 +140,7 @@ def review(reference: Reference, alone: Assessment, totals: Totals, main: Totals
         assessment=assessment,
         lifted=lifted,
         kept=kept & ~worse,
-        failing_on_main=failing_on_main & ~blame & ~crashing,
+        failing_on_main=failing_on_main & ~blame & ~crashing & ~never_passed,
         never_passed=never_passed,
         crashing=crashing,
         main_crashed=main_crashed,
@@ -243,7 +243,8 @@ class Sides:
 
     @property
     def _unanswered(self) -> Counts:
-        return np.minimum(self._main.crashes + self._main.unknown, self._main.draws)
+        counts: Counts = np.minimum(self._main.crashes + self._main.unknown, self._main.draws)
+        return counts
 
     @property
     def _log_odds_of_broad_fall(self) -> Floats:
@@ -263,7 +264,9 @@ class Sides:
 
 
 def _silent(totals: Totals) -> Flags:
-    return (totals.crashes > 0) & (totals.crashes == totals.draws) & (totals.unknown > 0)
+    """The cases that never answered where that is missing evidence, as it is unless main answers."""
+    silent: Flags = (totals.crashes == totals.draws) & (totals.unknown > 0)
+    return silent
 
 
 def _deltas_with_no_baseline(reference: Reference) -> list[str]:

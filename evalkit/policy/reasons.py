@@ -130,8 +130,8 @@ class Analysis:
     @property
     def never_passing(self) -> Flags:
         """The cases that passed neither in the baseline nor here, and so guard nothing."""
-        baseline = self.reference.totals
-        return self.reference.compared & (baseline.passes + self.totals.passes_at_best == 0)
+        never: Flags = self.reference.compared & (self.reference.totals.passes + self.totals.passes_at_best == 0)
+        return never
 
     @property
     def dipped(self) -> Flags:

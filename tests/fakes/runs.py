@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from evalkit.policy import baseline_entries, plan_next
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Asserts, Case
-from evalkit.records.run import Run, RunInfo
+from evalkit.records.run import Control, Run, RunInfo
 from evalkit.records.score import Miss, Score
 from evalkit.records.trace import Draw
 
@@ -68,25 +68,35 @@ def found(verdict, *levels):
     return cases
 
 
-def follow(run, baseline, policy, agent=None, judge=None, usage=None, stop_after=None):
+def follow(run, baseline, policy, agent=None, judge=None, usage=None, stop_after=None, main=None):
     """Does what `plan_next` asks until it asks for nothing. `agent(case_id, draw)` gives a draw's character."""
     cases = {one.id: one for one in run.cases}
-    while plan := plan_next(run, baseline, policy):
-        draws, scores = list(run.draws), list(run.scores)
+
+    def carried_out(plan, side, agent):
+        draws, scores = list(side.draws), list(side.scores)
         scores += [score(r.case_id, r.draw, r.judge, judge(r.judge, r.case_id, r.draw, r.repeat), r.repeat)
                    for r in plan.repeats]  # fmt: skip
         for case_id, count in plan.draws.items():
             start = sum(draw.case_id == case_id for draw in draws)
             for number in range(start, start + count):
                 if len(draws) == stop_after:
-                    return replace(run, draws=draws, scores=scores)
+                    break
                 used = usage(case_id, number) if usage else {}
                 draw, its_scores = drawn(cases[case_id], number, agent(case_id, number), judge, plan.round, **used)
                 draws.append(draw)
                 scores += its_scores
-        run = replace(run, draws=draws, scores=scores)
+        return replace(side, draws=draws, scores=scores)
+
+    while plan := plan_next(run, baseline, policy):
+        if plan.draws and len(run.draws) == stop_after:
+            break
+        run = carried_out(plan, run, agent)
+        if plan.control:
+            run = replace(run, control=carried_out(plan.control, run.control, main))
     return run
 
 
-def live(cases, baseline, policy, agent, judge=None, **options):
-    return follow(Run(info=RunInfo(suite="evals", live=True), cases=cases), baseline, policy, agent, judge, **options)
+def live(cases, baseline, policy, agent, judge=None, untouched=(), **options):
+    control = Control() if "main" in options else None
+    run = Run(info=RunInfo(suite="evals", live=True), cases=cases, control=control, untouched=list(untouched))
+    return follow(run, baseline, policy, agent, judge, **options)

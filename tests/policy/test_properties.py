@@ -105,7 +105,8 @@ class Ladder:
             one.id: rng.choice([1, 1, 0.9, 0.5, 0]) if flaky and not one.critical else 1 for one in self.cases
         }
         self.levels = {one.id: rng.choice([1, 1, 0.9, 0.8, 0.6, 0.3, 0]) for one in self.cases}
-        self.baseline = baseline_of(*self._arguments(self._draws(rng.choice([3, 10]))))
+        self.baseline_draws = rng.choice([3, 10])
+        self.baseline = baseline_of(*self._arguments(self._draws(self.baseline_draws)))
 
     def statuses(self, *, fail_draws):
         draws = self._draws(self.rng.choice([3, 6]))
@@ -144,7 +145,9 @@ class Ladder:
 
 @pytest.mark.parametrize(("flaky", "fail_draws"), [(False, True), (True, False)])
 def test_a_worse_result_never_passes_where_a_better_one_blocks(flaky, fail_draws):
-    ladders = [list(Ladder(seed, flaky=flaky).statuses(fail_draws=fail_draws)) for seed in range(150)]
+    # A thin baseline cannot rule out that main fails a few draws too, so those are allowed for.
+    suites = (Ladder(seed, flaky=flaky) for seed in range(300 if fail_draws else 150))
+    ladders = [list(one.statuses(fail_draws=fail_draws)) for one in suites if one.baseline_draws > 3 or not fail_draws]
     after_a_block = [statuses[statuses.index("blocked") :] for statuses in ladders if "blocked" in statuses]
     assert sum(len(statuses) < 8 for statuses in after_a_block) > 30
     assert not [statuses for statuses in after_a_block if "pass" in statuses]

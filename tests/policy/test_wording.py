@@ -97,8 +97,33 @@ def about_missing_evidence():
     yield recorded(BOTH, JUDGED, info=RunInfo(judge=large)), replace(baseline, judge=small), Policy()
 
 
+def about_the_control():
+    names = ["a", "b", "c", "d"]
+    cases, baseline = list(map(case, names)), baseline_of(dict.fromkeys(names, TEN))
+
+    def gate(here, main, cases=cases, baseline=baseline, policy=Policy()):  # noqa: B008
+        def agent(scripts):
+            return lambda case_id, draw: (script := scripts.get(case_id, "1"))[draw % len(script)]
+
+        return live(cases, baseline, policy, agent(here), main=agent(main)), baseline, policy
+
+    yield gate({"a": "0", "b": "x00"}, {"a": "0"})
+    yield gate({"a": "0"}, {"a": "x"})
+    yield gate({"a": "0"}, {"a": "0", "b": "0"})
+    yield gate({"a": "x"}, {"a": "0"})
+    yield gate(*[dict.fromkeys(names, "0001")] * 2)
+    yield gate({"a": "000" + "1" * 99}, {})
+    yield gate({"new": "0"}, {"new": "0"}, [*cases, case("new")])
+    yield gate({"a": "0"}, {"a": "0"}, [case("a", critical=True), *cases[1:]])
+    yield gate({"a": "0"}, {"a": "0"}, policy=Policy(rules={"checks": Rule(floor=0.9)}))
+    yield gate({"a": "1110"}, {}, baseline=None, policy=Policy(rules={"checks": Rule(delta=0.01)}))
+    yield recorded({"a": "0" * 6}, no_control="The agent has a fixed URL."), baseline_of({"a": TEN}), Policy()
+    yield recorded({"a": "000", "b": TEN}), baseline_of({"a": "0" * 10, "b": TEN}), Policy()
+    yield recorded(BOTH, JUDGED, scoring(0.6, 0.95)), baseline_of(BOTH, JUDGED, scoring(0.95)), Policy()
+
+
 def wording():
-    gates = [*about_cases(), *about_hard_rules(), *about_means(), *about_missing_evidence()]
+    gates = [*about_cases(), *about_hard_rules(), *about_means(), *about_missing_evidence(), *about_the_control()]
     lines = [
         f"{finding.level} {finding.code}: {finding.text}\n" for gate in gates for finding in decide(*gate).findings
     ]
