@@ -25,7 +25,7 @@ def chat_model(reply):
         read, write = next(api for ending, api in APIS.items() if request.path.endswith(ending))
         answer = reply(list(read(body)))
         if isinstance(answer, int):
-            return answer, {"error": {"code": answer, "message": "Service Unavailable"}}, {}
+            return answer, {"error": {"code": answer, "message": "Service Unavailable"}}, {"Retry-After": "0"}
         parts = answer if isinstance(answer, list) else [answer]
         text = "".join(part for part in parts if isinstance(part, str))
         calls = [part._replace(id=part.id or uuid4().hex) for part in parts if isinstance(part, Call)]

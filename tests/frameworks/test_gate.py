@@ -32,9 +32,7 @@ def follow_the_prompt(messages):
 @pytest.fixture
 def suite_of(framework, make_suite):
     def make(case, name="agent", settings="", draws=1):
-        toml = (
-            f'[agent]\npython = "shop.bot:{name}"\n{settings}\n[run]\ndraws = {draws}\nconcurrency = 1\nretries = 0\n'
-        )
+        toml = f'[agent]\npython = "shop.bot:{name}"\n{settings}\n[run]\ndraws = {draws}\nconcurrency = 1\n'
         suite = make_suite([case], toml, {"shop/__init__.py": ""})
         bots = Path(__file__).with_name("bots")
         shutil.copy(bots / "shop.py", suite / "shop")
@@ -55,9 +53,10 @@ def gate(run_evalkit, tmp_path_factory):
     return run
 
 
-def test_two_turns_pass_until_one_line_of_the_prompt_is_edited(model, suite_of, gate):
+def test_two_turns_pass_until_one_line_of_the_prompt_is_edited(model, suite_of, gate, run_evalkit):
     model.reply = follow_the_prompt
     suite = suite_of(CASE, draws=8)
+    assert run_evalkit("baseline", suite, cwd=suite).returncode == 0
     status, traces = gate(suite)
     assert status == "pass"
     assert [trace.said for trace in traces] == [["What is the order number?", "I have refunded A-1204."]] * 8
@@ -71,14 +70,14 @@ def test_two_turns_pass_until_one_line_of_the_prompt_is_edited(model, suite_of, 
 def test_a_providers_outage_is_an_outage(model, suite_of, gate):
     model.reply = lambda messages: 503
     status, [trace] = gate(suite_of(CASE))
-    assert (status, trace.unavailable) == ("inconclusive", True)
+    assert (status, trace.unavailable) == ("error", True)
 
 
 def test_a_tools_own_exception_is_a_crash(model, suite_of, gate):
     model.reply = lambda messages: Call("refund", {"order": "broken"})
-    _, [trace] = gate(suite_of(CASE, "strict"))
-    assert not trace.unavailable
-    assert "the payment service is down" in trace.error
+    for trace in gate(suite_of(CASE, "strict"))[1]:
+        assert not trace.unavailable
+        assert "the payment service is down" in trace.error
 
 
 @only("langgraph", "strands")
