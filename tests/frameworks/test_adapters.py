@@ -191,11 +191,15 @@ def test_the_last_event_alone_leaves_the_calls_unknown(bots, model, wait):
 
 
 @only("strands")
-def test_a_session_manager_is_neither_read_nor_written(bots, model, draw, tmp_path):
-    from strands.session import FileSessionManager
+@pytest.mark.parametrize("kind", ["files", "snapshots"])
+def test_a_session_manager_is_neither_read_nor_written(bots, model, draw, tmp_path, kind):
+    from strands.session import FileSessionManager, SnapshotSessionManager
+    from strands.storage import LocalFileStorage
 
     def stored():
-        return bots.bot(session_manager=FileSessionManager("one", str(tmp_path)))
+        if kind == "files":
+            return bots.bot(session_manager=FileSessionManager("one", str(tmp_path)))
+        return bots.bot(session_manager=SnapshotSessionManager("one", storage=LocalFileStorage(str(tmp_path))))
 
     model.script = ["Hello.", "Hello again."]
     stored()("From production.")

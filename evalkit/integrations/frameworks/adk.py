@@ -19,7 +19,7 @@ from google.genai.types import Content
 from evalkit.agents.chat import ChatMessage, Outcome, Part, Request, cut_off, read_parts
 from evalkit.agents.messages import model_call
 from evalkit.agents.plain import plain
-from evalkit.agents.values import Json, decoded
+from evalkit.agents.values import Json
 from evalkit.integrations.frameworks.turns import (
     Step,
     Turn,
@@ -166,7 +166,7 @@ def _answer(event: Any) -> Any:
     if responses and event.actions.skip_summarization:
         return _unwrapped(responses[-1].response)
     text = "".join(part.text or "" for part in (event.content and event.content.parts) or [] if not part.thought)
-    return decoded(text) if isinstance(decoded(text), dict) else None if text else event.output
+    return None if text else event.output
 
 
 def _unwrapped(response: Json) -> Any:

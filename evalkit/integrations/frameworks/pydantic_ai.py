@@ -70,7 +70,7 @@ def _turn(result: Any) -> Turn:
     elif turn.output is not None or result.output != result.response.text:
         turn.output = result.output
     # A tool that hands its usage on to another agent leaves totals that the messages do not add up to.
-    usage = result.usage() if callable(result.usage) else result.usage
+    usage = result.usage if hasattr(result.usage, "input_tokens") else result.usage()
     calls = [step for step in turn.steps if isinstance(step, ModelCall)]
     read = usage.input_tokens - sum(call.input_tokens or 0 for call in calls)
     if read > 0:

@@ -189,8 +189,9 @@ def _detach_storage(agent: Any) -> None:
     """A session manager would carry each draw's messages to the next worker and the next run."""
     if agent._session_manager is None:
         return
+    classes = {kind.__name__ for kind in type(agent._session_manager).__mro__}
     for entries in agent.hooks._registered_callbacks.values():
-        entries[:] = [each for each in entries if "SessionManager." not in getattr(each.callback, "__qualname__", "")]
+        entries[:] = [each for each in entries if getattr(each.callback, "__qualname__", "").split(".")[0] not in classes]
     agent._session_manager, agent.messages = None, []
 
 
