@@ -14,9 +14,10 @@ demo: $(INSTALLED)
 test: $(INSTALLED_DEV)
 	$(PYTHON) -m pytest -q -n auto --dist loadfile --ignore tests/frameworks
 
-# The frameworks are large and pin much, so they get an environment of their own.
+# The frameworks are large and pin much, so they get an environment of their own. Each worker imports one, so its
+# bytecode must be cached.
 test-frameworks: build/frameworks/.installed
-	build/frameworks/bin/python -m pytest -q -n auto tests/frameworks
+	PYTHONDONTWRITEBYTECODE= build/frameworks/bin/python -m pytest -q -n auto --disable-warnings tests/frameworks
 
 lint: $(INSTALLED_DEV)
 	$(PYTHON) -m ruff check .

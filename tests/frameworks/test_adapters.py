@@ -103,6 +103,12 @@ def test_history_is_given_to_the_agent_beside_its_own_prompt_and_is_not_in_the_t
     assert bots.PROMPT in model.requests[0][0][1]
 
 
+@only("langgraph", "openai_agents", "strands", "adk")
+def test_an_empty_reply_is_empty_and_not_missing(bots, model, draw):
+    model.script = [""]
+    assert draw(bots.agent)("Hi.").output == ""
+
+
 def test_an_object_is_given_as_json(bots, model, draw):
     model.script = ["Noted."]
     draw(bots.agent)({"order": "A-1"})

@@ -7,6 +7,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 
+from evalkit.records.errors import InputError
 from tests.fakes.chat_model import Call
 from tests.frameworks.conftest import only
 
@@ -132,8 +133,18 @@ def test_a_chain_is_given_the_earlier_turns(bots, model, draw, key):
 
     prompt = ChatPromptTemplate([("placeholder", "{history}"), ("user", "{text}")])
     model.script = ["One.", "Two."]
-    say = draw(prompt | bots.model | StrOutputParser() if key else bots.model)
+    say = draw(prompt | bots.model | StrOutputParser() if key else bots.model.bind(stop=[]) | StrOutputParser())
     say("a")
     trace = say("b")
     assert (trace.output, trace.input_tokens, trace.tool_calls) == ("Two.", 100, [])
     assert [text for _, text in model.requests[1]] == ["a", "One.", "b"]
+
+
+def test_a_chain_with_no_place_for_earlier_turns_says_so(bots, model, draw):
+    from langchain_core.prompts import ChatPromptTemplate
+
+    model.script = ["One."]
+    say = draw(ChatPromptTemplate([("user", "{text}")]) | bots.model)
+    assert say("a").output == "One."
+    with pytest.raises(InputError):
+        say("b")

@@ -157,7 +157,7 @@ def _steps(event: Any) -> list[Step]:
         usage = plain(event.usage_metadata) or {}
         usage["cached_tokens"] = usage.get("cached_content_token_count")
         steps.append(model_call(usage, event.model_version) or ModelCall())
-    return [*steps, ChatMessage(role, parts, cut_off=stop)] if parts or stop else steps
+    return [*steps, ChatMessage(role, parts, cut_off=stop)] if parts or stop or steps else []
 
 
 def _answer(event: Any) -> Any:

@@ -7,9 +7,8 @@ from typing import Any
 from uuid import uuid4
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.language_models import BaseLanguageModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, convert_to_messages
-from langchain_core.runnables import Runnable
+from langchain_core.runnables import Runnable, RunnableWithMessageHistory
 
 from evalkit.agents.chat import ChatMessage, Outcome, Request, read_messages
 from evalkit.agents.messages import model_call
@@ -71,21 +70,25 @@ class _Chain:
 
     def input(self, prompt: Any) -> Any:
         messages = [*self.messages, HumanMessage(written(prompt))]
-        if isinstance(self.runnable, BaseLanguageModel):
-            return messages
         keys = self.keys()
+        if keys is None or (isinstance(prompt, str) and "messages" in keys):
+            return messages if keys is None else {"messages": messages}
+        # AgentExecutor names only "input", though its prompt may have a place for the history.
         earlier = {key: list(self.messages) for key in HISTORY_KEYS if key in keys or "input" in keys}
+        if self.messages and not (earlier or isinstance(self.runnable, RunnableWithMessageHistory)):
+            raise InputError('the agent cannot be given earlier messages; give it a "messages" or "history" input')
         if not isinstance(prompt, str):
-            return {key: earlier[key] for key in earlier if key in keys} | deepcopy(prompt)
-        if "messages" in keys or not keys:
-            return {"messages": messages} if keys else prompt
+            return earlier | deepcopy(prompt)
         named = [key for key in keys if key in PROMPT_KEYS] or [key for key in keys if key not in HISTORY_KEYS]
-        if len(named) != 1:
+        if len(named) > 1:
             raise InputError(f'the agent takes the keys {keys}; write the case\'s "input" as an object with them')
-        return earlier | {named[0]: prompt}
+        return earlier | {named[0]: prompt} if named else prompt
 
-    def keys(self) -> list[str]:
-        return list(self.runnable.get_input_jsonschema().get("properties", {}))
+    def keys(self) -> list[str] | None:
+        """The keys of its input, or None if it takes a list of messages, as a chat model does."""
+        schema = self.runnable.get_input_jsonschema()
+        takes_a_list = any(each.get("type") == "array" for each in schema.get("anyOf", [schema]))
+        return None if takes_a_list else list(schema.get("properties", {}))
 
 
 class _Graph(_Chain):

@@ -191,7 +191,9 @@ def _detach_storage(agent: Any) -> None:
         return
     classes = {kind.__name__ for kind in type(agent._session_manager).__mro__}
     for entries in agent.hooks._registered_callbacks.values():
-        entries[:] = [each for each in entries if getattr(each.callback, "__qualname__", "").split(".")[0] not in classes]
+        entries[:] = [
+            each for each in entries if getattr(each.callback, "__qualname__", "").split(".")[0] not in classes
+        ]
     agent._session_manager, agent.messages = None, []
 
 
