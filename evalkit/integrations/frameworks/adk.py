@@ -150,8 +150,9 @@ def _steps(event: Any) -> list[Step]:
             has_failed = bool(result.get("error")) or result.get("status") == "error"
             parts.append(Outcome(response.id, response.name, _unwrapped(result), has_failed or None))
     role = "tool" if event.get_function_responses() else "user" if event.author == "user" else "assistant"
-    stop = plain(event.error_code or event.finish_reason)
-    stop = stop if event.error_code else cut_off({"finish_reason": stop})
+    # ADK calls an empty reply an error, though the model did get to its end.
+    error = None if event.error_code == "MODEL_RETURNED_NO_CONTENT" else plain(event.error_code)
+    stop = error or cut_off({"finish_reason": plain(event.finish_reason)})
     steps: list[Step] = []
     if event.usage_metadata or event.model_version:
         usage = plain(event.usage_metadata) or {}
