@@ -1,14 +1,24 @@
 """What every kind of agent looks like to a run."""
 
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Protocol
 
-from evalkit.agents.session import Clock, Invoker
+from evalkit.agents.session import Clock, Invoker, Session
 from evalkit.agents.user_code import UserFunction
 from evalkit.agents.workers import Host, ThisProcess, Workers
 from evalkit.records.case import Case
 from evalkit.records.run import Finding
+
+
+class ModelProxy(Protocol):
+    """What sees an agent's calls to its model. `model_calls` counts those that reached one."""
+
+    model_calls: int
+
+    def watching(self, session: Session) -> AbstractContextManager[None]:
+        """Ties the calls to this draw until the block ends."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +32,7 @@ class Agent:
             It adds the minutes that this takes to the clock, and its warnings to the findings.
         workers: Where it runs, or its fixture does, if that is Python code that a suite names.
         fixture: What is set up for each draw.
+        proxy: What sees its model calls, if the suite has `[agent.proxy]`.
         takes_session: Says whether it is Python code that is given the session.
         refusal: Gives the reason why it cannot take a case, with the line to write, or None if it can.
         is_remote: Whether one call to it makes a whole draw, on another machine.
@@ -34,6 +45,7 @@ class Agent:
     is_simulated: bool = False
     workers: Workers | None = None
     fixture: UserFunction | None = None
+    proxy: ModelProxy | None = None
     takes_session: Callable[[], bool] = lambda: False
     refusal: Callable[[Case], str | None] = lambda case: None
     is_remote: bool = False

@@ -59,7 +59,7 @@ def trace_from_body(body: bytes, content_type: str, settings: AgentSettings, rea
     try:
         text = body.decode(header.get_content_charset("utf-8"), errors="replace").removeprefix("\ufeff")
         if header.get_content_type() == "text/event-stream" or re.match(r"(?:event: ?\S+\s+)?data: ?\{", text):
-            data = list(_event_data(text)) or ([text] if failure_in(_parsed(text)) else [])
+            data = list(event_data(text)) or ([text] if failure_in(_parsed(text)) else [])
             return _from_stream(_decoded([each for each in data if each != DONE]), settings, has_ended=DONE in data)
         if events := _vercel_events(text):
             return trace_from_stream(events)
@@ -162,7 +162,7 @@ def _calls(documents: list[Any], path: str) -> list[Any]:
     return [call for found in _found(documents, path) for call in (found if isinstance(found, list) else [found])]
 
 
-def _event_data(text: str) -> Iterator[str]:
+def event_data(text: str) -> Iterator[str]:
     for block in re.sub(r"\r\n?", "\n", text).split("\n\n"):
         fields = re.findall(r"^(\w+)(?:: ?(.*))?$", block, re.MULTILINE)
         lines = [value for name, value in fields if name == "data"]

@@ -87,7 +87,7 @@ class Session:
         input: What the user says in this turn, if that is not the case's own input.
         messages: The case's history and the earlier turns, as chat messages.
         fixture: What the fixture yielded, if that is plain data.
-        exporter_env: Tells the OpenTelemetry SDK of a process started for this session where to send its spans.
+        added_env: Tells a process that is started for this session where to send its spans and its model calls.
         cleanup: What is to be closed when the draw ends.
         warnings: Takes what goes wrong without harming the draw.
         count_call: Is told of each call before it is made, with the number of its turn.
@@ -102,7 +102,7 @@ class Session:
     input: Input = ""
     messages: list[dict[str, Any]] = field(default_factory=list)
     fixture: Any = None
-    exporter_env: dict[str, str] = field(default_factory=dict)
+    added_env: dict[str, str] = field(default_factory=dict)
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
     warnings: list[Finding] = field(default_factory=list)
     count_call: Callable[[int], None] = lambda turn: None
@@ -150,7 +150,7 @@ class Session:
     def env(self) -> dict[str, str]:
         given = {"case_id": self.case.id, "draw": self.draw, "session_id": self.id, "turn": self.turn}
         given |= {name: value for name, value in (("context", self.case.context), ("fixture", self.fixture)) if value}
-        return {f"EVALKIT_{name.upper()}": written(value) for name, value in given.items()} | self.exporter_env
+        return {f"EVALKIT_{name.upper()}": written(value) for name, value in given.items()} | self.added_env
 
     @property
     def headers(self) -> dict[str, str]:

@@ -68,17 +68,28 @@ def trace_from_stream(events: list[Any], *, has_ended: bool = False) -> Trace:
     """The trace of a stream's events. `has_ended` says that the transport marked the end, as `[DONE]` does."""
     if failure := next(filter(None, map(failure_in, events)), None):
         return failure
-    stream = _Stream(is_vercel=any(_dialect(event) == "vercel" for event in objects_in(events)))
+    trace = trace_from_messages(
+        messages_in_stream(events, has_ended=has_ended) or [{"role": "assistant", "content": []}]
+    )
+    if trace.known_calls or _is_vercel(events):
+        return trace
+    # A server that runs its tools itself often streams only the words, so that no call in it proves nothing.
+    return trace.without_calls("the stream shows only the reply; set [agent] tool_calls or [agent.spans]")
+
+
+def messages_in_stream(events: list[Any], *, has_ended: bool = False) -> list[Json]:
+    """A stream's events put together as whole messages."""
+    stream = _Stream(is_vercel=_is_vercel(events))
     for event in events:
         stream.add(event if isinstance(event, dict) else {"type": written(event)[:40], "text": event})
     if stream.is_open and not has_ended:
         stream.about["finish_reason"] = cut_off(stream.about) or "incomplete"
     stream.end_message()
-    trace = trace_from_messages(stream.documents or [{"role": "assistant", "content": []}])
-    if trace.known_calls or stream.is_vercel:
-        return trace
-    # A server that runs its tools itself often streams only the words, so that no call in it proves nothing.
-    return trace.without_calls("the stream shows only the reply; set [agent] tool_calls or [agent.spans]")
+    return stream.documents
+
+
+def _is_vercel(events: list[Any]) -> bool:
+    return any(_dialect(event) == "vercel" for event in objects_in(events))
 
 
 def _dialect(event: Json) -> str | None:

@@ -9,7 +9,9 @@ from pathlib import Path
 from evalkit.agents.http_client import is_web_address
 from evalkit.agents.session import TAKE_VARIABLES, expand_variables, fill, find_program, unset_variables
 from evalkit.records.case import Case
+from evalkit.records.errors import InputError
 from evalkit.records.settings import AgentSettings
+from evalkit.store.patterns import compile_pattern
 
 KINDS = ("python", "command", "http", "preset", "agentcore")
 PROBES = ("ready_url", "ready_command", "ready_file")
@@ -23,7 +25,12 @@ INTERPRETER = re.compile(r"(ba|da|z|k|fi)?sh|python[\d.]*|node|perl|ruby")
 
 
 def agent_problems(settings: AgentSettings, folder: Path) -> list[str]:
-    return [*_key_problems(settings), *_span_problems(settings), *_value_problems(settings, folder)]
+    return [
+        *_key_problems(settings),
+        *_span_problems(settings),
+        *_proxy_problems(settings),
+        *_value_problems(settings, folder),
+    ]
 
 
 def why_it_forgets(settings: AgentSettings, folder: Path, case: Case) -> str | None:
@@ -75,6 +82,16 @@ def _span_problems(settings: AgentSettings) -> Iterator[str]:
         yield "spans needs a port or a file that the running agent exports to; or let serve start the agent"
     if settings.python and not find_spec("opentelemetry.sdk"):
         yield "spans of a Python agent are read through the OpenTelemetry SDK; install opentelemetry-sdk"
+
+
+def _proxy_problems(settings: AgentSettings) -> Iterator[str]:
+    if settings.proxy and (settings.agentcore or (settings.http and not (settings.serve or settings.deploy))):
+        yield "proxy works only with an agent that evalkit starts on this machine; add serve, or remove [agent.proxy]"
+    for pattern in settings.proxy.ignore if settings.proxy else ():
+        try:
+            compile_pattern(pattern)
+        except InputError as error:
+            yield f"proxy.ignore: {error}"
 
 
 def _value_problems(settings: AgentSettings, folder: Path) -> Iterator[str]:

@@ -81,7 +81,7 @@ class Worker:
             stdout=pipe,
             stderr=pipe,
             cwd=pool.cwd,
-            env=environment(pool.cwd, pool.env),
+            env=environment(pool.cwd, {**pool.env, **pool.env_for(self)}),
             start_new_session=True,
         )
         self.pid = self._process.pid
@@ -227,6 +227,7 @@ class Workers:
         preparations: Tasks that each worker runs after that.
         env: Variables to add to each worker's environment.
         path: Where the user's modules are imported from.
+        env_for: Gives further variables for one worker.
         listener: Receives what a worker sends with `notify`.
         reads: What the user's code has opened.
     """
@@ -239,6 +240,7 @@ class Workers:
         self.env: Mapping[str, str] = {}
         self.path = [str(entry) for entry in sys.path]
         self.reads: Reads = {}
+        self.env_for: Callable[[Worker], Mapping[str, str]] = lambda _: {}
         self.listener: Callable[[Any], None] = lambda _: None
         self.redactor = current_redactor()
         self._lock = threading.RLock()

@@ -40,6 +40,7 @@ from evalkit.store.settings import SETTINGS_FILE
 
 if TYPE_CHECKING:
     from evalkit.integrations.otel.collection import Telemetry
+    from evalkit.integrations.proxy.server import Proxy
     from evalkit.scoring.judges.model_clients import ModelClient
 
 Function = Callable[..., Any]
@@ -139,6 +140,7 @@ def connect_agent(
         )
 
     _check(source, folder)
+    proxy = stack.enter_context(_proxy(source, folder, run)) if source.proxy else None
     functions = {key: _named(source, key, folder) for key in _PYTHON_KEYS if getattr(source, key) and not run.dask}
     workers, needs_opening = None, bool(source.spans or source.has_lifecycle)
     if functions:
@@ -146,6 +148,8 @@ def connect_agent(
         workers = stack.enter_context(Workers(is_shared=not (source.isolate or is_alone), is_debuggable=is_alone))
         workers.functions += functions.values()
         workers.env = resolved(source, {}).env
+        if proxy:
+            workers.env_for = proxy.shared_env if workers.is_shared else proxy.worker_env
     takes_session = cache(lambda: bool(workers and source.python and workers.call(functions["python"].takes_extra)))
     refusal = partial(why_it_forgets, source, folder)
     if "python" in functions:
@@ -153,15 +157,25 @@ def connect_agent(
     return Agent(
         description=_describe(source),
         fingerprint=partial(fingerprint, source),
-        open=partial(_open, source, folder.absolute(), workers, run.dask, check_folder),
+        open=partial(_open, source, folder.absolute(), workers, proxy, run.dask, check_folder),
         is_simulated=source.simulated,
         workers=workers,
         fixture=functions.get("fixture"),
+        proxy=proxy,
         takes_session=takes_session,
         refusal=refusal,
         is_remote=bool(run.dask),
         needs_opening=needs_opening,
     )
+
+
+def _proxy(settings: AgentSettings, folder: Path, run: RunSettings) -> "Proxy":
+    from evalkit.integrations.proxy.server import Proxy
+    from evalkit.integrations.proxy.upstreams import agent_variables
+
+    if run.dask:
+        raise InputError("[agent.proxy] cannot see the calls of a Dask worker; remove it, or [run] dask")
+    return Proxy(agent_variables(settings, folder))
 
 
 def _read_documents(documents: list[Any]) -> Trace | None:
@@ -268,12 +282,16 @@ async def _open(
     written: AgentSettings,
     folder: Path,
     workers: Workers | None,
+    proxy: "Proxy | None",
     dask: str | None,
     check_folder: Path | None,
     clock: Clock,
     findings: list[Finding],
 ) -> AsyncIterator[Invoker]:
     async with AsyncExitStack() as stack:
+        if proxy:
+            stack.callback(lambda: findings.extend(proxy.warnings()))
+            written = replace(written, env=written.env | proxy.env()) if written.has_lifecycle else written
         settings, telemetry = await _set_up(stack, written, folder, clock, findings)
         if dask:
             yield await _on_cluster(stack, dask, settings, folder)
@@ -287,7 +305,8 @@ async def _open(
             invoke: Invoker = partial(invoke_function, function, settings.timeout_s, _read_documents, around)
         else:
             invoke = await _open_program(stack, settings, folder, check_folder, clock)
-        yield partial(telemetry.draw, invoke) if telemetry and not settings.agentcore else invoke
+        invoke = partial(telemetry.draw, invoke) if telemetry and not settings.agentcore else invoke
+        yield partial(proxy.turn, invoke) if proxy else invoke
 
 
 async def _on_cluster(stack: AsyncExitStack, address: str, source: AgentSettings | Function, folder: Path) -> Invoker:

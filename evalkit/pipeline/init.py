@@ -24,6 +24,10 @@ _SETTINGS = """\
 # [judge]
 # model = "..."
 """
+_PROXY = """
+
+# See the agent's model calls, and pay only for the cases that a change touches.
+[agent.proxy]"""
 _HTTP_HINTS = """
 # request = { prompt = "{prompt}" }                      # the JSON body that is posted
 # answer = "reply.text"                                  # where the answer is in the reply
@@ -67,7 +71,7 @@ def _bare_suite(agent: str, folder: Path) -> dict[str, str]:
     if agent.startswith(("http://", "https://")):
         table = f"http = {json.dumps(_checked_url(agent), ensure_ascii=False)}{_HTTP_HINTS}"
     else:
-        table = f"python = {json.dumps(_from_the_suite(agent, folder), ensure_ascii=False)}"
+        table = f"python = {json.dumps(_from_the_suite(agent, folder), ensure_ascii=False)}{_PROXY}"
     return {SETTINGS_FILE: _SETTINGS.format(agent=table), "cases.jsonl": json.dumps(FIRST_CASE) + "\n"}
 
 

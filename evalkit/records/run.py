@@ -37,6 +37,8 @@ class Cost(Record, frozen=True, kw_only=True, omit_defaults=False):
     """What the gate itself spent. `None` is unknown."""
 
     agent_calls: int = 0
+    model_calls: int | None = None
+    replayed_calls: int = 0
     retried_draws: int = 0
     judge_calls: int = 0
     agent_input_tokens: int | None = None

@@ -52,6 +52,12 @@ class SpanSettings(Record, frozen=True, kw_only=True):
     quiet_s: Amount = 2
 
 
+class ProxySettings(Record, frozen=True, kw_only=True):
+    """`ignore` holds regexes for text, such as a date, in which a replay may differ from its recording."""
+
+    ignore: list[Name] = []
+
+
 class AgentSettings(Record, frozen=True, kw_only=True):
     # The kind: exactly one.
     python: Name | None = None
@@ -66,6 +72,7 @@ class AgentSettings(Record, frozen=True, kw_only=True):
     fixture: Name | None = None
     env: dict[str, str] = {}
     spans: SpanSettings | None = None
+    proxy: ProxySettings | None = None
 
     # HTTP agents.
     request: dict[str, Any] | None = None

@@ -44,6 +44,8 @@ async def drawn(
             session.spend(trace.cost_usd)
             yield trace
             return
+        if agent.proxy:
+            session.cleanup.enter_context(agent.proxy.watching(session))
         if agent.fixture or agent.takes_session():
             session.cleanup.push_async_callback(_tear_down, session)
         if agent.fixture:

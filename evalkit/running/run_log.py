@@ -83,6 +83,8 @@ class RunLog:
         scores = [score for side in sides for score in side.scores] + self._canary_scores
         cost = cost_of(paid_draws, scores, agent_calls=sum(side.agent_calls for side in sides))
         cost = _with_user(cost, [call for side in sides for calls in side.user_calls for call in calls])
+        if proxies := [agent.proxy for agent in (self._setup.agent, self._setup.control) if agent and agent.proxy]:
+            cost = replace(cost, model_calls=sum(proxy.model_calls for proxy in proxies))
         return replace(
             self._setup.run,
             draws=list(self.draws),

@@ -35,10 +35,22 @@ def search(pattern: str, text: str, *, by_line: bool = True) -> str | None:
         try:
             match = compiled.search(unicodedata.normalize("NFC", text), timeout=SEARCH_LIMIT_S)
         except (TimeoutError, MemoryError):
-            raise InputError(
-                f"the regex {pattern!r} ran for over {SEARCH_LIMIT_S:g} s; remove repeats within repeats, such as (a+)+"
-            ) from None
+            raise _too_slow(pattern) from None
     return match[0] if match else None
+
+
+def without_matches(pattern: str, text: str) -> str:
+    """The text with a fixed mark in place of each match."""
+    try:
+        return _compiled(pattern).sub("(ignored)", text, timeout=SEARCH_LIMIT_S)
+    except (TimeoutError, MemoryError):
+        raise _too_slow(pattern) from None
+
+
+def _too_slow(pattern: str) -> InputError:
+    return InputError(
+        f"the regex {pattern!r} ran for over {SEARCH_LIMIT_S:g} s; remove repeats within repeats, such as (a+)+"
+    )
 
 
 @lru_cache(maxsize=50_000)

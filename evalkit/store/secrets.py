@@ -48,7 +48,7 @@ class SecretSources:
         self._passed_variables: set[str] = set()
         self._read_table(settings or {})
         for folder in dict.fromkeys(folders):
-            variables = _read_dotenv(folder / ".env")
+            variables = read_dotenv(folder / ".env")
             self._passed_variables.update(variables)
             self.values.update(self.secrets_in(variables))
 
@@ -179,7 +179,7 @@ def _is_path(value: str) -> bool:
     return value.startswith(("/", "./", "../", "~/")) and bool(has_suffix or os.access(value, os.F_OK))
 
 
-def _read_dotenv(path: Path) -> dict[str, str]:
+def read_dotenv(path: Path) -> dict[str, str]:
     try:
         text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
     except OSError:  # then the agent cannot read it either

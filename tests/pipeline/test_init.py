@@ -51,7 +51,7 @@ def test_the_agent_is_named_so_that_it_is_found_from_the_root(repository, monkey
     repository.write(PACKAGE | {"src/laid/out.py": AGENT, "service/inner/__init__.py": AGENT})
     monkeypatch.chdir(cwd)
     init_suite(Path("tests/evals"), agent=typed)
-    assert agent_table("tests/evals") == written
+    assert agent_table("tests/evals") == written | ({"proxy": {}} if "python" in written else {})
 
 
 @pytest.mark.parametrize("typed", ["", "shop.bot", "shop/bot:agent", "absent.py:agent", "http://", "http://a:b@host"])
@@ -68,7 +68,7 @@ def test_a_suite_that_is_there_is_not_given_another_agent_and_no_link_is_written
     for folder in ("evals", "linked"):
         with pytest.raises(InputError, match="already has"):
             init_suite(Path(folder), agent="c:d", github=True)
-    assert (agent_table("evals"), Path("elsewhere").exists()) == ({"python": "a:b"}, False)
+    assert (agent_table("evals"), Path("elsewhere").exists()) == ({"python": "a:b", "proxy": {}}, False)
 
 
 @pytest.mark.parametrize(

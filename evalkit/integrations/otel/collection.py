@@ -56,7 +56,7 @@ class Telemetry:
         return SDK_SETTINGS | {CAPTURE_CONTENT: capture} | self._endpoints("")
 
     async def draw(self, invoke: Invoker, session: Session) -> Trace:
-        session.exporter_env.update(self._session_env(session))
+        session.added_env.update(self._session_env(session))
         with self.inbox.expecting(session) as arrivals:
             started, unreadable = time.monotonic(), self.inbox.unreadable
             reply = await invoke(session)

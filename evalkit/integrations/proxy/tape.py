@@ -1,0 +1,108 @@
+"""A tape takes the calls of one draw. A live one forwards them, and a replaying one answers them from a recording."""
+
+import json
+import re
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from evalkit.integrations.proxy.calls import Call
+from evalkit.store.patterns import without_matches
+from evalkit.store.redaction import Redactor, map_text
+
+_PLACE_IN_CODE = re.compile(r" \(\S+:\d+\)$")
+
+
+class Matching:
+    """What two requests or traces must share to be the same: all but secrets and the text that the suite ignores."""
+
+    def __init__(self, ignore: Sequence[str], redactor: Redactor) -> None:
+        self._ignore, self.redactor = ignore, redactor
+
+    def stored(self, value: Any, session_id: str) -> Any:
+        """JSON values as a recording holds them."""
+        text = self.redactor.encode(value)[0].decode()
+        return json.loads(text.replace(session_id, "{session_id}"))
+
+    def compared(self, stored: Any) -> Any:
+        for pattern in self._ignore:
+            stored = map_text(stored, lambda text, pattern=pattern: without_matches(pattern, text))  # type: ignore[misc]
+        return _ordered(stored)
+
+    def request(self, call: Call, session_id: str = "{session_id}") -> dict[str, Any]:
+        """Everything about a call that may change its answer."""
+        parts = {"address": f"{call.method} {call.url}", "headers": call.headers, "body": call.request}
+        compared: dict[str, Any] = self.compared(self.stored(parts, session_id))
+        return compared
+
+    def trace(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """A stored trace, less what differs between two runs of the same code or with where a line of it stands."""
+        varying = ("draw", "latency_s", "session_id", "traceback", "span_count")
+        kept = {name: value for name, value in fields.items() if name not in varying}
+        kept["error"] = _PLACE_IN_CODE.sub("", kept.get("error") or "")
+        kept["turn_ends"] = [end | {"latency_s": None} for end in kept.get("turn_ends", [])]
+        compared: dict[str, Any] = self.compared(kept)
+        return compared
+
+
+def _ordered(value: Any, key: str = "") -> Any:
+    """The order of keys means nothing, except in a schema, where it is the order in which a model writes them."""
+    if isinstance(value, dict):
+        return {name: _ordered(value[name], name) for name in (value if key == "properties" else sorted(value))}
+    return [_ordered(item) for item in value] if isinstance(value, list) else value
+
+
+class Tape:
+    """The calls of a live draw, in the order in which they came.
+
+    Attributes:
+        has_all: False once a call came that could not be tied to any draw, and so may have been this one's.
+    """
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.has_all = True
+
+    def add_untied(self) -> None:
+        self.has_all = False
+
+
+class Replaying(Tape):
+    """Each recorded call answers one equal request, in any order, since calls that are made together have none.
+
+    Attributes:
+        unplayed: The recorded calls that have not been asked for, by their place, each with its compared request.
+        played: The places of the others, in the order in which they were.
+        miss: Gets the first request that no recorded call fits, or None for a call that was tied to no draw.
+    """
+
+    def __init__(self, recorded: Sequence[Call], matching: Matching, session_id: str) -> None:
+        super().__init__()
+        self._recorded, self._matching, self._session_id = recorded, matching, session_id
+        self.unplayed = {place: json.dumps(matching.request(call)) for place, call in enumerate(recorded)}
+        self.played: list[int] = []
+        self.miss: Future[dict[str, Any] | None] = Future()
+        self.miss.set_running_or_notify_cancel()
+
+    def play(self, call: Call) -> bool:
+        """Give the call its recorded reply, if it has one."""
+        request = self._matching.request(call, self._session_id)
+        text = json.dumps(request)
+        place = next((place for place, recorded in self.unplayed.items() if recorded == text), None)
+        if place is None or self.miss.done():
+            self._note_miss(request)
+            return False
+        del self.unplayed[place]
+        self.played.append(place)
+        recorded = self._recorded[place]
+        call.status, call.content_type, call.reply = recorded.status, recorded.content_type, recorded.reply
+        call.is_whole, call.ended = True, call.started
+        self.calls.append(call)
+        return True
+
+    def add_untied(self) -> None:
+        self._note_miss(None)
+
+    def _note_miss(self, request: dict[str, Any] | None) -> None:
+        if not self.miss.done():
+            self.miss.set_result(request)
