@@ -74,6 +74,14 @@ class Variable(NamedTuple):
     def statements(self) -> list[_Statement]:
         return self.module.setters.get(self.name, [])
 
+    def starts_empty(self) -> bool:
+        """An empty list is no constant: whoever is handed it will fill it."""
+        if len(self.statements) != 1 or self in self.module.effects:
+            return False
+        return not isinstance(self.statements[0].node, Definition) and bool(
+            _STARTS_EMPTY.search(self.statements[0].text)
+        )
+
     def handed_out(self) -> list["Variable"]:
         """Itself. A function stands for the variables that it returns, unless it keeps its own result."""
         functions = [each.node for each in self.statements if isinstance(each.node, Function)]
@@ -228,7 +236,7 @@ class Reach:
             if isinstance(statement.node, Definition) or statement.is_main or statement.module not in self.modules:
                 state |= {pair[0] for pair in statement.mutations(mutators) if pair not in own_uses}
             used = {variable for name in statement.uses for variable in statement.module.resolve(name)}
-            state |= {each for each in used if len(each.statements) == 1 and _starts_empty(each.statements[0])}
+            state |= {each for each in used if each.starts_empty()}
         for module, name in agent.entries if agent else ():
             if "self" in mutators.get(name[-1] if name[1:] else "__call__", ()):
                 state.update(module.resolve(name))
@@ -337,11 +345,6 @@ class Code:
             if path.parent.is_relative_to(self.top) and path.parent / "__init__.py" not in files:
                 roots[path.name.removesuffix(".py")].append(path.parent)
         return roots
-
-
-def _starts_empty(statement: _Statement) -> bool:
-    """An empty list is no constant: whoever is handed it will fill it."""
-    return not isinstance(statement.node, Definition) and bool(_STARTS_EMPTY.search(statement.text))
 
 
 def _imports_in(tree: ast.Module) -> Iterator[_Import]:

@@ -230,6 +230,7 @@ class Workers:
         env_for: Gives further variables for one worker.
         listener: Receives what a worker sends with `notify`.
         reads: What the user's code has opened.
+        folder: The suite's folder in their copy of the repository, if they belong to a variant.
     """
 
     def __init__(self, *, cwd: Path | None = None, is_shared: bool = False, is_debuggable: bool = False) -> None:
@@ -241,6 +242,7 @@ class Workers:
         self.path = [str(entry) for entry in sys.path]
         self.reads: Reads = {}
         self.env_for: Callable[[Worker], Mapping[str, str]] = lambda _: {}
+        self.folder: Path | None = None
         self.listener: Callable[[Any], None] = lambda _: None
         self.redactor = current_redactor()
         self._lock = threading.RLock()

@@ -92,6 +92,10 @@ def set_up(options: RunOptions) -> Iterator[RunSetup]:
         prepared(suite, options, cases=chosen(cases_to_run(suite, options.tier), options.cases)) as setup,
     ):
         setup.suite, setup.run = with_history(setup.suite, setup.run, options.history, options.base)
+        if suite.base:
+            from evalkit.integrations.variant import add_control
+
+            add_control(setup)
         yield setup
 
 

@@ -244,18 +244,17 @@ class Checks:
         pool, code, base = self._pools[function.folder], self._code, self._suite.base
         if isinstance(host, Worker) and host.pool is pool:
             return host, function
+        reads_files = code.at(function.folder).reach(function.name).reads_files
         if host is None:
             raise_problems(list(code.refusals(function)))
-        elif isinstance(host, Worker) and host.pool is not self._agent_workers:
-            # Another version of the agent drew this, so only that version's modules have the state.
-            folder = host.pool.functions[0].folder
-            if code.needs_agent(function.name, function.folder) and code.is_same(
-                function.name, function.folder, folder
-            ):
+        elif isinstance(host, Worker) and (folder := host.pool.folder):
+            # A variant drew this, so only its own copy has the state and the files that it left.
+            is_same = code.is_same(function.name, function.folder, folder)
+            if is_same and (reads_files or code.needs_agent(function.name, function.folder)):
                 return host, function._replace(folder=folder)
-            if code.state_of(function.name, function.folder, True):
-                raise Unavailable("it reads the agent's module state, and that version of the agent has another check")
-        if base and function.folder == base.suite.folder and code.at(function.folder).reach(function.name).reads_files:
+            if reads_files or code.state_of(function.name, function.folder, True):
+                raise Unavailable("it reads what the agent left, and that version of the agent has another check")
+        if base and function.folder == base.suite.folder and reads_files:
             await in_thread(lend_untracked, base.tree)  # The agent may have just written what the check looks for.
         return pool, function
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from evalkit.agents.agent import Agent
 from evalkit.agents.session import resolved
-from evalkit.agents.tree import confine, lend_untracked, variables
+from evalkit.agents.tree import confine, variables
 from evalkit.agents.user_code import UserFunction, load_problems
 from evalkit.agents.workers import Workers
 from evalkit.records.base import fingerprint
@@ -129,7 +129,6 @@ class RunSetup:
             # A check may import the agent's module, which may need these to load.
             workers.env = variables(base.tree, resolved(agent, {}).env if agent and agent.python else {})
             workers.redactor.learn(workers.env)
-            lend_untracked(base.tree)
             confine(workers, base.tree)
         return workers
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from evalkit.agents.tree import exported, find_commit, fork_point, repository_of
+from evalkit.agents.tree import exported, find_commit, fork_point, lend_untracked, repository_of
 from evalkit.integrations.github.api import ACCEPT_LABEL
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
@@ -95,6 +95,8 @@ def _choose(head: Suite, tree: Tree, fork_tree: Tree, accept: bool) -> tuple[Sui
         way_out = "the base's suite cannot be read; if this change repairs it, gate with --accept-suite-change"
         raise InputError(*error.problems, way_out) from None
     fork = Version(fork_tree, forked) if forked else Version(tree, base)
+    for each in {tree, fork.tree} if base.scoring_functions else ():
+        lend_untracked(each)
     changes = [*suite_changes(fork.suite, head), *file_changes(fork.suite, head)]
     if accept:
         message = "The suite change was accepted, so the change's own suite ran."

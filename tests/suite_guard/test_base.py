@@ -1,5 +1,7 @@
 import json
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -231,3 +233,40 @@ def test_a_broken_suite_at_the_base_can_be_repaired_only_by_accepting(repository
 def test_a_suite_outside_any_repository_has_no_base(make_suite):
     with pytest.raises(InputError, match="inside a repository"):
         weakenings(make_suite(CASES))
+
+
+@pytest.mark.parametrize("tightened_after_the_fork", [False, True])
+def test_the_bases_floor_is_the_one_applied(repository, tightened_after_the_fork):
+    files = suite_files() | {"baseline.json": baseline_text(CASES, refund={"checks": [0] * 10}), "agent.py": BAD_AGENT}
+    start = repository.commit(files)
+    repository.commit({"evalkit.toml": SETTINGS.replace("0.5", "0.9")})
+    repository.git("switch", "--quiet", "--create", "topic", start if tightened_after_the_fork else "main")
+    repository.write({"evalkit.toml": SETTINGS})
+    result = gate(repository.path, base="main")
+    codes = {finding.code for finding in result.verdict.findings if finding.level == "blocked"}
+    assert result.policy.rule("checks").floor == 0.9
+    assert codes == {"floor_missed"} | (set() if tightened_after_the_fork else {"suite_weakened"})
+
+
+def test_the_notebook_of_an_earlier_release_gates_and_may_be_replaced(repository, run_evalkit):
+    repository.commit(suite_files() | {"gate.ipynb": Path(__file__).with_name("released_gate.ipynb").read_text()})
+    assert run_evalkit("gate", ".", "--base", "main", cwd=repository.path).returncode == 0
+    shutil.copy(packaged("notebooks") / "gate.ipynb", repository.path)
+    assert weakenings(repository.path) == []
+
+
+def test_an_edited_fixture_or_simulated_user_needs_accepting_and_the_bases_user_speaks(repository):
+    settings = '[agent]\npython = "agent.py:answer"\nfixture = "world.py:shop"\n[user]\npython = "world.py:reply"\n'
+    world = "def shop(case):\n    yield 1\ndef reply(case, messages):\n    return None if messages else 'hard'\n"
+    files = {"evalkit.toml": settings, "world.py": world, "agent.py": "def answer(prompt, session): return prompt"}
+    repository.commit(
+        files | {"cases.jsonl": cases_text([{"id": "a", "user": "Ask.", "assert": {"contains": "hard"}}])}
+    )
+    repository.write({"world.py": world.replace("hard", "easy").replace("1", "2")})
+    assert weakenings(repository.path) == [
+        "the code of the simulated user world.py:reply changed, in world.py",
+        "the code of the fixture world.py:shop changed, in world.py",
+    ]
+    assert {trace.output for trace in gate(repository.path, base="main").traces} == {"hard"}
+    repository.write({"world.py": world, "evalkit.toml": settings.replace('fixture = "world.py:shop"', "")})
+    assert weakenings(repository.path) == ["agent.fixture went from world.py:shop to none"]
