@@ -1,207 +1,102 @@
-"""This module holds the cases of one file while they are edited, each as the values of a form's fields.
-
-Nothing is lost on the way to the form and back. A field shows a value only if it would read it back the same, and all
-other values stay in `REST`, as JSON.
-"""
+"""This module holds the cases of one file while they are edited, and merges those edits with other people's."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from msgspec import UNSET
+import msgspec
 
 from evalkit.authoring.case_file import CaseKeys, case_table, edit_cases, same_json
+from evalkit.authoring.form import TURNS, Form, form_of, table_of
+from evalkit.discover.inputs import is_blank
+from evalkit.records.base import written
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.store.cases import parse_case, read_cases
-from evalkit.store.files import EditedFile
-from evalkit.store.parsing import parse_json, raise_problems
-from evalkit.views.text import visible
-
-Form = dict[str, Any]
-
-REST = "rest"
-
-_STEP = re.compile(r"(?P<name>[^{]+?)\s*(?P<arguments>\{.*)")
-_ASSERTION = re.compile(r"(?P<tool>\S+)\s+(?P<param>\S+)\s+(?P<sign>[=~])\s*(?P<value>.+)")
+from evalkit.store.files import EditedFile, packaged, scratch_folder, write_atomic
+from evalkit.store.parsing import raise_problems
 
 _WORDS_IN_AN_ID = 5
+_ORDERED_LISTS = ("expected_trajectory", "turns", "history", "command", "state", "context", "input", "equals")
+_TURN_INDEX = re.compile(r"turns\[(\d+)\]")
 
 
-@dataclass(frozen=True)
-class Field:
-    """A field of the form shows and reads the value at `key`, a dotted path in the case.
-
-    One that holds `blank`, or reads as UNSET, leaves the key out.
-    """
+class Conflict(NamedTuple):
+    """This is a key that both the form and the file changed. The empty key is the whole case, and None is absent."""
 
     key: str
-    show: Callable[[Any], Any]
-    read: Callable[[Any], Any]
-    blank: Any = ""
+    mine: Any
+    theirs: Any
 
 
-def form_of(table: CaseKeys) -> Form:
-    rest = json.loads(json.dumps(table))
-    form = {name: _take(rest, field) for name, field in FIELDS.items()}
-    text = json.dumps(rest, ensure_ascii=False) if rest else ""
-    return form | {REST: text if text == visible(text) else json.dumps(rest)}
+def merged(base: Any, mine: Any, theirs: Any, settle: Callable[[Conflict], Any], key: str = "") -> Any:
+    """Both sides' changes to `base`, key by key. `settle` gives the value of each key that they disagree on."""
+    if same_json(base, mine) or same_json(mine, theirs):
+        return theirs
+    if same_json(base, theirs):
+        return mine
+    if isinstance(mine, dict) and isinstance(theirs, dict) and isinstance(base or {}, dict):
+        table, base = {}, base or {}
+        for name in mine | theirs:
+            value = merged(base.get(name), mine.get(name), theirs.get(name), settle, f"{key}.{name}")
+            if value is not None or merged(name in base, name in mine, name in theirs, settle):
+                table[name] = value
+        return table
+    if isinstance(mine, list) and isinstance(theirs, list) and isinstance(base or [], list):
+        if key == ".turns" and _are_same_turns(base or [], mine, theirs):
+            turns = zip(*map(_as_tables, (base, mine, theirs)), strict=True)
+            tables = [merged(b, m, t, settle, f".turn {number}") for number, (b, m, t) in enumerate(turns, 1)]
+            return [each["input"] if each == {"input": str(each["input"])} else each for each in tables]
+        is_rewritten = any(item not in mine and item not in theirs for item in base or [])
+        if not is_rewritten and set(key.split(".")).isdisjoint(_ORDERED_LISTS):
+            kept = [item for item in mine if item in theirs or item not in (base or [])]
+            return kept + [item for item in theirs if item not in kept and item not in (base or [])]
+    return settle(Conflict(key.removeprefix("."), mine, theirs))
 
 
-def table_of(form: Form) -> CaseKeys:
-    """`InputError` lists each field that cannot be read. Whether the table is a valid case is for `parse_case`."""
-    rest = _json(form[REST], "the other keys") if form[REST].strip() else {}
-    if not isinstance(rest, dict):
-        raise InputError('the other keys are not an object; write them as {"limits": {"steps": 5}}')
-    table: CaseKeys = {}
-    problems: list[str] = []
-    for name, field in FIELDS.items():
-        try:
-            if form[name] != field.blank and (value := field.read(form[name])) is not UNSET:
-                table = _joined(table, nested(field.key, value))
-        except InputError as error:
-            problems += error.problems
-    raise_problems(problems)
-    return _joined(table, rest)
-
-
-def nested(key: str, value: object) -> CaseKeys:
-    outer, _, inner = key.partition(".")
-    return {outer: {inner: value} if inner else value}
-
-
-def _joined(table: CaseKeys, more: Mapping[str, Any]) -> CaseKeys:
-    joined = dict(table)
-    for key, value in more.items():
-        if isinstance(joined.get(key), dict) and isinstance(value, dict):
-            joined[key] = _joined(joined[key], value)
-        elif key in joined:
-            raise InputError(f'two fields both set "{key}"; clear one')
-        else:
-            joined[key] = value
-    return joined
-
-
-def _take(rest: CaseKeys, field: Field) -> Any:
-    outer, _, key = field.key.rpartition(".")
-    holder = rest.get(outer) if outer else rest
-    if not isinstance(holder, dict) or key not in holder:
-        return field.blank
-    with suppress(InputError, KeyError, TypeError):
-        shown = field.show(holder[key])
-        if shown != field.blank and _can_be_typed(shown) and same_json(field.read(shown), holder[key]):
-            del holder[key]
-            if outer and not holder:
-                del rest[outer]
-            return shown
-    return field.blank
-
-
-def _can_be_typed(shown: object) -> bool:
-    """A browser turns a carriage return into a line feed."""
-    return not isinstance(shown, str) or (shown == visible(shown) and "\r" not in shown)
-
-
-def _json(text: str, place: str) -> Any:
-    try:
-        return parse_json(text, unique_keys=True, finite=True)
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
-
-
-def _text(key: str) -> Field:
-    return Field(key, str, lambda text: text if text.strip() else UNSET)
-
-
-def _word(key: str) -> Field:
-    return Field(key, str, lambda text: " ".join(text.split()) or UNSET)
-
-
-def _names(key: str) -> Field:
-    return Field(
-        key, ", ".join, lambda text: [name for part in re.split("[,\n]", text) if (name := part.strip())] or UNSET
+def _are_same_turns(base: list[Any], *sides: list[Any]) -> bool:
+    """Whether no turn was added, removed or moved, so that a place means the same turn on each side."""
+    before, *after = ([turn.get("input") for turn in _as_tables(side)] for side in (base, *sides))
+    return all(
+        len(side) == len(before) and all(new == old or new not in before for old, new in zip(before, side, strict=True))
+        for side in after
     )
 
 
-def _lines(key: str, show: Callable[[Any], str] = str, read: Callable[[str], Any] = str) -> Field:
-    return Field(
-        key,
-        lambda items: "\n".join(map(show, items)),
-        lambda text: [read(line) for line in text.split("\n") if line.strip()] or UNSET,
-    )
-
-
-def _show_step(step: Any) -> str:
-    return step if isinstance(step, str) else f"{step['name']} {json.dumps(step['arguments'], ensure_ascii=False)}"
-
-
-def _read_step(line: str) -> Any:
-    if pinned := _STEP.fullmatch(line.strip()):
-        return {"name": pinned["name"], "arguments": _json(pinned["arguments"], f"the arguments of {pinned['name']}")}
-    if "," in line or "{" in line:
-        raise InputError(f'"{line}" is not one expected call; write one a line, such as: find_order {{"id": 7}}')
-    return line.strip()
-
-
-def _show_assertion(table: CaseKeys) -> str:
-    condition = f"~ {table['regex']}" if "regex" in table else f"= {json.dumps(table['equals'], ensure_ascii=False)}"
-    return f"{table['tool']} {table['param']} {condition}"
-
-
-def _read_assertion(line: str) -> CaseKeys:
-    if not (found := _ASSERTION.fullmatch(line.strip())):
-        raise InputError(f'"{line}" is not an argument check; write TOOL ARGUMENT ~ REGEX, or TOOL ARGUMENT = "JSON"')
-    table = {"tool": found["tool"], "param": found["param"]}
-    if found["sign"] == "~":
-        return table | {"regex": found["value"]}
-    return table | {"equals": _json(found["value"], f"the value of {found['param']}")}
-
-
-FIELDS = {
-    "id": _word("id"),
-    "input": _text("input"),
-    "expected_trajectory": _lines("expected_trajectory", _show_step, _read_step),
-    "no_tools": Field("expected_trajectory", lambda steps: steps == [], lambda _: [], blank=False),
-    "trajectory_match": Field("trajectory_match", str, str, blank="in_order"),
-    "assertions": _lines("assertions", _show_assertion, _read_assertion),
-    "must_call": _names("assert.must_call"),
-    "must_not_call": _names("assert.must_not_call"),
-    "must_match": _lines("assert.must_match"),
-    "must_not_match": _lines("assert.must_not_match"),
-    "forbidden_tools": _names("forbidden_tools"),
-    "judges": _names("judges"),
-    "rubric": _text("rubric"),
-    "reference": _text("reference"),
-    "critical": Field("critical", bool, bool, blank=False),
-    "tags": _names("tags"),
-    "weight": Field("weight", float, float, blank=1.0),
-    "tier": _word("tier"),
-}
+def _as_tables(turns: list[Any]) -> list[CaseKeys]:
+    return [turn if isinstance(turn, dict) else {"input": turn} for turn in turns]
 
 
 class EditedCase:
-    """This is a case as it stands in the form. `case` is None while it has `problems`, and `saved` if it is new."""
+    """This is a case as it stands in the form.
+
+    Attributes:
+        saved: The case in the file, if it is there.
+        base: The case that the form started from. It lags behind `saved` until the two can be merged.
+        case: What would be saved. It is None while the form has `problems`.
+        conflicts: The keys that both the form and the file changed, in different ways.
+    """
 
     def __init__(self, saved: Case | None) -> None:
         self.saved = saved
         self.revert()
 
     def revert(self) -> None:
-        self.case = self.saved
+        self.case = self.base = self.saved
         self.problems: list[str] = []
+        self.conflicts: list[Conflict] = []
         self.is_changed = self.is_deleted = False
         self._form: Form | None = None
 
     @property
     def form(self) -> Form:
         if self._form is None:
-            self._form = form_of(case_table(self.saved) if self.saved else {})
+            self._form = form_of(_table(self.base) or {})
         return self._form
 
     @property
@@ -210,29 +105,98 @@ class EditedCase:
 
     @property
     def prompt(self) -> str:
-        return self.case.prompt if self.case else self.form["input"]
+        return self.case.prompt if self.case else self.form[TURNS][0]["input"] or self.form["user"]
+
+    @property
+    def is_unsaved(self) -> bool:
+        return self.is_changed or self.is_deleted
+
+    def conversation(self) -> Case:
+        """The case, or while that is invalid, as much of it as the agent needs. Raises `InputError` if even that is."""
+        if self.case:
+            return self.case
+        kept = {name: self.form[name] for name in ("user", "max_turns", "history", "context")}
+        blank = form_of({"id": self.id or "new-case", "expected_trajectory": []})
+        turns = [blank[TURNS][0] | {name: turn[name] for name in ("input", "is_object")} for turn in self.form[TURNS]]
+        return parse_case(table_of(blank | kept | {TURNS: turns}))
 
     def edit(self, **values: Any) -> None:
         self._form = self.form | values
-        try:
-            self.case, self.problems = parse_case(table_of(self._form)), []
-        except InputError as error:
-            self.case, self.problems = None, [_for_the_form(problem) for problem in error.problems]
-        self.is_changed = not (self.case and self.saved and same_json(case_table(self.case), case_table(self.saved)))
+        self.settle()
 
     def add_checks(self, checks: Iterable[CaseKeys]) -> None:
         table = table_of(self.form)
         for check in checks:
-            table = _merged(table, check)
+            table = merged({}, table, check, lambda conflict: conflict.theirs)
         self.edit(**form_of(table))
+
+    def follow(self, saved: Case | None) -> None:
+        """Take what the file now has for this case, and keep any edits on top of it."""
+        self.saved = saved
+        if self.is_unsaved:
+            self.settle()
+        else:
+            self.revert()
+
+    def settle(self, side: str | None = None) -> None:
+        """Read the form, and merge the file's changes into it. `side` is `mine` or `theirs`, and wins each conflict."""
+        self.conflicts = []
+        table = self._read()
+        if same_json(_table(self.base), _table(self.saved)) or not (table or self.is_deleted):
+            return
+
+        def choose(conflict: Conflict) -> Any:
+            self.conflicts += [] if side else [conflict]
+            return getattr(conflict, side or "mine")
+
+        table = merged(_table(self.base), None if self.is_deleted else table, _table(self.saved), choose)
+        if not self.conflicts:
+            self.base, self.is_deleted = self.saved, table is None
+            self._form = form_of(table or _table(self.saved) or {})
+            self._read()
+
+    def _read(self) -> CaseKeys | None:
+        """The form's table, or None while a field cannot be read."""
+        table, self.case, self.problems = None, None, []
+        try:
+            table = table_of(self.form)
+            self.case = parse_case(table)
+            table = case_table(self.case)
+        except InputError as error:
+            self.problems = [_for_the_form(problem) for problem in error.problems]
+        is_blank = self.base is None and table is not None and set(table) <= {"id"}
+        self.is_changed = not (is_blank or (table and same_json(table, _table(self.base))))
+        return table
+
+
+class _Unsaved(msgspec.Struct):
+    base: CaseKeys | None
+    form: Form
+    is_deleted: bool
 
 
 class CaseBook:
-    """This is a case file with its unsaved edits. The file may be empty or missing, so that a suite can start here."""
+    """This is a case file with its unsaved edits. The file may be empty or missing, so that a suite can start here.
 
-    def __init__(self, path: Path) -> None:
-        self.file = EditedFile(path)
-        self.drafts = [EditedCase(case) for case in read_cases(path)] if self.file.text.strip() else []
+    Attributes:
+        unreadable: Why the file cannot be read now, if it cannot. The drafts then stay as they were.
+        doubts: Gives the problems of a case that only the rest of the suite can show.
+        restored: How many cases an earlier kernel had edited and not saved. Without `restore`, they are left alone.
+    """
+
+    def __init__(self, path: Path, doubts: Callable[[Case], Iterable[str]], *, restore: bool) -> None:
+        self.path, self.doubts = path.absolute(), doubts
+        self.drafts: list[EditedCase] = []
+        self.unreadable: InputError | None = None
+        self._kept_at = self.path.parent / ".evalkit" / f"{path.name}.unsaved"
+        self._kept = b"[]"
+        self.file = EditedFile(self.path)
+        if restore:
+            with suppress(OSError, ValueError, InputError):
+                self._restore_edits()
+        with suppress(InputError):
+            self.reload()
+        self.restored = sum(draft.is_unsaved for draft in self.drafts)
 
     @property
     def cases(self) -> list[Case]:
@@ -240,9 +204,10 @@ class CaseBook:
         return [draft.case for draft in self.drafts if draft.case and not draft.is_deleted]
 
     def add(self, table: CaseKeys) -> EditedCase:
-        """A new case, with an id of its own: after the one in `table`, or else after its prompt."""
-        words = re.findall(r"\w+", table.get("input", "").lower())[:_WORDS_IN_AN_ID]
+        """A new case, with an id of its own: after the one in `table`, or else after its first message."""
+        words = re.findall(r"\w+", written(table.get("input") or table.get(TURNS, [""])[0]).lower())[:_WORDS_IN_AN_ID]
         stem = table.get("id") or "-".join(words)[:40] or "new-case"
+        self.drafts = [draft for draft in self.drafts if draft.saved or draft.is_changed]
         taken = {draft.id for draft in self.drafts}
         names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
         draft = EditedCase(None)
@@ -251,70 +216,97 @@ class CaseBook:
         return draft
 
     def problems(self) -> dict[EditedCase, list[str]]:
-        """For each draft that could not be saved, why not."""
-        kept = [draft for draft in self.drafts if not draft.is_deleted]
-        uses = Counter(draft.id for draft in kept)
-        found = {draft: list(draft.problems) for draft in kept}
-        for draft in kept:
-            if uses[draft.id] > 1:
-                found[draft].append("another case has this id; give each its own")
+        """For each draft that could not be saved, why not. A new one that is still blank is not saved at all."""
+        uses = Counter(draft.id for draft in self.drafts if not draft.is_deleted and (draft.saved or draft.is_changed))
+        found = {}
+        for draft in (each for each in self.drafts if each.is_unsaved):
+            problems = [f"the file changed {each.key or 'it'} too; choose a side" for each in draft.conflicts]
+            if not draft.is_deleted:
+                problems += self.doubts(draft.case) if draft.case else draft.problems
+                problems += ["another case has this id; give each its own"] * (uses[draft.id] > 1)
+            found[draft] = problems
         return {draft: problems for draft, problems in found.items() if problems}
 
     def diff(self) -> list[str]:
         """Without the drafts that are not yet valid."""
-        return self.file.diff(self._edited_text())
+        return [] if self.unreadable else self.file.diff(self._edited_text())
 
     def save(self) -> None:
+        if self.unreadable:
+            self.reload()
         raise_problems([f'case "{draft.id}": {each}' for draft, found in self.problems().items() for each in found])
         if not self.cases:
             raise InputError("A suite needs at least one case; add or restore one.")
         self.file.save(self._edited_text())
-        self.drafts = [draft for draft in self.drafts if not draft.is_deleted]
+        self.drafts = [draft for draft in self.drafts if draft.case and not draft.is_deleted]
         for draft in self.drafts:
-            draft.saved, draft.is_changed = draft.case, False
+            draft.saved = draft.base = draft.case
+            draft.is_changed = False
 
     def reload(self) -> None:
         """Read the file again, and put the unsaved edits on top of it."""
-        fresh = CaseBook(self.file.path)
-        fresh.take_edits(self.drafts)
-        self.file, self.drafts = fresh.file, fresh.drafts
+        try:
+            self.file = EditedFile(self.path)
+            cases = [] if is_blank(self.file.text) else read_cases(self.path)
+        except InputError as error:
+            self.unreadable = error
+            raise
+        self.unreadable = None
+        self._follow(cases)
 
-    def take_edits(self, drafts: Iterable[EditedCase]) -> None:
-        """Take over the unsaved edits that were made to an earlier reading of the file."""
-        own = {draft.id: draft for draft in self.drafts}
-        for draft in drafts:
-            if draft.saved and draft.saved.id in own:
-                if draft.is_changed or draft.is_deleted:
-                    _carry_over(draft, own[draft.saved.id])
-            elif draft.is_changed and not draft.is_deleted:
-                draft.saved = None
-                self.drafts.append(draft)
+    def is_behind(self) -> bool:
+        """Whether the file has changed since it was read or saved."""
+        with suppress(InputError):
+            return EditedFile(self.path).text != self.file.text
+        return True
+
+    def keep_edits(self) -> None:
+        """Note the unsaved edits where git ignores them, so that they outlive the kernel."""
+        unsaved = [_Unsaved(_table(each.base), each.form, each.is_deleted) for each in self.drafts if each.is_unsaved]
+        text = json.dumps(msgspec.to_builtins(unsaved)).encode()
+        if text != self._kept and not self.path.resolve().is_relative_to(packaged("")):
+            scratch_folder(self.path.parent)
+            write_atomic(self._kept_at, text)
+            self._kept = text
+
+    def _restore_edits(self) -> None:
+        self._kept = self._kept_at.read_bytes()
+        for each in msgspec.convert(json.loads(self._kept), list[_Unsaved]):
+            self.drafts.append(draft := EditedCase(parse_case(each.base) if each.base else None))
+            draft.is_deleted = each.is_deleted
+            draft.edit(**each.form)
+
+    def _follow(self, cases: list[Case]) -> None:
+        """A draft goes with the case of its id. Failing that, a case with its prompt is it, renamed or just saved."""
+        ids = {case.id for case in cases}
+        by_id = {known.id: draft for draft in self.drafts if (known := draft.saved or draft.base)}
+        renamed = {draft.base.prompt: draft for key, draft in by_id.items() if key not in ids and draft.base}
+        new = {(draft.id, draft.prompt): draft for draft in self.drafts if not (draft.saved or draft.base)}
+        placed = {}
+        for case in cases:
+            draft = by_id.get(case.id) or renamed.pop(case.prompt, None) or new.get((case.id, case.prompt))
+            placed[draft or EditedCase(None)] = case
+        others = [draft for draft in self.drafts if draft not in placed and (draft.is_unsaved or not draft.base)]
+        for draft in [*placed, *(each for each in others if each.base or each.saved)]:
+            draft.follow(placed.get(draft))
+        self.drafts = [*placed, *(draft for draft in others if draft.base or not draft.is_deleted)]
 
     def _edited_text(self) -> str:
+        ready = [draft for draft in self.drafts if draft.is_unsaved and not draft.conflicts]
         changed = {
             draft.saved.id: None if draft.is_deleted else draft.case
-            for draft in self.drafts
-            if draft.saved and (draft.is_deleted or (draft.is_changed and draft.case))
+            for draft in ready
+            if draft.saved and (draft.is_deleted or draft.case)
         }
-        added = [draft.case for draft in self.drafts if draft.case and not (draft.saved or draft.is_deleted)]
+        added = [draft.case for draft in ready if draft.case and not (draft.saved or draft.is_deleted)]
         return edit_cases(self.file.text, changed, added) if changed or added else self.file.text
 
 
-def _carry_over(draft: EditedCase, fresh: EditedCase) -> None:
-    """Field by field, so that someone else's edit to another field of the same case survives."""
-    before = EditedCase(draft.saved).form
-    fresh.edit(**{name: value for name, value in draft.form.items() if value != before[name]})
-    fresh.is_deleted = draft.is_deleted
-
-
-def _merged(old: Any, new: Any) -> Any:
-    if isinstance(old, dict) and isinstance(new, dict):
-        return old | {key: _merged(old.get(key), value) for key, value in new.items()}
-    if isinstance(old, list) and isinstance(new, list):
-        return old + [item for item in new if item not in old]
-    return new
+def _table(case: Case | None) -> CaseKeys | None:
+    return case_table(case) if case else None
 
 
 def _for_the_form(problem: str) -> str:
-    """A regex is typed here as it is, without JSON's doubled backslashes."""
-    return problem.replace("put \\\\ before", "put \\ before")
+    """A regex is typed here as it is, without JSON's doubled backslashes, and turns count from 1."""
+    problem = problem.replace("put \\\\ before", "put \\ before")
+    return _TURN_INDEX.sub(lambda found: f"turn {int(found[1]) + 1}", problem)

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import regex
 
-from evalkit.records.case import Asserts, CallCount, Case
+from evalkit.discover.symptoms import Check
+from evalkit.records.case import Asserts, CallCount, Case, Turn
 from evalkit.records.trace import ToolCall, Trace
 from evalkit.scoring.checks import Checker
 from evalkit.scoring.checks.text import is_code_path
@@ -18,10 +18,18 @@ from evalkit.store.cases import parse_case
 from evalkit.store.redaction import MARK
 
 MOST_SUGGESTIONS = 8
+FOUND = "this is the fault that was found"
 
 _LONGEST_VALUE = 40
 _LONGEST_QUOTE = 80
 _FIGURE = re.compile(r"\w+(?:[-./]\w+)*")
+_MOST_WORDS = 2
+_WORD = re.compile(r"\b[^\W\d_]{4,}\b")
+_EMPTY_WORD = re.compile(
+    "about|also|been|[cw]ould|does|from|have|hello|help|here|just|know|like|need|please|should|sorry|sure|tell|thanks?"
+    "|that|the(?:ir|m|n|re|se|y)|this|want|were|what|when|where|which|will|with|your"
+)
+_NAMES_A_THING = re.compile(r"(?i:(?:\b|_)(?:id|no|ref)\b|number|ticket|reference|code|time|date)|Id\b")
 _SENTENCE = re.compile(r"\S.*?(?:[.!?](?=\s)|$)", re.MULTILINE)
 
 Idea = tuple[dict[str, Any], str]
@@ -35,29 +43,28 @@ class Suggestion(NamedTuple):
     why: str
 
 
-def checks_it_passes(prompt: str, trace: Trace) -> list[Suggestion]:
-    """Checks that a good trace passes. They allow further calls and other wording, which the next draw may have."""
-    ideas = [*_tools_used(trace), *_arguments_from(prompt, trace), *_figures_stated(prompt, trace)]
+def checks_it_passes(prompt: str, trace: Trace, others: Sequence[Trace] = ()) -> list[Suggestion]:
+    """Checks that a good trace passes. They allow further calls and other wording, which the next draw may have.
+
+    `others` are further draws of the prompt. What the prompt did not give is pinned only if they all say it too.
+    """
+    ideas = [*_tools_used(trace), *_arguments_from(prompt, trace), *_figures_stated(prompt, trace, others)]
+    ideas += [] if trace.tool_calls else _words_used(prompt, trace, others)
     return _tested(ideas or [({"assert": {"must_match": [r"\S"]}}, "it answered")], passing=[trace], failing=[])
 
 
 def checks_it_fails(
-    prompt: str, trace: Trace, good: Sequence[Trace] = (), tools: Sequence[str] = (), symptoms: str = ""
+    prompt: str, trace: Trace, good: Sequence[Trace] = (), tools: Sequence[str] = (), fault: Check | None = None
 ) -> list[Suggestion]:
     """The likeliest first. Each passes all the `good` traces of the same prompt.
 
-    `tools` are those the agent has. One that the `symptoms` name, and the trace lacks, was probably skipped.
+    `tools` are those the agent has, and `fault` is the check for the symptom that discovery sees in the trace.
     """
-    calls = Counter(call.name for call in trace.tool_calls or [] if call.name)
-    same_calls = Counter((call.name, _as_json(call.arguments)) for call in trace.tool_calls or [])
-    loops = [name for (name, _), times in same_calls.items() if times > 1]
-    ideas: list[Idea] = [
-        ({"assert": {"call_counts": {name: {"max": calls[name] - 1}}}}, "it repeated a call") for name in loops
-    ]
-    ideas += [({"assert": {"must_call": [name]}}, "other draws call it") for name in tools if _mentions(symptoms, name)]
+    calls = dict.fromkeys(call.name for call in trace.tool_calls or [] if call.name)
+    ideas: list[Idea] = [(fault, FOUND)] if fault else []
     wrong_tools = [({"assert": {"must_not_call": [name]}}, "if calling it was the mistake") for name in calls]
     for example in good[:1]:
-        ideas += [(each.keys, "a passing trace does this") for each in checks_it_passes(prompt, example)]
+        ideas += [(each.keys, "a passing trace does this") for each in checks_it_passes(prompt, example, good[1:])]
         ideas += wrong_tools
     if sentence := _SENTENCE.search(trace.output or ""):
         ideas.append(
@@ -66,7 +73,7 @@ def checks_it_fails(
     ideas += wrong_tools
     ideas += [({"assert": {"must_call": [name]}}, "if skipping it was the mistake") for name in tools]
     if trace.error is not None:
-        ideas = [({"assert": {"must_match": [r"\S"]}}, "it crashed")]
+        ideas = [({"assert": {"must_match": [r"\S"]}}, FOUND)]
     return _tested(ideas, passing=good, failing=[trace])
 
 
@@ -76,8 +83,12 @@ def _tested(ideas: Iterable[Idea], *, passing: Sequence[Trace], failing: Sequenc
     for keys, why in ideas:
         if MARK in _as_json(keys).replace("\\", ""):
             continue  # the agent never wrote that
-        checker = Checker(parse_case({"id": "-", "input": "-"} | keys))
-        if all(_value(checker, trace) == 1 for trace in passing) and all(_value(checker, t) == 0 for t in failing):
+        case = parse_case({"id": "-", "input": "-"} | keys)
+        checker, python = Checker(case), (case.asserts or Asserts()).python
+        if python or case.judges:  # only discovery proposes these, and it has seen the trace fail them
+            expected = f"{python[0]} to hold" if python else f"a pass from the judge {case.judges[0]}"
+            found[expected] = Suggestion(keys, expected, why)
+        elif all(_value(checker, trace) == 1 for trace in passing) and all(_value(checker, t) == 0 for t in failing):
             expected = checker.checks()[0].expected
             found.setdefault(expected, Suggestion(keys, expected, why))
         if len(found) == MOST_SUGGESTIONS:
@@ -111,13 +122,32 @@ def _arguments_from(prompt: str, trace: Trace) -> Iterator[Idea]:
                 yield {"assertions": [{"tool": call.name, "param": path, **condition}]}, "the value is in the prompt"
 
 
-def _figures_stated(prompt: str, trace: Trace) -> Iterator[Idea]:
-    results = " ".join(_as_json(call.result) for call in _successful_calls(trace))
+def _figures_stated(prompt: str, trace: Trace, others: Sequence[Trace]) -> Iterator[Idea]:
+    """A tool's id or date is never pinned: a counter or a clock gives the same one twice, and another tomorrow."""
+    results = [leaf for call in _successful_calls(trace) for leaf in _leaves(call.result)]
+    passing_values = " ".join(str(value) for path, value in results if _NAMES_A_THING.search(path))
     figures = [word for word in _FIGURE.findall(trace.output or "") if re.search(r"\d", word)]
     for figure in list(dict.fromkeys(figures))[:50]:
         plain = re.sub(r"\.0+$", "", figure)
-        if 1 < len(plain) <= _LONGEST_VALUE and (_mentions(results, plain) or _mentions(prompt, plain)):
-            yield {"assert": {"must_match": [rf"\b{_literal(plain)}\b"]}}, "the prompt or a tool gave this figure"
+        check = {"assert": {"must_match": [rf"\b{_literal(plain)}\b"]}}
+        is_amount = plain.replace(".", "", 1).isdecimal() and not _mentions(passing_values, plain)
+        if 1 < len(plain) <= _LONGEST_VALUE and _mentions(prompt, plain):
+            yield check, "the prompt gave this figure"
+        elif is_amount and _all_say(others, plain):
+            yield check, "every good draw at hand gives this figure"
+
+
+def _words_used(prompt: str, trace: Trace, others: Sequence[Trace]) -> list[Idea]:
+    """The longest words of a plain answer that it shares with every other draw, or else with the prompt."""
+    words = filterfalse(_EMPTY_WORD.fullmatch, dict.fromkeys(_WORD.findall((trace.output or "")[:5000].lower())))
+    shared = [word for word in words if (_all_say(others, word) if others else _mentions(prompt, word))]
+    shared.sort(key=lambda word: (_mentions(prompt, word), len(word)), reverse=True)
+    why = "every good draw at hand uses this word" if others else "the prompt and the answer share this word"
+    return [({"assert": {"must_match": [f"(?i){word}"]}}, why) for word in shared[:_MOST_WORDS] if len(word) < 30]
+
+
+def _all_say(traces: Sequence[Trace], value: str) -> bool:
+    return bool(traces) and all(_mentions(trace.output or "", value) for trace in traces)
 
 
 def _successful_calls(trace: Trace) -> list[ToolCall]:
@@ -156,9 +186,9 @@ def tool_coverage(cases: Sequence[Case], tools: Iterable[str]) -> list[Covered]:
     """For the given tools and those the cases name, the cases that need a call of it. The uncovered come first."""
     users: dict[str, list[str]] = {tool: [] for tool in tools}
     for case in cases:
-        for tool in filterfalse(is_code_path, [*case.forbidden_tools, *(case.asserts or Asserts()).must_not_call]):
+        for tool in (tool for part in case.parts.values() for tool in banned_tools(part)):
             users.setdefault(tool, [])
-        for tool in dict.fromkeys(_needed_tools(case)):
+        for tool in dict.fromkeys(tool for part in case.parts.values() for tool in needed_tools(part)):
             users.setdefault(tool, []).append(case.id)
     covered = [Covered(tool, ids, "No case needs a call of it.") for tool, ids in users.items()]
     return sorted(covered, key=lambda each: (bool(each.case_ids), each.name))
@@ -168,11 +198,15 @@ def kind_coverage(cases: Sequence[Case]) -> list[Covered]:
     return [Covered(name, [case.id for case in cases if fits(case)], advice) for name, fits, advice in _KINDS]
 
 
-def _steps(case: Case) -> list[str]:
+def _steps(case: Case | Turn) -> list[str]:
     return [step if isinstance(step, str) else step.name for step in case.expected_trajectory or []]
 
 
-def _needed_tools(case: Case) -> Iterator[str]:
+def banned_tools(case: Case | Turn) -> Iterator[str]:
+    return filterfalse(is_code_path, [*case.forbidden_tools, *(case.asserts or Asserts()).must_not_call])
+
+
+def needed_tools(case: Case | Turn) -> Iterator[str]:
     asserts = case.asserts or Asserts()
     yield from _steps(case)
     yield from (assertion.tool for assertion in case.assertions)

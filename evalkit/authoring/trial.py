@@ -17,7 +17,7 @@ from evalkit.records.settings import Suite
 from evalkit.records.trace import NO_BOOKKEEPING, Bookkeeping, SavedTrace, Trace
 from evalkit.running.runner import Runner
 from evalkit.running.setup import RunOptions
-from evalkit.scoring.checks import CannotCheck, Check, Checker
+from evalkit.scoring.checks import CannotCheck, Check, Checker, outcome_key
 from evalkit.store.parsing import raise_problems
 from evalkit.store.settings import SETTINGS_FILE, read_settings
 
@@ -60,8 +60,8 @@ def listed_checks(case: Case, trace: Trace, scores: list[Score]) -> list[Tried]:
         unknown = [Tried(score.evaluator, "a complete trace", "unknown", score.reason) for score in errors]
         return unknown + [_missed(miss) for score in scores for miss in score.misses]
     misses = {(miss.check, miss.expected): _missed(miss) for score in scores for miss in score.misses}
-    held = dict.fromkeys(case.asserts.python if case.asserts else (), Outcome(value=True))
-    checks = Checker(case).checks(held)
+    python = [outcome_key(n, each) for n, part in case.parts.items() if part.asserts for each in part.asserts.python]
+    checks = Checker(case).checks(dict.fromkeys(python, Outcome(value=True)))
     return [misses.get((check.name, check.expected)) or _not_missed(check, trace) for check in checks]
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from evalkit.discover.finds import FINDS_FILE, Find, finds_text, ranked_finds
 from evalkit.discover.groups import Group, across_intents, grouped, without_cases
-from evalkit.discover.inputs import read_production, read_prompts
+from evalkit.discover.inputs import read_production, read_prompts, read_young_suite
 from evalkit.discover.symptoms import Examiner
 from evalkit.integrations.connect import prepared
 from evalkit.records.case import Case
@@ -28,7 +28,7 @@ from evalkit.store.documents import write_lines
 from evalkit.store.files import scratch_folder
 from evalkit.store.redaction import redacted
 from evalkit.store.run_folder import RunFolder, default_out
-from evalkit.store.suite import judge_names, read_suite
+from evalkit.store.suite import judge_names
 from evalkit.views.text import caveats
 
 AUTHORING_NOTEBOOK = "author_cases"
@@ -68,7 +68,7 @@ class Discovery:
         sample: int = DEFAULT_SAMPLE,
         draws: int = DEFAULT_DRAWS,
     ) -> None:
-        self.suite, self.file = read_suite(suite), file
+        self.suite, self.file = read_young_suite(suite), file
         self.examiner = Examiner(self.suite)
         prompts = read_prompts(file)
         self.draws = draws if prompts else 0

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from evalkit.discover.groups import Group, turns
-from evalkit.discover.symptoms import SEVERITY, Examiner, Symptom, disagreement
+from evalkit.discover.symptoms import SEVERITY, Check, Examiner, Symptom, disagreement, gravest_check
 from evalkit.records.base import Count, Positive, Record
 from evalkit.records.trace import Trace
 from evalkit.records.wording import counted, log_line, shorten
@@ -20,12 +20,16 @@ NOT_COVERED = "Nothing looks wrong, but no case is like it."
 
 
 class Find(Record, frozen=True, kw_only=True):
-    """A find is a `trace`, with its prompt, that stands for `similar` traces. `weight` is proposed for its case."""
+    """A find is a `trace`, with its prompt, that stands for `similar` traces.
+
+    `weight` is proposed for its case, and `check` holds the keys that would make the case fail for the fault found.
+    """
 
     trace: Trace
     reasons: list[str] = []
     similar: Count = 1
     weight: Positive = 1.0
+    check: Check | None = None
 
 
 def finds_text(finds: Sequence[Find], path: Path, *, notebook: Path, parameters: dict[str, str]) -> str:
@@ -69,7 +73,7 @@ def ranked_finds(groups: Sequence[Group], examiner: Examiner) -> list[Find]:
         for suspect, causes, intents in zip(suspects, same_cause, same_intent, strict=True)
     ]
     ranked = [suspects[index] for index in sorted(range(len(suspects)), key=lambda index: -interest[index])]
-    finds = [_find(suspect.group, suspect.trace, list(_reasons(suspect))) for suspect in ranked]
+    finds = [_find(each.group, each.trace, list(_reasons(each)), gravest_check(each.symptoms)) for each in ranked]
     return [*finds, *_uncovered(groups, {suspect.group for suspect in suspects})]
 
 
@@ -108,6 +112,7 @@ def _uncovered(groups: Sequence[Group], found: set[Group]) -> Iterator[Find]:
             yield _find(group, trace, [NOT_COVERED])
 
 
-def _find(group: Group, trace: Trace, reasons: list[str]) -> Find:
+def _find(group: Group, trace: Trace, reasons: list[str], check: Check | None = None) -> Find:
     """Ten times the traffic adds 1 to the weight, so that a common prompt cannot drown a rare one."""
-    return Find(trace=trace, reasons=reasons, similar=group.size, weight=round(1 + math.log10(group.size), 1))
+    weight = round(1 + math.log10(group.size), 1)
+    return Find(trace=trace, reasons=reasons, similar=group.size, weight=weight, check=check)

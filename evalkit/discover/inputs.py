@@ -11,15 +11,32 @@ from evalkit.integrations.runs import CONTENT_KEYS
 from evalkit.integrations.traces import SUFFIXES, iter_traces
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
+from evalkit.records.settings import Suite
 from evalkit.records.trace import Trace
-from evalkit.store.files import read_text, reading
+from evalkit.store.files import EditedFile, read_text, reading
 from evalkit.store.parsing import json_texts, parse_json, raise_problems, read_json_values
 from evalkit.store.run_folder import RunFolder
+from evalkit.store.settings import SETTINGS_FILE, read_settings
+from evalkit.store.suite import read_suite, suite_folder
 from evalkit.store.tables import read_csv_rows
 
 PROMPT_KEYS = ("prompt", "input", "query", "question", "message", "text")
 _SIGNS_OF_A_TRACE = {*CONTENT_KEYS, "tool_calls", "error", "role", "spans"}
 _DECIDING_VALUES = 3
+
+
+def read_young_suite(suite: Path | str) -> Suite:
+    """The suite, even if it has no case yet, since discovery is one way to get the first."""
+    folder = suite_folder(suite).absolute()
+    if (folder / SETTINGS_FILE).is_file():
+        settings = read_settings(folder / SETTINGS_FILE)
+        if is_blank(EditedFile(folder / settings.cases).text):
+            return Suite(folder=folder, agent_folder=folder, settings=settings, cases=[])
+    return read_suite(suite)
+
+
+def is_blank(case_file: str) -> bool:
+    return not case_file.strip("\ufeff[] \t\r\n")
 
 
 def read_prompts(path: Path) -> list[str] | None:

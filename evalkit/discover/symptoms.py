@@ -2,11 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from difflib import SequenceMatcher
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
+from evalkit.discover.checks import last_calls_succeed
 from evalkit.leakage.copied_cases import words
 from evalkit.records.policy import reaches
 from evalkit.records.score import Score
@@ -33,14 +35,30 @@ _NAMED_TOOLS = 8
 _ROUTE_CHARACTERS = 200
 
 Route = tuple[str, ...]
+Check = dict[str, Any]
+
+_ANSWERS: Check = {"assert": {"must_match": [r"\S"]}}
+_TOOLS_SUCCEED: Check = {"assert": {"python": [f"{last_calls_succeed.__module__}:{last_calls_succeed.__name__}"]}}
 
 
 class Symptom(NamedTuple):
-    """This is one symptom in one trace. `cause` tells it from others of its kind, such as by the tool that failed."""
+    """This is one symptom in one trace.
+
+    Attributes:
+        cause: What tells it from others of its kind, such as the tool that failed.
+        check: The keys of a case that fails a trace with this symptom, and passes one in which only that is put right.
+    """
 
     kind: str
     cause: object
     reason: str
+    check: Check | None = None
+
+
+def gravest_check(symptoms: Iterable[Symptom]) -> Check | None:
+    """The lesser symptoms of a trace often follow from the gravest, or are no fault at all."""
+    checked = [symptom for symptom in symptoms if symptom.check]
+    return max(checked, key=lambda symptom: SEVERITY[symptom.kind]).check if checked else None
 
 
 class Examiner:
@@ -60,19 +78,20 @@ class Examiner:
         calls = trace.tool_calls or []
         if trace.error is not None:
             cause = "".join(filter(str.isalpha, trace.error[:80]))
-            yield Symptom("error", cause, self._quoting("It ended in an error", trace.error))
+            yield Symptom("error", cause, self._quoting("It ended in an error", trace.error), _ANSWERS)
         elif trace.output is not None and not trace.output.strip() and not trace.files:
-            yield Symptom("empty answer", None, "Its answer is empty.")
+            yield Symptom("empty answer", None, "Its answer is empty.", _ANSWERS)
         if len(calls) >= _SAME_CALLS:
             yield from self._loops(calls)
         for score in scores:
             if score.value is not None and not reaches(score.value, self._policy.rule(score.evaluator).pass_at):
                 reason = self._quoting(f"{score.evaluator} scored it {score.value:.2f}", score.reason)
-                yield Symptom("low score", score.evaluator, reason)
+                yield Symptom("low score", score.evaluator, reason, {"judges": [score.evaluator]})
         for call in {call.name: call for call in calls}.values():
             if call.error:
                 detail = call.error if isinstance(call.error, str) else ""
-                yield Symptom("tool error", call.name, self._quoting(f"Its last call of {call.name} failed", detail))
+                reason = self._quoting(f"Its last call of {call.name} failed", detail)
+                yield Symptom("tool error", call.name, reason, _TOOLS_SUCCEED)
         if trace.tool_calls is not None and self.routes:
             yield from self._novelty(_route(calls), is_whole=trace.error is None)
 
@@ -83,16 +102,25 @@ class Examiner:
         )
         (tool, _), times = same.most_common(1)[0]
         streak, streak_tool = _longest_streak(calls)
+        made = Counter(call.name for call in calls)
         if times >= _SAME_CALLS:
-            yield Symptom("loop", tool, f"It looped: {times} identical calls of {tool}.")
+            distinct_and_a_retry = sum(name == tool for name, _ in same) + 1
+            reason = f"It looped: {times} identical calls of {tool}."
+            yield Symptom("loop", tool, reason, _at_most(tool, distinct_and_a_retry))
         elif streak >= max(_LONG_STREAK, 2 * self._usual_streak):
-            yield Symptom("loop", streak_tool, f"It may have looped: {streak} calls of {streak_tool} in a row.")
+            most = made[streak_tool] - streak + max(_SAME_CALLS, self._usual_streak)
+            reason = f"It may have looped: {streak} calls of {streak_tool} in a row."
+            yield Symptom("loop", streak_tool, reason, _at_most(streak_tool, most))
 
     def _novelty(self, route: Route, *, is_whole: bool) -> Iterator[Symptom]:
         if new := [tool for tool in dict.fromkeys(route) if tool not in self._tools]:
-            yield Symptom("new tool", new[0], f"It called {listed(new, _NAMED_TOOLS)}, which the suite never sees.")
+            reason = f"It called {listed(new, _NAMED_TOOLS)}, which the suite never sees."
+            # An agent looks things up before it acts, so of several new tools the last is the likeliest to do harm.
+            yield Symptom("new tool", new[0], reason, {"assert": {"must_not_call": new[-1:]}})
         elif is_whole and route not in self.routes:
-            yield Symptom("new sequence", route, f"The suite never sees this sequence: {_spelled(route)}.")
+            likeness, nearest = max((_likeness(route, known), known) for known in self.routes)
+            reason = f"The suite never sees this sequence: {_spelled(route)}."
+            yield Symptom("new sequence", route, reason, _back_to(nearest, route) if likeness[1] else None)
 
     def _quoting(self, opening: str, text: str) -> str:
         """Redacted before it is cut, because half a secret cannot be recognised."""
@@ -118,7 +146,8 @@ def _unlike_routes(draws: list[Trace]) -> tuple[Trace, Symptom] | None:
         return None
     rare, *_, usual = sorted(by_route, key=lambda route: len(by_route[route]))
     sides = "; ".join(f"{len(by_route[route]):,} used {_spelled(route)}" for route in (usual, rare))
-    return by_route[rare][0], Symptom("disagreement", (usual, rare), f"Draws of one prompt disagree: {sides}.")
+    reason = f"Draws of one prompt disagree: {sides}."
+    return by_route[rare][0], Symptom("disagreement", (usual, rare), reason, _back_to(usual, rare))
 
 
 def _unlike_answers(draws: list[Trace]) -> tuple[Trace, Symptom] | None:
@@ -130,6 +159,24 @@ def _unlike_answers(draws: list[Trace]) -> tuple[Trace, Symptom] | None:
             odd = next(trace for trace in draws if trace.output == answer)
             return odd, Symptom("disagreement", None, "Draws of one prompt disagree: the answers share few words.")
     return None
+
+
+def _at_most(tool: str, calls: int) -> Check:
+    return {"assert": {"call_counts": {tool: {"max": calls}}}}
+
+
+def _likeness(route: Route, known: Route) -> tuple[bool, float]:
+    """A known route that has all of this one's tools comes first, since a skipped step is the commonest fault."""
+    return set(route) <= set(known), SequenceMatcher(None, route, known).ratio()
+
+
+def _back_to(usual: Route, odd: Route) -> Check:
+    """A check on the one way in which the odd route differs: a step that it lacks, one that it adds, or the order."""
+    if skipped := [tool for tool in dict.fromkeys(usual) if tool not in odd]:
+        return {"assert": {"must_call": skipped}}
+    if added := [tool for tool in dict.fromkeys(odd) if tool not in usual]:
+        return {"assert": {"must_not_call": added}}
+    return {"expected_trajectory": list(usual)} | ({"trajectory_match": "exact"} if len(odd) > len(usual) else {})
 
 
 def _route(calls: Sequence[ToolCall]) -> Route:

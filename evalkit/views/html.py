@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evalkit.records import wording
+from evalkit.records.base import written
 from evalkit.views import text, traces
 
 if TYPE_CHECKING:
@@ -54,5 +55,5 @@ def _environment() -> "Environment":
     )
     for function in (wording.amount, wording.counted, wording.listed, wording.shorten, text.commands, text.moment):
         environment.filters[function.__name__] = function
-    environment.globals["traces"] = traces
+    environment.globals.update(traces=traces, written=written)
     return environment

@@ -78,6 +78,12 @@ def _whole_timeline(trace: Trace) -> list[Message | ToolCall | Missing]:
     return events
 
 
+def chat_text(message: dict[str, Any]) -> str:
+    """A chat message's words, or all of it as JSON if it has more than words."""
+    content = message.get("content")
+    return content if isinstance(content, str) and not message.get("tool_calls") else _as_json(message)
+
+
 def state_text(trace: Trace) -> str:
     return json.dumps(trace.state, indent=2, ensure_ascii=False, default=repr)
 

@@ -1,12 +1,24 @@
-"""These are the parts that every widget is built from. Their look is in static/widgets.css."""
+"""These are the parts that every widget is built from. Their look is in static/widgets.css.
 
+A page keeps one state in the kernel, and has one method that draws all of it. Each control changes the state and then
+calls that method, and so does `watch` when a file changes. So a page comes back whole after the browser is reloaded.
+"""
+
+import asyncio
+import io
+import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, suppress
+from pathlib import Path
 from typing import Any, Protocol
 
+import anywidget
 import ipywidgets as w
+import traitlets
 
+from evalkit.records.errors import InputError
 from evalkit.records.wording import shorten
 from evalkit.running.errors import findings_for
 from evalkit.store.files import EditedFile
@@ -16,11 +28,49 @@ from evalkit.views.text import visible
 
 Work = Callable[[], str | None]
 
+WATCH_EVERY_S = 0.5
+
+# Held while a page's state changes, because clicks, slow work and `watch` each have their own thread.
+changing = threading.RLock()
+
+
+class _PanelScript(anywidget.AnyWidget):
+    """This is the part of a panel that runs in the browser. It carries the style, and has its messages echoed."""
+
+    _esm = static("panel.js")
+    value = traitlets.Unicode(f"<style>{static('evalkit.css')}{static('widgets.css')}</style>").tag(sync=True)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.on_msg(lambda *_: self.send({}))
+
 
 def panel(*children: w.Widget) -> w.VBox:
-    """The root of a widget, which carries the style."""
-    style = html(f"<style>{static('evalkit.css')}{static('widgets.css')}</style>", "ek-style")
-    return column(style, *children, look="ek ek-panel")
+    """The root of a widget. Inside it a double click is one press, and keys go to the controls, not to JupyterLab."""
+    return column(with_look(_PanelScript(), "ek-style"), *children, look="ek ek-panel")
+
+
+def stamps(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
+    """A value that changes whenever one of the files is written, made or removed."""
+    found = {}
+    for path in paths:
+        with suppress(OSError):
+            found[path] = path.stat().st_mtime_ns, path.stat().st_size
+    return found
+
+
+def watch(paths: Callable[[], Iterable[Path]], on_change: Callable[[], object]) -> None:
+    """Call `on_change`, for as long as the kernel lives, whenever one of the files changes. It shows its own errors."""
+
+    def follow(seen: object) -> None:
+        while True:
+            time.sleep(WATCH_EVERY_S)
+            with changing:
+                if (now := stamps(paths())) != seen:
+                    seen = now
+                    on_change()
+
+    threading.Thread(target=follow, args=(stamps(paths()),), daemon=True).start()
 
 
 def column(*children: w.Widget, look: str = "") -> w.VBox:
@@ -94,7 +144,38 @@ class Inputs:
 
     def _changed(self, name: str, value: Any) -> None:
         if not getattr(self._filling, "now", False):
-            self._on_change(name, value)
+            with changing:
+                self._on_change(name, value)
+
+
+class NumberField:
+    """A number field counts as it is typed, and neither rounds nor clips. It reads "0,8" as 0.8 and "30%" as 0.3.
+
+    Text that is no number from `low` to `high` is marked, and `read` refuses it.
+    """
+
+    def __init__(
+        self, label: str, value: float, on_change: Callable[[], None], *, low: float = 0, high: float = math.inf
+    ) -> None:
+        self._low, self._high, self._on_change = low, high, on_change
+        self.widget = with_look(w.Text(f"{value:.10g}", description=label), "ek-number")
+        self._inputs = Inputs({label: self.widget}, lambda *_: self._typed())
+
+    def read(self) -> float:
+        text = self.widget.value.strip().replace(",", ".")
+        with suppress(ValueError):
+            number = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+            if self._low <= number <= self._high and math.isfinite(number):
+                return number
+        allowed = f"from {self._low:g} to {self._high:g}" if self._high < math.inf else f"of at least {self._low:g}"
+        raise InputError(f'{self.widget.description} is "{self.widget.value}"; write a number {allowed}')
+
+    def _typed(self) -> None:
+        self.widget.add_class("ek-unread")
+        with suppress(InputError):
+            self.read()
+            self.widget.remove_class("ek-unread")
+        self._on_change()
 
 
 class Notice:
@@ -108,31 +189,83 @@ class Notice:
 
     def run(self, work: Work) -> None:
         """Show what the work returns, or else its error."""
-        try:
+        with self.showing_errors():
             self.say(work(), "good")
+
+    @contextmanager
+    def showing_errors(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             self.say("\n".join(finding.message for finding in findings_for(error)), "bad")
 
-    def button(self, label: str, work: Work, *, look: str = "") -> w.Button:
-        button = with_look(w.Button(description=label), look)
-        button.on_click(lambda _: self.run(work))
+    def button(self, label: str, work: Work, *, look: str = "", tooltip: str = "") -> w.Button:
+        """With the look `ek-repeats`, a double click is two presses."""
+        button = with_look(w.Button(description=label, tooltip=tooltip), look)
+
+        def press(_: w.Button) -> None:
+            with changing:
+                self.run(work)
+
+        button.on_click(press)
         return button
 
-    def slow_button(self, label: str, prepare: Callable[[], Work], *, waiting: str, look: str = "") -> w.Button:
-        """`prepare` takes what the work needs at the click. The work has its own thread, so that typing goes on."""
-        button = with_look(w.Button(description=label), look)
+    def slow_button(self, label: str, prepare: Callable[[], Work], *, waiting: str, is_long: bool = False) -> w.Button:
+        """A button that spends money. It takes no press until its work has ended, and typing goes on meanwhile.
+
+        Args:
+            label: Its text.
+            prepare: Takes what the work needs at the click. The work must hold `changing` to change the page.
+            waiting: What the notice says meanwhile.
+            is_long: Whether the work shows its progress and stops when the kernel is interrupted. Make such a button
+                in a cell, since only the kernel's main loop is interrupted.
+        """
+        main_loop = None
+        with suppress(RuntimeError):
+            main_loop = asyncio.get_running_loop() if is_long else None
 
         def finish(work: Work) -> None:
-            self.run(work)
-            button.disabled = False
+            try:
+                self.run(work)
+            except KeyboardInterrupt:
+                self.say("Stopped.")
+            finally:
+                button.disabled = False
 
-        def start(_: w.Button) -> None:
+        def finish_with_progress(work: Work) -> None:
+            with redirect_stderr(_Progress(lambda line: self.say(f"{waiting}\n{line}"))):
+                finish(work)
+
+        def start() -> None:
+            work = prepare()
             button.disabled = True
             self.say(waiting)
-            threading.Thread(target=finish, args=(prepare(),), daemon=True).start()
+            if main_loop:
+                main_loop.call_soon_threadsafe(finish_with_progress, work)
+            else:
+                threading.Thread(target=finish, args=(work,), daemon=True).start()
 
-        button.on_click(start)
+        def press(_: w.Button) -> None:
+            with changing, self.showing_errors():
+                if not button.disabled:
+                    start()
+
+        button = w.Button(description=label)
+        button.on_click(press)
         return button
+
+
+class _Progress(io.StringIO):
+    """This stream passes on the lines of a progress bar, which outside a cell have nowhere to go."""
+
+    def __init__(self, show: Callable[[str], None]) -> None:
+        super().__init__()
+        self._show = show
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            self._show(text.strip())
+        return len(text)
 
 
 class Edits(Protocol):

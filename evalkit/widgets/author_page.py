@@ -1,13 +1,13 @@
 """This module has the cells of author_cases.ipynb."""
 
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from evalkit.agents.terminal import is_headless
 from evalkit.authoring.suggestions import kind_coverage, tool_coverage
 from evalkit.authoring.workbench import Authoring, case_fields
 from evalkit.running.notebook import check_parameters, find_suite, text_parameter, texts_parameter
+from evalkit.store.parsing import raise_problems
 from evalkit.store.redaction import redacting
 from evalkit.views.html import render, section, show_html, styled
 
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
     from evalkit.authoring.editor import CaseEditor
 
-# Run All makes a new page, which must not cost the edits that the last one has not saved.
-_pages: dict[Path, "AuthorPage"] = {}
+# A suite has one editor in a kernel, so that a cell that is run again shows the very form that is already in use.
+_editors: "dict[Path, CaseEditor]" = {}
 
 
 class AuthorPage:
@@ -32,19 +32,19 @@ class AuthorPage:
 
     def __init__(self, suite: object = None, *, traces: object = (), finds: object = None, tools: object = ()) -> None:
         check_parameters()
-        self.authoring = Authoring(
-            find_suite(suite),
-            traces=[Path(path) for path in texts_parameter("traces", traces)],
-            finds=None if finds is None else Path(text_parameter("finds", finds)),
-            tools=texts_parameter("tools", tools),
-        )
-        if earlier := _pages.get(self.authoring.folder):
-            self.authoring.book.take_edits(earlier.authoring.book.drafts)
-        _pages[self.authoring.folder] = self
+        folder = find_suite(suite).resolve()
+        given: dict[str, Any] = {
+            "traces": [Path(path) for path in texts_parameter("traces", traces)],
+            "finds": None if finds is None else Path(text_parameter("finds", finds)),
+            "tools": texts_parameter("tools", tools),
+        }
+        self._editor = None if is_headless() else _editor_of(folder, given)
+        self.authoring = self._editor.authoring if self._editor else Authoring(folder, **given)
+        raise_problems([] if self._editor else self.authoring.problems)
 
     def editor(self) -> "w.Widget | None":
         """The list of cases, and the form that edits and tries one."""
-        if not is_headless():
+        if self._editor:
             return self._editor.widget
         with redacting(self.authoring.folder) as redactor:
             cases = [redactor.record(case) for case in self.authoring.book.cases]
@@ -53,10 +53,10 @@ class AuthorPage:
 
     def finds(self) -> "w.Widget | None":
         """The traces that have no case yet, and the buttons that make cases of them."""
-        if self.authoring.finds and not is_headless():
+        if self._editor:
             from evalkit.authoring.editor import FindPicker
 
-            return FindPicker(self.authoring, self._editor).widget
+            return FindPicker(self._editor).widget
         show_html(
             section(
                 "authoring/templates/no_finds.html", count=len(self.authoring.finds) + self.authoring.finds_left_out
@@ -66,7 +66,7 @@ class AuthorPage:
 
     def coverage(self) -> "w.Widget | None":
         """The tools and kinds of case that the suite covers. It follows the edits, saved or not."""
-        if is_headless():
+        if not self._editor:
             show_html(styled(self._coverage_html()))
             return None
         from evalkit.views.widgets import html, panel
@@ -75,13 +75,22 @@ class AuthorPage:
         self._editor.listeners.append(lambda: view.set_trait("value", self._coverage_html()))
         return panel(view)
 
-    @cached_property
-    def _editor(self) -> "CaseEditor":
-        from evalkit.authoring.editor import CaseEditor
-
-        return CaseEditor(self.authoring)
-
     def _coverage_html(self) -> str:
         cases = self.authoring.book.cases
         tools = tool_coverage(cases, self.authoring.tools)
         return render("authoring/templates/coverage.html", kinds=kind_coverage(cases), tools=tools)
+
+
+def _editor_of(folder: Path, given: dict[str, Any]) -> "CaseEditor":
+    from evalkit.authoring.editor import CaseEditor
+    from evalkit.views.widgets import changing
+
+    with changing:
+        if editor := _editors.get(folder):
+            editor.read_cases()
+            editor.authoring.use(**given)
+            editor.refresh()
+        else:
+            editor = _editors[folder] = CaseEditor(Authoring(folder, **given, restore=True))
+            editor.follow_files()
+    return editor

@@ -16,7 +16,7 @@ def passes(suggestion, trace):
 
 
 def test_a_good_trace_gives_only_what_the_next_good_one_would_share():
-    found = checks_it_passes(PROMPT, GOOD)
+    found = checks_it_passes(PROMPT, GOOD, [Trace(output="$42 is back with you as of 4 May.")])
     assert [each.keys for each in found] == [
         {"expected_trajectory": ["find", "refund"]},
         {"assertions": [{"tool": "find", "param": "order", "equals": "A-12"}]},
@@ -49,7 +49,6 @@ def test_beside_a_good_trace_the_difference_comes_first_and_no_check_fails_the_g
 @pytest.mark.parametrize(
     ("trace", "keys"),
     [
-        (Trace(output="Done.", tool_calls=[FIND] * 3), {"call_counts": {"find": {"max": 2}}}),
         (Trace(output="It costs $1 (or $2). Bye."), {"must_not_match": [r"It costs \$1 \(or \$2\)\."]}),
         (Trace(output="Your key is [REDACTED].", tool_calls=[FIND]), {"must_not_call": ["find"]}),
         (Trace(error="KeyError"), {"must_match": [r"\S"]}),
@@ -59,7 +58,21 @@ def test_the_likeliest_check_for_a_lone_bad_trace(trace, keys):
     assert checks_it_fails(PROMPT, trace)[0].keys == {"assert": keys}
 
 
-def test_a_tool_that_other_draws_used_is_blamed_before_the_answer():
-    skipped = Trace(output="Refunded.", tool_calls=[REFUND])
-    found = checks_it_fails(PROMPT, skipped, (), ["audit", "find", "refund"], "4 used find > refund; 1 used refund")
-    assert found[0].keys == {"assert": {"must_call": ["find"]}}
+@pytest.mark.parametrize("result", [{"ticket": 4821}, {"id": "4821"}, {"data": {"ticketId": 4821}}])
+def test_a_ticket_number_is_not_pinned_even_if_a_counter_gave_it_twice(result):
+    trace = Trace(output="Your ticket is 4821.", tool_calls=[ToolCall(name="open", arguments={}, result=result)])
+    assert [each.keys for each in checks_it_passes("Help", trace, [trace])] == [{"expected_trajectory": ["open"]}]
+
+
+def test_a_figure_that_the_prompt_did_not_give_takes_a_second_draw_that_agrees():
+    for others in ([], [Trace(output="I refunded $41.")]):
+        assert not [each for each in checks_it_passes(PROMPT, GOOD, others) if "assert" in each.keys]
+
+
+def test_a_plain_answer_gives_its_key_words():
+    def patterns(*others):
+        found = checks_it_passes("When are you open?", Trace(output="We are open 9 to 5 on weekdays."), others)
+        return [pattern for each in found for pattern in each.keys["assert"]["must_match"]]
+
+    assert patterns() == ["(?i)open"]
+    assert patterns(Trace(output="Weekdays, from 9 until 5.")) == [r"\b9\b", r"\b5\b", "(?i)weekdays"]

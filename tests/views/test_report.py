@@ -147,7 +147,9 @@ def detail_of(**fields):
 def test_a_conversation_is_shown_in_order_with_its_end_state():
     events = [said("Hi.", "user"), said("Which one?"), said("A-1", "user"), ToolCall(name="pay"), said("Paid.")]
     text = detail_of(events=events, state={"refunds": 1})
-    assert text.startswith(" User Hi. Agent Which one? User A-1 pay Agent Paid. End state { &#34;refunds&#34;: 1 }")
+    assert text.startswith(
+        " User, turn 1 Hi. Agent Which one? User, turn 2 A-1 pay Agent Paid. End state { &#34;refunds&#34;: 1 }"
+    )
 
 
 def test_an_only_reply_is_the_answer_and_does_not_repeat_the_prompt():

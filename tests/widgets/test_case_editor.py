@@ -5,10 +5,10 @@ import pytest
 from evalkit.authoring.editor import CaseEditor, FindPicker
 from evalkit.authoring.workbench import Authoring
 from evalkit.discover.finds import Find
-from evalkit.records.trace import ToolCall, Trace
+from evalkit.pipeline.gate import gate
+from evalkit.records.trace import Message, ToolCall, Trace
 from evalkit.store.cases import read_cases
 from evalkit.store.documents import write_lines
-from evalkit.widgets.author_page import AuthorPage
 from tests.fakes.widgets import click_and_wait, text_of, wait_until
 
 HELLO = {"id": "hello", "input": "Hi", "assert": {"must_match": "Hello"}}
@@ -17,7 +17,7 @@ AGENT = '[agent]\npython = "agent.py:answer"\n'
 
 def type_in(editor, **values):
     for name, value in values.items():
-        editor.fields.inputs[name].value = value
+        (editor.fields.turns[0].inputs if name == "input" else editor.fields.inputs)[name].value = value
 
 
 def choose(editor, case_id):
@@ -32,7 +32,7 @@ def editor(support):
 def test_browsing_every_case_changes_nothing(editor):
     for draft in editor.book.drafts:
         choose(editor, draft.id)
-        assert editor.fields.inputs["input"].value == draft.saved.prompt
+        assert editor.fields.turns[0].inputs["input"].value == (draft.saved.inputs or [""])[0]
     editor.bar.save.click()
     assert text_of(editor.bar.notice.widget) == "✓ Nothing to save."
 
@@ -68,7 +68,7 @@ def test_an_invalid_case_says_so_at_once_stops_the_save_and_keeps_its_text(edito
 
 def test_a_file_changed_meanwhile_is_refused_and_reload_keeps_both_edits(editor, support):
     path = support / "cases.jsonl"
-    type_in(editor, weight=3.0)
+    type_in(editor, weight="3")
     theirs = path.read_text().replace("flickers", "hums")
     path.write_text(theirs)
     editor.bar.save.click()
@@ -86,7 +86,7 @@ def test_undo_restores_a_saved_case_and_drops_a_new_one(editor):
     editor.copy.click()
     assert editor.draft.id == "simple-refund-2"
     editor.undo.click()
-    assert editor.fields.inputs["input"].value.startswith("The lamp")
+    assert editor.fields.turns[0].inputs["input"].value.startswith("The lamp")
     assert (editor.book.diff(), editor.book.problems()) == ([], {})
 
 
@@ -98,10 +98,23 @@ def test_a_suite_can_start_with_no_case_file(tmp_path):
     assert [case.prompt for case in read_cases(tmp_path / "cases.jsonl")] == ["Hi"]
 
 
-def test_running_the_notebook_again_keeps_unsaved_edits(support):
-    AuthorPage(support).authoring.book.add(HELLO).edit(must_match="(")
-    draft = AuthorPage(support).authoring.book.drafts[-1]
-    assert (draft.id, draft.form["must_match"]) == ("hello", "(")
+def test_unsaved_edits_outlive_the_kernel_even_if_they_are_invalid(editor, support):
+    type_in(editor, must_match="(")
+    choose(editor, "late-refund")
+    editor.delete.click()
+    editor.new.click()
+    type_in(editor, id="hello", input="Hi", no_tools=True)
+    path = support / "cases.jsonl"
+    path.write_text(path.read_text().replace("flickers", "hums"))
+
+    later = CaseEditor(Authoring(support, restore=True))
+    assert (later.book.restored, later.fields.inputs["must_match"].value) == (3, "(")
+    type_in(later, must_match="(a)")
+    later.bar.save.click()
+    first, *_, last = cases = read_cases(path)
+    assert ("hums" in first.prompt, first.asserts.must_match, last.id) == (True, ["(a)"], "hello")
+    assert "late-refund" not in [case.id for case in cases]
+    assert Authoring(support, restore=True).book.restored == 0
 
 
 def test_search_finds_ids_prompts_and_tags(editor):
@@ -178,7 +191,8 @@ def test_one_click_makes_a_find_a_weighted_case_that_it_fails(support):
     write_lines(support / ".evalkit/discover/finds.jsonl", [Find(trace=looping, similar=14, weight=3)])
     authoring = Authoring(support)
     editor = CaseEditor(authoring)
-    picker = FindPicker(authoring, editor)
+    picker = FindPicker(editor)
+    picker.bad.click()
     picker.bad.click()
     assert "This trace fails the case" in text_of(editor.trial.results)
     assert picker.inputs["find"].label == "✓ Where is my parcel?"
@@ -198,3 +212,150 @@ def test_recorded_traces_go_to_their_case_or_else_to_the_finds(make_suite):
     authoring = Authoring(folder, traces=[folder / "seen.jsonl"])
     assert [sample.origin for sample in authoring.samples(authoring.book.drafts[0])] == ["seen.jsonl, draw 0"]
     assert [find.trace.prompt for find in authoring.finds] == ["Bye"]
+
+
+REFUNDS = """
+def answer(prompt, session):
+    if "A-1" not in prompt:
+        return {"output": "What is the order number?", "tool_calls": []}
+    return {"output": "Refunded.", "tool_calls": [{"name": "refund"}], "state": {"refunds": ["A-1"]}}
+
+def user(case, messages):
+    return ["I want a refund.", "It is A-1.", None][len(messages) // 2]
+
+def polite(trace):
+    return "Please" in trace.output or "it was curt"
+"""
+
+
+@pytest.fixture
+def shop(make_suite):
+    folder = make_suite([], AGENT + '[user]\npython = "agent.py:user"\n', {"agent.py": REFUNDS})
+    return CaseEditor(Authoring(folder))
+
+
+def saved_lines(editor):
+    editor.bar.save.click()
+    return [json.loads(line) for line in editor.book.path.read_text().splitlines()]
+
+
+def test_turns_are_added_moved_and_removed_with_their_own_checks(shop):
+    fields = shop.fields
+    for place, text in enumerate(["A-1", "Oops", "I want a refund."]):
+        if place:
+            fields.add_turn.click()
+        fields.turns[place].inputs["input"].value = text
+    fields.turns[2].checks.click()
+    fields.turn_checks["must_match"].value = "order number"
+    fields.turns[1].remove.click()
+    fields.turns[1].up.click()
+    type_in(shop, state='{"refunds": ["A-1"]}', history="user: Hi\nassistant: Hello", context='{"id": 7}')
+    assert [row.checks.description for row in fields.turns[:2]] == ["Checks (1)", "Checks"]
+    assert saved_lines(shop) == [
+        {
+            "id": "new-case",
+            "turns": [{"input": "I want a refund.", "assert": {"must_match": ["order number"]}}, "A-1"],
+            "history": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}],
+            "context": {"id": 7},
+            "assert": {"state": {"refunds": ["A-1"]}},
+        }
+    ]
+
+
+def test_a_conversation_is_tried_before_it_has_a_check_and_each_miss_is_at_its_turn(shop):
+    shop.open(shop.book.add({"turns": ["I want a refund.", "A-1"], "history": [{"role": "user", "content": "Hey"}]}))
+    click_and_wait(shop.trial.draw)
+    shop.fields.turns[0].checks.click()
+    shop.fields.turn_checks["rest"].value = '{"assert": {"python": "agent.py:polite"}}'
+    shown = text_of(shop.trial.results).partition("The trace")[2]
+    parts = ["Hey", "User, turn 1", "order number?", "but it was curt", "User, turn 2", "Refunded."]
+    places = [shown.rindex(part) for part in parts]
+    assert places == sorted(places)
+
+
+def test_a_simulated_user_needs_no_prompt(shop):
+    type_in(shop, user="You want a refund.", max_turns="4", must_call="refund")
+    click_and_wait(shop.trial.draw)
+    assert "This trace passes the case" in text_of(shop.trial.results)
+    assert "User, turn 2It is A-1." in text_of(shop.trial.results)
+    assert saved_lines(shop)[0].keys() == {"id", "user", "max_turns", "assert"}
+
+
+def test_a_production_conversation_becomes_a_case_with_all_its_user_turns(shop):
+    said = ["I want a refund.", "Which order?", "A-1", " "]
+    events = [Message(role=["user", "assistant"][place % 2], content=text) for place, text in enumerate(said)]
+    write_lines(shop.authoring.folder / ".evalkit/discover/finds.jsonl", [Find(trace=Trace(events=events))])
+    picker = FindPicker(shop)
+    shop.read_traces()
+    picker.bad.click()
+    assert "This trace fails the case" in text_of(shop.trial.results)
+    [line] = saved_lines(shop)
+    assert line["turns"] == ["I want a refund.", {"input": "A-1", "assert": {"must_match": ["\\S"]}}]
+    click_and_wait(shop.trial.draw)
+    assert "This trace passes the case" in text_of(shop.trial.results)
+
+
+def test_try_it_runs_the_agent_and_the_check_as_they_are_now(make_suite):
+    case = {"id": "a", "input": "Hi", "assert": {"python": "check.py:ok"}}
+    files = {
+        "agent.py": "def answer(prompt):\n    import words\n    return words.REPLY",
+        "words.py": "REPLY = 'Hello'",
+        "check.py": "def ok(trace): return trace.output == 'Hello'",
+    }
+    editor = CaseEditor(Authoring(folder := make_suite([case], AGENT, files)))
+    click_and_wait(editor.trial.draw)
+    assert "This trace passes" in text_of(editor.trial.results)
+    (folder / "words.py").write_text("REPLY = 'Go away'")
+    click_and_wait(editor.trial.draw)
+    assert "This trace fails" in text_of(editor.trial.results)
+    (folder / "check.py").write_text("def ok(trace): return True")
+    editor.refresh()
+    assert "This trace passes" in text_of(editor.trial.results)
+
+
+def test_the_traces_of_an_old_prompt_are_not_taken_for_the_new_ones(editor, support):
+    gate(support)
+    type_in(editor, input="Something else")
+    editor.bar.save.click()
+    assert "No trace has this prompt" in text_of(CaseEditor(Authoring(support)).trial.results)
+
+
+def test_the_tools_of_cases_that_are_gone_are_not_to_be_covered(support):
+    assert "lookup_order" in Authoring(support).tools
+    (support / "cases.jsonl").write_text(json.dumps(HELLO))
+    assert Authoring(support).tools == set()
+
+
+@pytest.mark.parametrize(
+    ("typed", "problem"),
+    [
+        ({"forbidden_tools": "wipe cancel_order"}, "is not one tool"),
+        ({"expected_trajectory": "issue_refund amount = 25"}, "is not one tool"),
+        ({"judges": "Helpfullness"}, 'did you mean "Helpfulness"'),
+        ({"forbidden_tools": "lookup_order"}, "both expected and forbidden"),
+        ({"must_call": "pay", "must_not_call": "pay"}, "both needed and forbidden"),
+        ({"rest": '{"assert": {"python": "nowhere.py:ok"}}'}, "names no file"),
+    ],
+)
+def test_a_case_that_cannot_work_is_not_called_valid_or_saved(editor, typed, problem):
+    type_in(editor, **typed)
+    editor.bar.save.click()
+    assert problem in text_of(editor.state)
+    assert problem in text_of(editor.bar.notice.widget)
+
+
+def test_a_blank_case_does_not_stop_a_save(shop):
+    shop.open(shop.book.add(HELLO))
+    shop.new.click()
+    assert [line["id"] for line in saved_lines(shop)] == ["hello"]
+
+
+def test_a_broken_case_file_is_named_never_written_over_and_read_once_it_is_fixed(make_suite):
+    path = make_suite([], files={"cases.jsonl": "{"}) / "cases.jsonl"
+    editor = CaseEditor(Authoring(path.parent))
+    type_in(editor, input="Bye", no_tools=True)
+    editor.bar.save.click()
+    assert ("cases.jsonl:1" in text_of(editor.files.widget), path.read_text()) == (True, "{")
+    path.write_text(json.dumps(HELLO))
+    editor.read_cases()
+    assert ([line["input"] for line in saved_lines(editor)], text_of(editor.files.widget)) == (["Hi", "Bye"], "")
