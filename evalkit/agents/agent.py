@@ -31,6 +31,7 @@ class Agent:
         open: Deploys it and waits for it, gives the function that calls it, and tears it down on the way out.
             It adds the minutes that this takes to the clock, and its warnings to the findings.
         workers: Where it runs, or its fixture does, if that is Python code that a suite names.
+        function: Its code, if it is Python that runs here.
         fixture: What is set up for each draw.
         proxy: What sees its model calls, if the suite has `[agent.proxy]`.
         takes_session: Says whether it is Python code that is given the session.
@@ -44,6 +45,7 @@ class Agent:
     open: Callable[[Clock, list[Finding]], AbstractAsyncContextManager[Invoker]]
     is_simulated: bool = False
     workers: Workers | None = None
+    function: UserFunction | None = None
     fixture: UserFunction | None = None
     proxy: ModelProxy | None = None
     takes_session: Callable[[], bool] = lambda: False

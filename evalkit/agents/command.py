@@ -1,4 +1,4 @@
-"""An agent that is a program, started once for each draw."""
+"""An agent that is a program, started once for each turn."""
 
 import os
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from evalkit.agents.process import Finished, run_process
 from evalkit.agents.replies import DocumentReader, timed_out, trace_from_text
 from evalkit.agents.session import Session, fill
+from evalkit.records.base import written
 from evalkit.records.errors import Unavailable
 from evalkit.records.settings import AgentSettings
 from evalkit.records.trace import Trace
@@ -26,7 +27,7 @@ def with_prompt(command: Sequence[str], session: Session) -> tuple[list[str], st
     """The arguments and the standard input. The prompt goes to exactly one of them."""
     # These three mean something else to many programs, so they count only as a whole argument.
     inside = {"prompt": session.prompt, "session_id": session.id}
-    whole = {f"{{{name}}}": session.placeholders[name] for name in ("messages", "context", "fixture")}
+    whole = {f"{{{name}}}": written(session.values[name]) for name in ("messages", "context", "fixture")}
     argv = [whole.get(argument) or fill(argument, inside) for argument in command]
     return argv, "" if any("{prompt}" in argument for argument in command) else session.prompt
 

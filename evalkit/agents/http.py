@@ -1,4 +1,4 @@
-"""An agent behind a URL, sent one POST for each draw."""
+"""An agent behind a URL, sent one POST for each turn."""
 
 import asyncio
 from collections.abc import AsyncIterator

@@ -9,6 +9,7 @@ from typing import Any
 import jmespath
 from jmespath.exceptions import JMESPathError
 from jmespath.parser import ParsedResult
+from msgspec.structs import replace
 
 from evalkit.agents.chat import cut_off
 from evalkit.agents.messages import cut_off_reason, is_cut_off
@@ -17,6 +18,7 @@ from evalkit.agents.process import MAX_OUTPUT_BYTES, with_tail
 from evalkit.agents.replies import (
     DocumentReader,
     answered,
+    as_documents,
     foreign_trace,
     is_own_trace,
     json_documents,
@@ -97,9 +99,10 @@ def _by_paths(document: Any, text: str, settings: AgentSettings, read: DocumentR
     answer = compile_path(path).search(document)
     if answer is None:
         return Trace(error=with_tail(f'the reply has nothing at answer = "{path}"', text))
+    beside = {key: at(document, key) for key in ("state", "retrieved")}
     if isinstance(answer, list) and (conversation := foreign_trace([answer], read)):
-        return conversation
-    known = document if is_own_trace(document) else {}
+        return replace(conversation, state=beside["state"], retrieved=as_documents(beside["retrieved"]))
+    known = document if is_own_trace(document) else beside
     calls = {"tool_calls": compile_path(settings.tool_calls).search(document)} if settings.tool_calls else {}
     trace = trace_from_fields({**known, "output": answer, **calls})
     choices = objects_in(at(document, "choices") or at(document, "candidates"))

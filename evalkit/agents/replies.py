@@ -5,19 +5,24 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from evalkit.agents.chat import cut_off
-from evalkit.agents.messages import cut_off_reason, is_cut_off, without_reasoning
+from evalkit.agents.chat import FINISH_KEYS, cut_off
+from evalkit.agents.messages import USAGE_KEYS, cut_off_reason, is_cut_off, without_reasoning
 from evalkit.agents.plain import OPAQUE, plain
 from evalkit.agents.process import with_tail
 from evalkit.agents.streams import failure_in, is_stream, trace_from_stream
-from evalkit.agents.values import as_list, at, decoded, first
+from evalkit.agents.values import as_list, at, decoded, first, objects_in
 from evalkit.records.base import written
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Event, Message, Missing, ModelCall, ToolCall, Trace
-from evalkit.store.parsing import convert, parse_json
+from evalkit.store.parsing import convert, is_typo, parse_json
 
 # The other fields of a trace are evalkit's to set.
 REPLY_FIELDS = frozenset(Trace.__struct_fields__) - {"case_id", "draw", "round", "command", "prompt", "turn_ends"}
+# Beside messages, these are read too.
+_BESIDE_MESSAGES = {"messages", "id", "conversation_id", *USAGE_KEYS}
+_KNOWN_KEYS = {*Trace.__struct_fields__, *FINISH_KEYS, "format", "round"}
+# A dict with one of these and no "output" is more likely a mistake than a structured answer.
+_MEANT_AS_OUTPUT = ("answer", "response", "reply", "result", "text", "content", "final_output", "outputs")
 EVENT_TAGS = ("message", "model_call", "tool_call", "missing")
 WAY_OUT = 'return a string, a dict of trace fields such as "output" and "tool_calls", or a list of chat messages'
 
@@ -36,10 +41,18 @@ def trace_from_value(reply: object, read: DocumentReader) -> Trace:
         return Trace(error=f"the agent returned {value[OPAQUE]}; {WAY_OUT}")
     if trace := _trace_in(value, read):
         return trace
-    if isinstance(value, dict) and value.keys() & REPLY_FIELDS - {"events"}:
-        return trace_from_fields(value)
-    what = f"a dict with the keys {list(value)}" if isinstance(value, dict) else "a list that is not chat messages"
-    return Trace(error=f"the agent returned {what}; {WAY_OUT}")
+    if isinstance(value, list):
+        if any("role" in item and "content" in item for item in objects_in(value)):
+            return Trace(error=f"the agent returned messages, but none is the assistant's; {WAY_OUT}")
+        return Trace(output=written(value))
+    if "output" in value or (value and value.keys() <= REPLY_FIELDS - {"events"}):
+        return with_the_rest(trace_from_fields(value), value)
+    if value.get("error") and (failure := failure_in(value)):
+        return failure
+    if not value or "messages" in value:
+        return Trace(error=f"the agent returned a dict with the keys {list(value)} and no reply; {WAY_OUT}")
+    unread = [key for key in value if key.lower() in _MEANT_AS_OUTPUT or is_typo(key, "output")]
+    return Trace(output=written(value), unread_keys=unread)
 
 
 def trace_from_text(text: str, read: DocumentReader) -> Trace:
@@ -52,7 +65,7 @@ def trace_from_text(text: str, read: DocumentReader) -> Trace:
     indented_ending = _container("{" + text.rpartition("\n{")[2])
     for document in (indented_ending, *reversed(documents)):
         if is_own_trace(document) and {"output", "tool_calls"} <= document.keys():
-            return trace_from_fields(document)
+            return with_the_rest(trace_from_fields(document), document)
     if len(documents) > 1 and _container(text.rpartition("\n")[2]) is not None:
         return foreign_trace(documents, read) or trace_from_answer(text)
     return trace_from_answer(text)
@@ -85,6 +98,8 @@ def trace_from_fields(fields: Mapping[str, Any]) -> Trace:
         known.pop("events", None)
     if isinstance(known.get("tool_calls"), list):
         known["tool_calls"] = [_call_fields(call) for call in known["tool_calls"]]
+    if "retrieved" in known:
+        known["retrieved"] = as_documents(known["retrieved"])
     if not known.get("error"):
         known.pop("error", None)
     try:
@@ -95,6 +110,16 @@ def trace_from_fields(fields: Mapping[str, Any]) -> Trace:
         trace = answered(trace, written(output))
     reason = cut_off({key: value for key, value in fields.items() if key != "status" or value == "incomplete"})
     return unanswered(trace, cut_off_reason(reason)) if reason else trace
+
+
+def with_the_rest(trace: Trace, reply: Mapping[str, Any]) -> Trace:
+    """The trace, with the keys of its reply that mean nothing to us."""
+    known = _KNOWN_KEYS | _BESIDE_MESSAGES if "messages" in reply else _KNOWN_KEYS
+    return replace(trace, unread_keys=[key for key in reply if key not in known])
+
+
+def as_documents(retrieved: Any) -> list[Any] | None:
+    return retrieved if retrieved is None or isinstance(retrieved, list) else [retrieved]
 
 
 def foreign_trace(documents: list[Any], read: DocumentReader) -> Trace | None:
@@ -115,7 +140,7 @@ def is_own_trace(value: Any) -> bool:
         return False
     if isinstance(value.get("output"), str) or isinstance(value.get("tool_calls"), list):
         return True
-    if _are_own_events(value.get("events")):
+    if _are_own_events(value.get("events")) or ("output" in value and value.keys() & {"state", "retrieved"}):
         return True
     only_our_keys = value.keys() <= {*Trace.__struct_fields__, "format"}
     return only_our_keys and ("tool_calls" in value or isinstance(value.get("error"), str))
@@ -153,8 +178,8 @@ def _merged_events(reply: Trace, observed: Trace, *, states_calls: bool, states_
         has_usage = any(isinstance(event, ModelCall) for event in reply.events)
         return [*(event for event in seen if isinstance(event, ModelCall) and not has_usage), *reply.timeline]
     if states_calls:
-        seen = [event for event in seen if not _is_about_calls(event)]
-    told = [event for event in reply.timeline if _is_about_calls(event) and states_calls]
+        seen = [event for event in seen if not is_about_calls(event)]
+    told = [event for event in reply.timeline if is_about_calls(event) and states_calls]
     ending = seen[-1:] if seen and _is_about_the_reply(seen[-1]) else []
     seen = seen[: len(seen) - len(ending)]
     if states_reply:
@@ -164,7 +189,7 @@ def _merged_events(reply: Trace, observed: Trace, *, states_calls: bool, states_
     return [*seen, *told, *ending]
 
 
-def _is_about_calls(event: Event) -> bool:
+def is_about_calls(event: Event) -> bool:
     return isinstance(event, ToolCall) or (isinstance(event, Missing) and event.part == "tool_calls")
 
 
@@ -185,6 +210,12 @@ def unreadable(error: Exception) -> Trace:
 
 
 def _trace_in(value: Any, read: DocumentReader) -> Trace | None:
+    trace = _read_whole(value, read)
+    is_ours = isinstance(value, dict) and "object" not in value and ("messages" in value or is_own_trace(value))
+    return with_the_rest(trace, value) if trace and is_ours else trace
+
+
+def _read_whole(value: Any, read: DocumentReader) -> Trace | None:
     """Tool calls that are stated win over those in a conversation that comes with them."""
     if not is_own_trace(value):
         failure = failure_in(value)

@@ -110,7 +110,7 @@ class Session:
 
     def __post_init__(self) -> None:
         if self.input == "" and not self.turn:
-            object.__setattr__(self, "input", self.case.input or self.case.prompt)
+            object.__setattr__(self, "input", next(iter(self.case.inputs), ""))
 
     @property
     def prompt(self) -> str:

@@ -23,6 +23,7 @@ VERCEL_CALL_KEYS = ("toolName", "input", "args", "output", "result", "error", "e
 CHAT_DELTA_KEYS = ("role", "content", "refusal", "tool_calls", "toolCalls", "function_call", "annotations", "channel")
 PIECES: Json = {}  # This holds the place, among the blocks, of the calls that are arriving in pieces.
 FAILED_STATUSES = ("error", "failed", "401", "408", "429", "500", "502", "503", "504", "529")
+DECISION = re.compile(r"(?!.*(?:err|fail|fatal|exception|crash|internal|unavail|time))[a-z _-]+")
 FAILURE_TYPES = ("error", "response.failed", "RUN_ERROR")
 # An object with an `error` and only these beside it is a failure. With other keys it may be a structured answer.
 ENVELOPE_KEY = re.compile(
@@ -43,6 +44,8 @@ def failure_in(value: Any, *, is_envelope: bool = False) -> Trace | None:
     is_bare = all(ENVELOPE_KEY.fullmatch(key) for key, item in fields.items() if item)
     error = first(fields, "error", "errors", "errorMessage")
     status = as_name(first(fields, "status", "statusCode", "status_code", "code"))
+    # A status such as "rejected" is the agent's decision, which the error only explains.
+    is_bare &= not (DECISION.fullmatch(str(fields.get("status", ""))) and not is_outage(f"{status} {written(error)}"))
     has_failed = status in FAILED_STATUSES or first(fields, "success", "ok") is False
     if choice.get("error") or choice.get("finish_reason") == "error":
         reason = choice.get("error") or error or "finish_reason is error: the provider is unavailable"

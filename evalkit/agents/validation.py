@@ -39,18 +39,18 @@ def why_it_forgets(settings: AgentSettings, folder: Path, case: Case) -> str | N
         return None
     if settings.is_coding_agent:
         return "a coding agent takes one prompt; write the task as the case's input"
-    told = f"{settings.command} {settings.request} {settings.http} {settings.headers} {settings.env}"
-    if "{messages}" in told:
+    sent = f"{settings.request} {settings.http}"
+    if "{messages}" in (settings.command or sent):
         return None
     if settings.command:
         line = f"command = {json.dumps([*settings.command, '{messages}'])}"
         scripts = [folder / word for word in settings.command if len(word) < 200 and (folder / word).is_file()]
-        reads_id = "EVALKIT_SESSION_ID" in told or any(b"EVALKIT_SESSION_ID" in path.read_bytes() for path in scripts)
+        reads_id = any(b"EVALKIT_SESSION_ID" in code for code in (line.encode(), *map(Path.read_bytes, scripts)))
     else:
         line, reads_id = 'request = { messages = "{messages}" }', bool(settings.agentcore)
     if case.history:
         return f"the agent is never sent the case's history; in [agent], write {line}"
-    if reads_id or "{session_id}" in told:
+    if reads_id or "{session_id}" in f"{settings.command} {sent} {settings.headers}":
         return None
     return f'the agent cannot remember a turn; in [agent], write {line}, or send "{{session_id}}" if it keeps its own'
 

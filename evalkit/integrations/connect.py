@@ -122,7 +122,7 @@ def connect_agent(
     if run.dask:
         from evalkit.integrations.dask.driver import check_cluster
 
-        check_cluster(source)
+        check_cluster(source, has_own_fixture=bool(fixture))
     if not isinstance(source, AgentSettings):
         function = UserFunction(source, "agent", place="the agent ", adapter=_FRAMEWORKS)
         own_fixture = UserFunction(fixture, "fixture", place="the fixture ") if fixture else None
@@ -133,6 +133,7 @@ def connect_agent(
             description=function.name,
             fingerprint=partial(function_fingerprint, source),
             open=partial(_open_function, invoke, source, folder, run.dask),
+            function=function,
             fixture=own_fixture,
             takes_session=takes_session,
             refusal=partial(_why_python_forgets, function, takes_session),
@@ -160,6 +161,7 @@ def connect_agent(
         open=partial(_open, source, folder.absolute(), workers, proxy, run.dask, check_folder),
         is_simulated=source.simulated,
         workers=workers,
+        function=functions.get("python"),
         fixture=functions.get("fixture"),
         proxy=proxy,
         takes_session=takes_session,

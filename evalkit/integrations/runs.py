@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from evalkit.agents.chat import CHAT_ROLES, cut_off, lists_calls, read_message
 from evalkit.agents.messages import USAGE_KEYS, NoReply, is_cut_off, model_call, trace_from_messages
 from evalkit.agents.outages import is_outage
-from evalkit.agents.replies import answered
+from evalkit.agents.replies import answered, as_documents
 from evalkit.agents.values import Json, as_amount, as_count, as_list, as_name, as_object, as_text, at, first, objects_in
 from evalkit.integrations.coding.events import reader_for, trace_from_events
 from evalkit.integrations.otel.assembly import trace_from_spans
@@ -67,6 +67,7 @@ def labelled(trace: Trace, record: Json) -> Trace:
         "session_id": as_name(first(record, *SESSION_KEYS)),
         "prompt": trace.prompt or as_text(first(record, "prompt", "input")),
         "state": record.get("state"),
+        "retrieved": as_documents(record.get("retrieved")),
         "model": usage.model,
         "input_tokens": usage.input_tokens,
         "output_tokens": usage.output_tokens,

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 
+from evalkit.records.base import written
 from evalkit.records.errors import InputError
 from evalkit.records.run import Finding
 from evalkit.records.settings import Suite
@@ -143,7 +144,12 @@ def copied_case_findings(suite: Suite) -> Iterator[Finding]:
 
 def _quoted_cases(suite: Suite, documents: dict[str, Document]) -> dict[str, list[str]]:
     blocks = {block for document in documents.values() for block in document.blocks}
-    texts = ((case, text) for case in suite.cases for text in (case.prompt, case.reference) if text and blocks)
+    texts = (
+        (case, written(text))
+        for case in suite.cases
+        for text in (*case.inputs, case.user, case.reference)
+        if text and blocks
+    )
     found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for case, text in texts:
         if not blocks.isdisjoint(telltale_blocks(case_words := _words(text))):

@@ -12,7 +12,7 @@ from evalkit.records.base import Count, Name, Record, fingerprint
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.settings import Suite
-from evalkit.records.trace import ToolCall, Trace
+from evalkit.records.trace import Message, ToolCall, Trace
 from evalkit.store.documents import without_stamp, write_lines
 from evalkit.store.files import locked, write_atomic
 from evalkit.store.parsing import convert, raise_problems, read_json_values
@@ -32,6 +32,10 @@ def trace_id(case: Case, trace: Trace) -> str:
     """
     calls = None if trace.tool_calls is None else [_hashed_fields(call) for call in trace.tool_calls]
     read = [case.id, case.prompt, case.rubric, case.reference, trace.output, calls, trace.files]
+    # People's label files hold the ids of one-prompt traces, so those must not change.
+    if case.is_conversation or (trace.retrieved is not None and "Faithfulness" in case.judges):
+        said = [[event.role, event.content] for event in trace.events if isinstance(event, Message)]
+        read += [case.history, case.user, said, trace.state, trace.retrieved]
     return "t" + fingerprint(msgspec.to_builtins(read, enc_hook=repr, str_keys=True))[:12]
 
 

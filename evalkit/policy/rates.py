@@ -71,6 +71,7 @@ class PlannedCalls:
 
     The least is for a run in which every draw passes at once, and the usual is the mean for an unchanged agent.
     The most is a bound that supposes every round is needed and every hard judge's score is rescored.
+    Each turn is a call to the agent. A simulated user is supposed to usually take half of the turns that it may.
     """
 
     least_agent_calls: int
@@ -79,6 +80,7 @@ class PlannedCalls:
     least_judge_calls: int
     usual_judge_calls: int
     most_judge_calls: int
+    most_user_calls: int = 0
 
 
 def error_rates(
@@ -207,10 +209,14 @@ def planned_calls(
     for_ratchet = reference.ratchet.most_draws() if reference.draws_adaptively and reference.ratchet else 0
     for_ratchet += 2 * most_control_draws(reference) * control
     judges, most_scores = _scores_a_draw(reference)
+    least_turns = np.array([case.least_turns for case in cases])
+    most_turns = np.array([case.most_turns for case in cases])
+    user_calls = most_turns - [len(case.inputs) for case in cases]
     return PlannedCalls(
-        least_agent_calls=int(least.sum()),
-        usual_agent_calls=round(float(usual.sum())),
-        most_agent_calls=int(most.sum()) + for_ratchet,
+        least_agent_calls=int(least @ least_turns),
+        usual_agent_calls=round(float(usual @ (least_turns + most_turns)) / 2),
+        most_agent_calls=int(most @ most_turns + for_ratchet * most_turns.max(initial=0)),
+        most_user_calls=int(most @ user_calls + for_ratchet * user_calls.max(initial=0)),
         least_judge_calls=int(least @ judges),
         usual_judge_calls=round(max(float(usual @ _judge_calls_a_draw(reference)), int(least @ judges))),
         most_judge_calls=int(most @ most_scores + for_ratchet * most_scores.max(initial=0)),

@@ -158,6 +158,14 @@ class Case(Record, frozen=True, kw_only=True):
         return bool(len(self.turns) > 1 or self.user or self.history)
 
     @property
+    def least_turns(self) -> int:
+        return len(self.inputs) or 1
+
+    @property
+    def most_turns(self) -> int:
+        return max(self.least_turns, self.max_turns if self.user else 0)
+
+    @property
     def judge_names(self) -> list[str]:
         """The judges it names, and the one that reads its one-line rubric."""
         return list(dict.fromkeys([*self.judges, RUBRIC_JUDGE] if self.rubric else self.judges))

@@ -1,32 +1,34 @@
 """One draw: a fixture is set up, the user and the agent take turns, and the end state is read."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace as replaced
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from evalkit.agents import turns
 from evalkit.agents.agent import Agent
 from evalkit.agents.calls import Rejected
+from evalkit.agents.history import spoken, this_turn
+from evalkit.agents.plain import OPAQUE
 from evalkit.agents.prices import priced
 from evalkit.agents.session import Invoker, Session
 from evalkit.agents.user_code import Outcome, Task
-from evalkit.agents.workers import TimedOut, WorkerDied
+from evalkit.agents.workers import TEARDOWN_LIMIT_S, TimedOut, WorkerDied
 from evalkit.records.base import total, written
 from evalkit.records.case import Case, Input
 from evalkit.records.errors import Unavailable
 from evalkit.records.run import Finding
-from evalkit.records.trace import Event, Message, Missing, ToolCall, Trace
+from evalkit.records.trace import Event, Message, Missing, ToolCall, Trace, TurnEnd
 
-# Gives the user's next message after these, or None when the user has finished.
-NextMessage = Callable[[Case, list[Message]], Awaitable[str | None]]
+# Gives the user's next message after these, if there is one, and whether the user has then finished.
+NextMessage = Callable[[Case, list[Message]], Awaitable[tuple[str | None, bool]]]
 
 FIXTURE_LIMIT_S = 600.0
-_VIEWS = ("output", "tool_calls", "input_tokens", "output_tokens", "cost_usd")
-_SUMMED = ("input_tokens", "output_tokens", "cost_usd", "latency_s", "span_count")
+_USED = ("input_tokens", "output_tokens", "cost_usd", "latency_s")
 
 
 @asynccontextmanager
@@ -37,9 +39,11 @@ async def drawn(
 
     A crash or a timeout of the agent is a trace with `error`. Any other fault raises `Unavailable`.
     """
+    case = session.case
     async with session.cleanup:
         if agent.is_remote:
-            session.count_call(0)
+            for turn in range(len(case.inputs)):
+                session.count_call(turn)
             trace = await invoke(session)
             session.spend(trace.cost_usd)
             yield trace
@@ -49,46 +53,49 @@ async def drawn(
         if agent.fixture or agent.takes_session():
             session.cleanup.push_async_callback(_tear_down, session)
         if agent.fixture:
-            value = await _in_fixture(session, "set up", turns.set_up, agent.fixture, session.id, session.case)
+            value = await _in_fixture(session, "set up", turns.set_up, agent.fixture, agent.function, session.id, case)
             session = replaced(session, fixture=value)
-        trace = await _converse(invoke, session, user)
-        if agent.fixture and trace.error is None:
-            state = await _in_fixture(session, "give its state", turns.end_state, session.id)
-            trace = trace if state is None else replace(trace, state=state)
-        yield replace(trace, case_id=session.case.id, draw=session.draw, prompt=None)
+        if case.is_conversation:
+            trace = await _converse(agent, invoke, session, user)
+        else:
+            trace = await _turn(invoke, session)
+        yield replace(trace, case_id=case.id, draw=session.draw, prompt=None, state=await _state(agent, session, trace))
 
 
-async def _converse(invoke: Invoker, session: Session, user: NextMessage | None) -> Trace:
+async def _converse(agent: Agent, invoke: Invoker, session: Session, user: NextMessage | None) -> Trace:
     case = session.case
-    if not case.is_conversation:
-        return await _turn(invoke, session)
     replies: list[Trace] = []
+    ends: list[TurnEnd] = []
     events: list[Event] = []
-    while (message := await _next_input(case, len(replies), events, user)) is not None:
-        earlier = [*case.history, *Trace(events=events).messages]
+    is_last = False
+    while not is_last:
+        message, is_last = await _next_input(case, len(replies), events, user)
+        if message is None:
+            break
+        earlier = [*case.history, *(each for each in Trace(events=events).messages if each["role"] != "system")]
         reply = await _turn(invoke, replaced(session, input=message, messages=earlier, turn=len(replies)))
         replies.append(reply)
-        asked = Message(role="user", content=written(message))
-        events += [asked, *_numbered_after(events, reply.timeline)]
-        if reply.error is not None or reply.output is None:
+        ends.append(await _end_of_turn(agent, session, reply, len(replies)))
+        events += [Message(role="user", content=written(message)), *_numbered_after(events, reply.timeline)]
+        if reply.output is None and not reply.missing("reply"):
             # Or an earlier turn's reply would be taken for this one's.
-            events += [] if reply.missing("reply") else [Missing(part="reply", reason="the turn ended without one")]
-            break
-    return _joined(replies, events)
+            events.append(Missing(part="reply", reason="the turn ended without one"))
+        is_last |= reply.error is not None
+    return _joined(replies, ends, events)
 
 
-async def _next_input(case: Case, turn: int, events: list[Event], user: NextMessage | None) -> Input | None:
-    scripted = case.inputs
-    if turn < len(scripted):
-        return scripted[turn]
-    if not (case.user and user) or turn >= case.max_turns:
-        return None
-    before = [Message(role=each["role"], content=each["content"]) for each in case.history if _is_spoken(each)]
+async def _next_input(
+    case: Case, turn: int, events: list[Event], user: NextMessage | None
+) -> tuple[Input | None, bool]:
+    if turn < len(case.inputs):
+        return case.inputs[turn], False
+    if not user or turn >= case.max_turns:
+        return None, True
     heard = [event for event in events if isinstance(event, Message) and event.role != "system" and event.content]
-    message = await user(case, [*before, *heard])
+    message, is_last = await user(case, [*spoken(case.history), *heard])
     if message is None and not turn:
         raise Rejected("the simulated user ended the conversation before it began")
-    return message
+    return message, is_last
 
 
 async def _turn(invoke: Invoker, session: Session) -> Trace:
@@ -99,31 +106,17 @@ async def _turn(invoke: Invoker, session: Session) -> Trace:
         raise Unavailable(trace.error or "")
     if trace.latency_s is None:
         trace = replace(trace, latency_s=time.perf_counter() - started)
-    trace = priced(_this_turn(trace, session) if session.case.is_conversation else trace)
+    trace = priced(this_turn(trace, session.prompt, session.messages) if session.case.is_conversation else trace)
     session.spend(trace.cost_usd)
     return trace
 
 
-def _is_spoken(message: dict[str, Any]) -> bool:
-    return message["role"] in ("user", "assistant") and isinstance(message.get("content") or None, str)
-
-
-def _this_turn(trace: Trace, session: Session) -> Trace:
-    """What belongs to this turn, in a reply that may repeat the history and the turns before it."""
-    events = trace.timeline
-    said_before = {written(message.get("content")) for message in session.messages if message["role"] == "user"}
-    texts = {at: each.content for at, each in enumerate(events) if isinstance(each, Message) and each.role == "user"}
-    exact = [place for place, text in texts.items() if text == session.prompt]
-    # An agent may have added to the message, which is then the first that it was not given before.
-    start = exact[-1:] or [place for place, text in texts.items() if text not in said_before][:1] or [-1]
-    own = events[start[0] + 1 :]
-    # Only the user opens a turn. What the agent tells its model in the user's name is its own instruction.
-    own = [replace(each, role="system") if isinstance(each, Message) and each.role == "user" else each for each in own]
-    # The views were filled in from all the events. Those that the agent did not state itself are filled in again.
-    whole = Trace(events=trace.events)
-    derived: dict[str, Any] = {name: None for name in _VIEWS if getattr(trace, name) == getattr(whole, name)}
-    fields: dict[str, Any] = asdict(trace) | derived | {"events": own}
-    return Trace(**fields)
+async def _end_of_turn(agent: Agent, session: Session, reply: Trace, number: int) -> TurnEnd:
+    end = TurnEnd(**{name: getattr(reply, name) for name in _USED})
+    turn = session.case.parts.get(number)
+    if turn and turn.asserts and (turn.asserts.state or turn.asserts.python):
+        return replace(end, state=await _state(agent, session, reply), retrieved=reply.retrieved)
+    return end
 
 
 def _numbered_after(before: list[Event], events: list[Event]) -> Iterator[Event]:
@@ -136,17 +129,18 @@ def _numbered_after(before: list[Event], events: list[Event]) -> Iterator[Event]
         yield event
 
 
-def _joined(replies: list[Trace], events: list[Event]) -> Trace:
+def _joined(replies: list[Trace], ends: list[TurnEnd], events: list[Event]) -> Trace:
     """The turns as one trace. What they used is unknown unless each of them reported it."""
     last = replies[-1]
     answered = [reply for reply in replies if reply.error is None]
-    used: dict[str, Any] = {name: total([getattr(reply, name) for reply in answered]) for name in _SUMMED}
+    used: dict[str, Any] = {name: total([getattr(each, name) for each in answered]) for name in (*_USED, "span_count")}
     documents = [reply.retrieved for reply in replies if reply.retrieved is not None]
     return Trace(
         events=events,
         output=last.output,
-        state=next((reply.state for reply in reversed(replies) if reply.state is not None), None),
+        state=last.state,
         retrieved=[document for each in documents for document in each] if documents else None,
+        turn_ends=ends,
         unread_keys=sorted({key for reply in replies for key in reply.unread_keys}),
         error=last.error,
         traceback=last.traceback,
@@ -156,10 +150,20 @@ def _joined(replies: list[Trace], events: list[Event]) -> Trace:
     )
 
 
+async def _state(agent: Agent, session: Session, reply: Trace) -> Any:
+    """The fixture's state, which outranks what the agent says of itself."""
+    if not agent.fixture or reply.error is not None:
+        return reply.state
+    state = await _in_fixture(session, "give its state", turns.end_state, session.id)
+    if isinstance(state, dict) and state.keys() == {OPAQUE}:
+        raise Rejected(f"the fixture's state() returned a {state[OPAQUE]}; return a dict of plain values")
+    return reply.state if state is None else state
+
+
 async def _in_fixture(session: Session, doing: str, task: Callable[..., Task[Outcome]], *arguments: object) -> Any:
     """A fixture is not under test, so its faults are missing evidence."""
     try:
-        outcome = await session.host.run(task, *arguments, timeout_s=FIXTURE_LIMIT_S)
+        outcome = await _run_to_its_end(session, task, *arguments)
     except (TimedOut, WorkerDied) as fault:
         raise Rejected(f"the fixture could not {doing}: {fault}") from None
     if outcome.error:
@@ -170,7 +174,18 @@ async def _in_fixture(session: Session, doing: str, task: Callable[..., Task[Out
 async def _tear_down(session: Session) -> None:
     """A worker that was stopped has torn its fixture down by itself."""
     with suppress(Unavailable, TimedOut, WorkerDied):
-        outcome = await session.host.run(turns.tear_down, session.id, timeout_s=FIXTURE_LIMIT_S)
+        outcome = await _run_to_its_end(session, turns.tear_down, session.id)
         if outcome.error:
             message = f"A fixture could not be torn down: {outcome.error}"
             session.warnings.append(Finding(code="fixture_not_torn_down", level="warning", message=message))
+
+
+async def _run_to_its_end(session: Session, task: Callable[..., Task[Outcome]], *arguments: object) -> Outcome:
+    """Ctrl-C waits a while for it, since a fixture that is cut off halfway leaves things behind."""
+    running = asyncio.ensure_future(session.host.run(task, *arguments, timeout_s=FIXTURE_LIMIT_S))
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        with suppress(Exception):
+            await asyncio.wait_for(running, TEARDOWN_LIMIT_S)
+        raise

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from evalkit.agents.history import spoken, without_history
 from evalkit.records.base import fingerprint
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
@@ -31,9 +32,13 @@ class Recording:
         self.paths = [Path(source) for source in self.sources if not isinstance(source, Trace)]
         self.unmatched: list[str] = []
         self._ids = {case.id for case in cases}
+        self._with_history = {case.id: case for case in cases if case.history}
         self._ids_by_prompt: dict[str, list[str]] = defaultdict(list)
         for case in cases:
-            self._ids_by_prompt[prompt_key(case.prompt)].append(case.id)
+            # A recording that includes the history opens with that.
+            earlier = [message.content for message in spoken(case.history) if message.role == "user"]
+            for key in {prompt_key(prompt) for prompt in (case.prompt, *earlier[:1])}:
+                self._ids_by_prompt[key].append(case.id)
 
     def __iter__(self) -> Iterator[SavedTrace]:
         self.unmatched = []
@@ -46,6 +51,8 @@ class Recording:
             if case_id is None:
                 self.unmatched.append(trace.case_id or trace.session_id or "one with no id")
                 continue
+            if case_id in self._with_history:
+                trace = without_history(trace, self._with_history[case_id])
             draws = taken[case_id]
             if trace.draw in draws:
                 trace, bookkeeping = replace(trace, draw=next_free_draw(draws)), replace(bookkeeping, round=None)

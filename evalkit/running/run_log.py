@@ -258,6 +258,7 @@ class RunLog:
         for name, calls, usd in (
             ("agent", cost.agent_calls, cost.agent_usd),
             ("judge", cost.judge_calls, cost.judge_usd),
+            ("simulated user", cost.user_calls, cost.user_usd),
         ):
             if self._setup.suite.settings.run.max_usd is not None and calls and usd is None:
                 message = f"The cost of the {name}'s calls is unknown, so run.max_usd did not limit them."

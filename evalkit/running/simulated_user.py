@@ -4,6 +4,7 @@ import math
 import reprlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -44,9 +45,10 @@ REPLY_SCHEMA = {
 
 
 class Reply(NamedTuple):
-    """One call to a simulated user. `message` is None if the user has finished, and `flaw` says why it is unusable."""
+    """One call to a simulated user. `is_last` means that the user has finished, and `flaw` says why it is unusable."""
 
     message: str | None
+    is_last: bool = True
     call: ModelCall = ModelCall()
     flaw: str | None = None
 
@@ -88,19 +90,19 @@ class SimulatedUser:
     @asynccontextmanager
     async def open(
         self, concurrency: int, budget: Budget
-    ) -> AsyncIterator[Callable[[list[ModelCall], Case, list[Message]], Awaitable[str | None]]]:
+    ) -> AsyncIterator[Callable[[list[ModelCall], Case, list[Message]], Awaitable[tuple[str | None, bool]]]]:
         """Gives the function that asks for the next message. It adds each call to the list that it is given first."""
         caller = Caller(concurrency=concurrency, budget=budget, timeout_s=self._settings.timeout_s)
 
-        async def next_message(calls: list[ModelCall], case: Case, messages: list[Message]) -> str | None:
-            async def attempt() -> str | None:
+        async def next_message(calls: list[ModelCall], case: Case, messages: list[Message]) -> tuple[str | None, bool]:
+            async def attempt() -> tuple[str | None, bool]:
                 calls.append(ModelCall())
                 reply = await play(case, messages)
                 calls[-1] = reply.call
                 budget.spend(reply.call.cost_usd)
                 if reply.flaw:
                     raise Unavailable(reply.flaw)
-                return reply.message
+                return reply.message, reply.is_last
 
             try:
                 return await caller.call(attempt)
@@ -119,14 +121,16 @@ class SimulatedUser:
     async def _call_function(self, function: UserFunction, case: Case, messages: list[Message]) -> Reply:
         chat = [{"role": message.role, "content": message.content} for message in messages]
         try:
-            outcome = await (self._workers or ThisProcess()).run(call, function, [case, chat], timeout_s=math.inf)
+            outcome = await (self._workers or ThisProcess()).run(
+                call, function, [deepcopy(case), chat], timeout_s=math.inf
+            )
         except WorkerDied as death:
             raise Rejected(str(death)) from None
         if outcome.error:
             raise outcome.outage or Rejected(f"it raised {outcome.error}")
-        if not isinstance(outcome.value, str | None):
+        if not (outcome.value is None or (isinstance(outcome.value, str) and outcome.value.strip())):
             raise Rejected(f"it returned {reprlib.repr(outcome.value)}; return the next message, or None to stop")
-        return Reply(outcome.value)
+        return Reply(outcome.value, is_last=outcome.value is None)
 
 
 @asynccontextmanager
@@ -151,8 +155,9 @@ async def _ask_model(complete: "Complete", case: Case, messages: list[Message]) 
         if not (said.done or said.message.strip()):
             raise BadReply("has no message")
     except (BadReply, msgspec.ValidationError) as flaw:
-        return Reply(None, completion.call, f"its reply {flaw}: {quoted(completion.text) or '(empty)'}")
-    return Reply(None if said.done and messages else said.message.strip() or None, completion.call)
+        return Reply(None, call=completion.call, flaw=f"its reply {flaw}: {quoted(completion.text) or '(empty)'}")
+    # Last words are still said: they may be the "yes, go ahead" that the agent is waiting for.
+    return Reply(said.message.strip() or None, is_last=said.done and bool(messages), call=completion.call)
 
 
 def _from_its_side(messages: list[Message]) -> list[Message]:

@@ -15,6 +15,7 @@ from evalkit.views.text import caveats
 
 def describe_gate(setup: RunSetup) -> str:
     baseline, policy = setup.suite.baseline, setup.suite.settings.policy
+    user = 0
     if setup.recording:
         agent, judge = _span(0), _span(_first_judgements(setup, _recorded_draws(setup)))
     else:
@@ -24,15 +25,19 @@ def describe_gate(setup: RunSetup) -> str:
         )
         agent = _span(plan.least_agent_calls, plan.most_agent_calls, plan.usual_agent_calls)
         judge = _span(plan.least_judge_calls, plan.most_judge_calls, plan.usual_judge_calls)
+        user = plan.most_user_calls
     canary = canary_calls(setup.cases, setup.suite.frozen, policy, setup.judge_names)
-    return _describe(setup, agent, judge, [f"Canary:      {_span(*canary)} more judge calls"] if canary[1] else [])
+    extra = [f"Canary:      {_span(*canary)} more judge calls"] if canary[1] else []
+    return _describe(setup, agent, judge, user, extra)
 
 
 def describe_baseline(setup: RunSetup, draws: int) -> str:
     counts = _recorded_draws(setup) if setup.recording else Counter({case.id: draws for case in setup.cases})
-    agent, judge = 0 if setup.recording else counts.total(), _first_judgements(setup, counts)
+    drawn, judge = [] if setup.recording else setup.cases, _first_judgements(setup, counts)
+    agent = _span(draws * sum(case.least_turns for case in drawn), draws * sum(case.most_turns for case in drawn))
+    user = draws * sum(case.most_turns - len(case.inputs) for case in drawn)
     extra = ["Canary:      more judge calls to freeze it, as many as the judge's noise needs"] if judge else []
-    return _describe(setup, _span(agent), _span(judge), extra)
+    return _describe(setup, agent, _span(judge), user, extra)
 
 
 def _recorded_draws(setup: RunSetup) -> Counter[str]:
@@ -45,16 +50,17 @@ def _first_judgements(setup: RunSetup, draws: Counter[str]) -> int:
     return sum(draws[case.id] * len(case.judge_names) for case in setup.cases) if setup.judge_names else 0
 
 
-def _describe(setup: RunSetup, agent: str, judge: str, extra: list[str]) -> str:
+def _describe(setup: RunSetup, agent: str, judge: str, user: int, extra: list[str]) -> str:
     entries = setup.suite.baseline.cases.values() if setup.suite.baseline else ()
     costs = [cost for entry in entries for cost in entry.cost_usd if cost is not None]
-    price = f"; one cost {amount(fmean(costs), COST)} at the baseline" if costs and not setup.recording else ""
+    price = f"; a draw cost {amount(fmean(costs), COST)} at the baseline" if costs and not setup.recording else ""
     return "\n".join(
         [
             f"Dry run of {counted(len(setup.cases), 'case')}: no call was made.",
             *caveats(setup.run.info),
             f"Agent calls: {agent}{price}",
             f"Judge calls: {judge}{'; fewer if draws fail their code checks' if setup.judge_names else ''}",
+            *([f"User calls:  at most {user:,}, to the simulated user"] if user else []),
             *extra,
         ]
     )

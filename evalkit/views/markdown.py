@@ -172,6 +172,8 @@ def _cost(cost: Cost) -> str:
         counted(cost.agent_calls, "agent call") + _price(cost.agent_calls, cost.agent_usd),
         counted(cost.judge_calls, "judge call") + _price(cost.judge_calls, cost.judge_usd),
     ]
+    if cost.user_calls:
+        parts.append(counted(cost.user_calls, "simulated user call") + _price(cost.user_calls, cost.user_usd))
     minutes = {"runtime": cost.runtime_minutes, "polling": cost.polling_minutes}
     parts += [f"{spent:.1f} {kind} minutes" for kind, spent in minutes.items() if spent is not None]
     if unknown := [kind for kind, spent in minutes.items() if spent is None]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from evalkit.records.run import Run, RunInfo
+from evalkit.records.run import Cost, Run, RunInfo
 from evalkit.records.verdict import Result, Status, Verdict
 from evalkit.records.wording import amount, counted, listed, log_line, shorten
 from evalkit.records.wording import visible as visible
@@ -103,8 +103,7 @@ def _facts(result: Result) -> Iterator[tuple[str, str]]:
     yield "On main", f"{listed(verdict.failing_on_main)} failing there too" if verdict.failing_on_main else ""
     yield "Flaky", listed(verdict.flaky)
     if verdict.cost.agent_calls or verdict.cost.judge_calls:
-        agent_calls = f"{verdict.cost.agent_calls:,} to the agent{_of_main(result.run)}"
-        yield "Calls", f"{agent_calls}, {verdict.cost.judge_calls:,} to the judge"
+        yield "Calls", _calls(verdict.cost, _of_main(result.run))
     if verdict.cost.retried_draws:
         yield "Retried", f"{counted(verdict.cost.retried_draws, 'draw')}, because the agent was unavailable"
     yield "Status", f"{verdict.status} (exit {verdict.exit_code}). {HEADLINES[verdict.status]}"
@@ -117,6 +116,12 @@ def _of_main(run: Run) -> str:
     return f" ({counted(len(run.control.draws), 'draw')} of main)" if run.control and run.control.draws else ""
 
 
+def _calls(cost: Cost, of_main: str = "") -> str:
+    price = "" if cost.user_usd is None else f" ({cost.user_usd:,.4f} USD)"
+    user = f", {cost.user_calls:,} to the simulated user{price}" if cost.user_calls else ""
+    return f"{cost.agent_calls:,} to the agent{of_main}, {cost.judge_calls:,} to the judge{user}"
+
+
 def baseline_lines(run: Run, passes: dict[str, tuple[int, int]], folder: Path) -> str:
     """What the terminal says once a baseline is recorded. `passes` has each case's passes and draws."""
     flaky = [f"{case} ({passed} of {draws})" for case, (passed, draws) in passes.items() if 0 < passed < draws]
@@ -126,7 +131,7 @@ def baseline_lines(run: Run, passes: dict[str, tuple[int, int]], folder: Path) -
         "Flaky": listed(flaky),
         "Failing": failing and f"{listed(failing)} (the ratchet cannot see these get worse)",
         "Because": failing and _first_failure(run, failing[0]),
-        "Calls": f"{run.cost.agent_calls:,} to the agent, {run.cost.judge_calls:,} to the judge",
+        "Calls": _calls(run.cost),
         "Wrote": f"{folder / 'baseline.json'} and {folder / 'frozen.jsonl'}; commit both",
     }
     findings = [f"{finding.level}: {finding.text}" for finding in run.findings]

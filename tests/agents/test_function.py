@@ -1,6 +1,7 @@
 import asyncio
 import datetime
 import functools
+import json
 import os
 import subprocess
 import sys
@@ -115,9 +116,8 @@ def test_chat_messages_give_the_answer_and_the_calls(reply, tmp_path):
     [
         (None, "returned None; return a string"),
         (42, "returned int"),
-        ({"answer": "hi"}, "the keys ['answer']"),
         ({}, "the keys []"),
-        (["a", "b"], "not chat messages"),
+        ([{"role": "user", "content": "hi"}], "none is the assistant's"),
         ({"output": "hi", "tool_calls": "lookup"}, "tool_calls"),
         ({"output": "hi", "cost_usd": float("nan")}, "cost_usd"),
     ],
@@ -194,3 +194,30 @@ def test_env_is_set_for_the_agents_import_and_taken_back_afterwards(tmp_path):
     (tmp_path / "agent.py").write_text("import os\nMODE = os.environ['AGENT_MODE']\ndef answer(p): return MODE")
     assert draw_once(agent_settings(python="agent.py:answer", env={"AGENT_MODE": "eval"}), tmp_path).output == "eval"
     assert "AGENT_MODE" not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("reply", "unread"),
+    [
+        ({"status": "rejected", "error": "order too old"}, []),
+        ({"city": "Fresno", "state": "CA"}, []),
+        (["a", "b"], []),
+        ({"answer": "hi"}, ["answer"]),
+        ({"ouptut": "hi"}, ["ouptut"]),
+    ],
+)
+def test_a_structured_answer_is_an_answer_and_a_likely_mistake_is_named(reply, unread, tmp_path):
+    trace = draw_once(lambda prompt: reply, tmp_path)
+    assert (json.loads(trace.output), trace.error, trace.state, trace.unread_keys) == (reply, None, None, unread)
+
+
+@pytest.mark.parametrize("reply", [{"error": "boom"}, {"status": "error", "error": "boom"}, {"code": 7, "error": "x"}])
+def test_a_dict_that_only_reports_a_failure_is_one(reply, tmp_path):
+    assert draw_once(lambda prompt: reply, tmp_path).error
+
+
+@pytest.mark.parametrize("said", [{"output": "It shipped."}, {"messages": CONVERSATION}])
+def test_state_and_documents_are_read_beside_the_reply(said, tmp_path):
+    trace = draw_once(lambda prompt: said | {"state": {"n": 1}, "retrieved": "policy", "db": 1}, tmp_path)
+    assert (trace.output, trace.state, trace.retrieved) == ("It shipped.", {"n": 1}, ["policy"])
+    assert trace.unread_keys == ["db"]

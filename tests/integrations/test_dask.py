@@ -155,3 +155,21 @@ def test_missing_dask_says_how_to_install_the_extra(tmp_path, monkeypatch):
     monkeypatch.setattr("evalkit.store.files.find_spec", lambda name: None)
     with pytest.raises(InputError, match=r'pip install "\.\[dask\]" in a checkout'):
         check_agent(lambda prompt: prompt, folder=tmp_path, dask="tcp://127.0.0.1:1")
+
+
+def test_a_conversation_and_its_fixture_stay_on_one_worker(address, make_suite, run_evalkit):
+    code = """
+class Notes(list):
+    def state(self):
+        return {"heard": list(self)}
+def notes(case):
+    yield Notes()
+def answer(prompt, session):
+    session.fixture.append(prompt)
+    return "ok"
+"""
+    case = {"id": "a", "turns": ["one", "two"], "assert": {"state": {"heard": ["one", "two"]}}}
+    toml = f'[agent]\npython = "bot.py:answer"\nfixture = "bot.py:notes"\n[run]\ndask = "{address}"\ndraws = 3'
+    suite = make_suite([case], toml, {"bot.py": code})
+    assert run_evalkit("gate", suite, "--no-report").returncode == 0
+    assert json.loads((suite / ".evalkit/gate/verdict.json").read_text())["cost"]["agent_calls"] == 6

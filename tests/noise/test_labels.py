@@ -1,7 +1,9 @@
 import pytest
 
-from evalkit.noise.labels import Label, add_label, read_labels
+from evalkit.noise.labels import Label, add_label, read_labels, trace_id
+from evalkit.records.case import Case
 from evalkit.records.errors import InputError
+from evalkit.records.trace import Message, Trace
 
 GOOD = Label(trace="t1", judge="Tone", label="pass")
 BAD = Label(case_id="007", draw=2, judge="Tone", label="fail", note="Curt, and wrong")
@@ -67,3 +69,12 @@ def test_a_file_that_cannot_be_read_is_not_written_over(tmp_path):
     with pytest.raises(InputError):
         add_label(path, GOOD)
     assert path.read_text() == "<<<<<<< a merge conflict\n"
+
+
+def test_conversations_that_end_alike_have_ids_of_their_own():
+    def chat(first):
+        return Trace(events=[Message(role="assistant", content=text) for text in (first, "Done.")])
+
+    conversation, one_prompt = Case(id="a", turns=["one", "two"]), Case(id="a", input="one")
+    assert trace_id(conversation, chat("Which?")) != trace_id(conversation, chat("No."))
+    assert trace_id(one_prompt, chat("Which?")) == trace_id(one_prompt, Trace(output="Done.", tool_calls=[]))

@@ -94,3 +94,25 @@ def test_binary_data_becomes_a_placeholder(result):
 )
 def test_text_that_only_looks_encoded_stays(text):
     assert readable(text) == text
+
+
+def test_a_judge_sees_the_history_apart_and_the_users_instructions_only_where_they_help():
+    history = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
+    case = Case(id="a", user="You want A-1 refunded.", history=history, context={"tier": "gold"})
+    said = [("user", "A refund."), ("assistant", "Which?"), ("user", "A-1"), ("assistant", "Done.")]
+    trace = Trace(events=[Message(role=role, content=text) for role, text in said], retrieved=["30 days"], state={})
+
+    def parts(name):
+        return dict(re.findall(r"<(\w+) \w{8}>\n(.*?)\n</\1 ", transcript(name, case, trace), re.S))
+
+    assert parts("Faithfulness") == {
+        "earlier_messages_not_graded": "user: Hello\nassistant: Hi",
+        "user_request": "A refund.",
+        "agent_message": "Which?",
+        "user_message": "A-1",
+        "tool_calls": "(none)",
+        "retrieved_documents": "[1] 30 days",
+        "agent_answer": "Done.",
+        "end_state": "{}",
+    }
+    assert parts("GoalSuccessRate")["user_instructions_hidden_from_the_agent"] == case.user

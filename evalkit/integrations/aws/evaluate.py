@@ -16,7 +16,7 @@ from evalkit.records.settings import JudgeSettings
 from evalkit.records.trace import Message, ModelCall, ToolCall, Trace
 from evalkit.scoring.judges.grade import CannotGrade, Grade, Grader
 from evalkit.scoring.judges.model_clients import quoted
-from evalkit.scoring.judges.transcript import readable, steps_before_the_answer
+from evalkit.scoring.judges.transcript import documents_text, history_text, readable, request, steps_before_the_answer
 from evalkit.store.parsing import did_you_mean
 from evalkit.store.redaction import redacted
 
@@ -107,7 +107,10 @@ class SpanSession:
         self._agent_id, *self.tool_ids = (f"{number + 1:016x}" for number in range(len(calls) + 1))
         ticks = 2 * len(calls) + 1
         self._start_ns = time.time_ns() - ticks * TICK_NS
-        task = {"gen_ai.task.input": readable(case.prompt), "gen_ai.task.output": readable(_answer(case, trace))}
+        asked = request(case, trace)
+        if case.history:
+            asked = f"Earlier messages, which are not graded:\n{history_text(case)}\n\nuser: {asked}"
+        task = {"gen_ai.task.input": readable(asked), "gen_ai.task.output": readable(_answer(case, trace))}
         self.documents = [self._span(self._agent_id, "invoke_agent", task, range(ticks))]
         self.documents += [self._tool_span(index, call) for index, call in enumerate(calls)]
 
@@ -146,6 +149,8 @@ def _answer(case: Case, trace: Trace) -> str:
             if isinstance(step, Message | ToolCall)
         ]
     parts += [f"Lines added to {path}:\n{written(lines)}" for path, lines in (trace.files or {}).items()]
+    if trace.retrieved is not None:
+        parts.append(f"Retrieved documents:\n{documents_text(trace.retrieved)}")
     if trace.state is not None:
         parts.append(f"End state:\n{written(trace.state)}")
     return "\n\n".join(parts)

@@ -121,6 +121,8 @@ class SpanWaiter:
     def __init__(self, logs: SessionLogs, clock: Clock, wait_s: float) -> None:
         self._logs, self._clock, self._wait_s = logs, clock, wait_s
         self._has_worked = False
+        # By session id, the spans of its earlier turns, which each reading of the session has again.
+        self._earlier: dict[str, set[tuple[str, str]]] = {}
 
     async def completed(self, reply: Trace, session: Session, started: float) -> Trace:
         """The reply, with what only its spans can tell."""
@@ -133,7 +135,10 @@ class SpanWaiter:
         return replace(crash, error=error, unavailable=observed.unavailable)
 
     async def _observed(self, reply: Trace, session: Session, started: float) -> Trace:
-        arrivals = _Arrivals(self._logs, session, reply)
+        if not session.turn:
+            self._earlier[session.id] = set()
+            session.cleanup.callback(self._earlier.pop, session.id)
+        arrivals = _Arrivals(self._logs, session, reply, self._earlier[session.id])
         with self._logs.watching(session.id, started):
             await self._clock.poll(arrivals.settled, cap_s=self._wait_s, every_s=0)
         # A whole trace that lacks content or is short of min_spans goes on to the checks, which report that.
@@ -143,6 +148,7 @@ class SpanWaiter:
             # Another try would pay for the agent again. If no draw has ever had its spans, none is likely to.
             raise Rejected(message) if self._has_worked else Unavailable(message, retry=False)
         self._has_worked = True
+        self._earlier[session.id] |= {(span.trace_id, span.span_id) for span in arrivals.spans}
         return trace_from_spans(arrivals.spans)
 
     def _shortfall(self, arrivals: "_Arrivals") -> str:
@@ -157,22 +163,23 @@ class SpanWaiter:
 
 
 class _Arrivals:
-    """The arrivals are those of one session's spans that CloudWatch has so far."""
+    """The arrivals are those of one turn's spans that CloudWatch has so far."""
 
-    def __init__(self, logs: SessionLogs, session: Session, reply: Trace) -> None:
-        self._logs, self._session, self._reply = logs, session, reply
+    def __init__(self, logs: SessionLogs, session: Session, reply: Trace, earlier: set[tuple[str, str]]) -> None:
+        self._logs, self._session, self._reply, self._earlier = logs, session, reply, earlier
         self.spans: list[Span] = []
         self.fault: Unavailable | None = None
 
     async def settled(self) -> bool | None:
         before = len(self.spans)
         try:
-            self.spans, self.fault = await self._logs.next_read(self._session.id), None
+            found = await self._logs.next_read(self._session.id)
         except Unavailable as fault:
             if not fault.retry:
                 raise
             self.fault = fault
             return None
+        self.spans, self.fault = [span for span in found if (span.trace_id, span.span_id) not in self._earlier], None
         return (len(self.spans) == before and self.is_whole and self._has_all_content()) or None
 
     @property
@@ -188,7 +195,10 @@ class _Arrivals:
         trace = trace_from_spans(self.spans)
         has_answer = bool(self._reply.output or trace.error) or trace.output is not None
         has_arguments = all(call.arguments is not None for call in trace.tool_calls or ())
-        return has_answer and has_arguments and (trace.span_count or 0) >= (self._session.case.min_spans or 0)
+        case = self._session.case
+        return (
+            has_answer and has_arguments and (case.is_conversation or (trace.span_count or 0) >= (case.min_spans or 0))
+        )
 
 
 def _is_whole(records: list[Span]) -> bool:

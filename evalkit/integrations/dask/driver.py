@@ -27,12 +27,14 @@ CONNECT_TIMEOUT_S = 10
 HEADCOUNT_EVERY_S = 5.0
 
 
-def check_cluster(source: AgentSource) -> None:
+def check_cluster(source: AgentSource, *, has_own_fixture: bool) -> None:
     problems = extra_problems("dask", "distributed")
     if isinstance(source, AgentSettings) and source.agentcore:
         problems.append("an AgentCore runtime already runs its draws elsewhere; raise concurrency and remove dask")
     if isinstance(source, AgentSettings) and source.spans:
         problems.append("spans cannot be collected from Dask workers; remove [agent.spans] or dask")
+    if has_own_fixture:
+        problems.append("a fixture that is given as a function cannot be sent to workers; name it in an [agent] table")
     raise_problems([f"[run] dask: {problem}" for problem in problems])
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from evalkit.agents.calls import Rejected
+from evalkit.agents.chat import read_messages
 from evalkit.agents.replies import merged
 from evalkit.agents.session import Clock, Invoker, Session
 from evalkit.integrations.otel.activity import has_agent_spans
@@ -23,6 +24,7 @@ from evalkit.records.run import Finding
 from evalkit.records.settings import SpanSettings
 from evalkit.records.trace import Trace
 from evalkit.records.wording import counted
+from evalkit.scoring.checks.tools import expected_tools
 
 POLL_EVERY_S = 0.2
 # A late tool span must not fail a draw. With the default quiet_s, this outlasts the SDK's default 5 s between batches.
@@ -64,7 +66,7 @@ class Telemetry:
             if reply.error:
                 return reply
             observed = trace_from_spans(await self._wait_for(arrivals))
-        if reply.tool_calls is None and self.inbox.unreadable > unreadable and _lacks_tools(session.case, observed):
+        if reply.tool_calls is None and self.inbox.unreadable > unreadable and _lacks_tools(session, observed):
             raise Rejected("a batch of spans could not be read, and may have held the missing calls; export OTLP")
         trace = merged(replace(reply, latency_s=latency_s, session_id=reply.session_id or session.id), observed)
         self._lacks_content |= reply.tool_calls is None and _lacks_content(session.case, trace)
@@ -109,10 +111,11 @@ class Telemetry:
         case, spans = arrivals.session.case, arrivals.spans
         if quiet_for_s < self._settings.quiet_s or self._fault(arrivals):
             return False
-        if sum(not span.is_log for span in spans) < (case.min_spans or 0):
+        # In a conversation, min_spans is for all the turns together.
+        if not case.is_conversation and sum(not span.is_log for span in spans) < (case.min_spans or 0):
             return False
         is_patience_over = quiet_for_s >= self._settings.quiet_s * PATIENCE_BEFORE_FAILING
-        return is_patience_over or not _lacks_tools(case, trace_from_spans(spans))
+        return is_patience_over or not _lacks_tools(arrivals.session, trace_from_spans(spans))
 
     def _fault(self, arrivals: Arrivals) -> str | None:
         waited = f"within wait_s = {self._settings.wait_s:g}"
@@ -164,15 +167,20 @@ async def open_telemetry(
         findings += telemetry.warnings()
 
 
-def _lacks_tools(case: Case, trace: Trace) -> bool:
-    names = {step if isinstance(step, str) else step.name for step in case.expected_trajectory or ()}
-    names |= {assertion.tool for assertion in case.assertions}
-    names |= {name for name in (case.asserts.must_call if case.asserts else ()) if "/" not in name}
-    return bool(names - {call.name for call in trace.tool_calls or ()})
+def _lacks_tools(session: Session, trace: Trace) -> bool:
+    """Whether the trace is without a tool that this turn must call, or that the case still waits for."""
+    case = session.case
+    earlier = read_messages(session.messages[len(case.history) :])
+    names = expected_tools(case) - {request.name for message in earlier for request in message.requests}
+    if turn := case.parts.get(session.turn + 1):
+        names |= expected_tools(turn)
+    return bool({name for name in names if "/" not in name} - {call.name for call in trace.tool_calls or ()})
 
 
 def _lacks_content(case: Case, trace: Trace) -> bool:
     """Whether the case needs what an instrumentation records only when it is told to."""
-    steps = [step for step in case.expected_trajectory or () if not isinstance(step, str)]
+    parts = case.parts.values()
+    steps = [step for part in parts for step in part.expected_trajectory or () if not isinstance(step, str)]
+    needs_arguments = bool(steps) or any(part.assertions for part in parts)
     has_no_arguments = bool(trace.known_calls) and all(call.arguments is None for call in trace.known_calls)
-    return (has_no_arguments and bool(steps or case.assertions)) or trace.missing("tool_calls") == NO_CONTENT
+    return (has_no_arguments and needs_arguments) or trace.missing("tool_calls") == NO_CONTENT

@@ -91,7 +91,7 @@ def near_miss_findings(cases: Iterable[Case], called: set[str]) -> list[Finding]
         if any(is_tool(name, tool) for name in called):
             continue
         near = {name for name in called if _nearly(name, tool)}
-        near -= set.intersection(*map(_expected_tools, its_cases))
+        near -= set.intersection(*map(expected_tools, its_cases))
         if near:
             names = listed([quote(name) for name in sorted(near)])
             finding = Finding(
@@ -150,7 +150,7 @@ def _nearly(called: str, named: str) -> bool:
     return has_prefix or is_typo(named, called) or is_typo(named, bare) or bool(look_alikes(named, bare))
 
 
-def _expected_tools(case: Case | Turn) -> set[str]:
+def expected_tools(case: Case | Turn) -> set[str]:
     named = [*map(_name, case.expected_trajectory or ()), *(assertion.tool for assertion in case.assertions)]
     return {*named, *(case.asserts.must_call if case.asserts else ())}
 
@@ -182,7 +182,7 @@ def _count_check(case: Case | Turn, name: str, tool: str, count: CallCount) -> C
     else:
         expected = calls(count.max) if count.min == count.max else f"{count.min} to {calls(count.max)}"
     # A case that expects docs.search and forbids search means two tools.
-    others = _expected_tools(case) - {tool} if count.max == 0 else set()
+    others = expected_tools(case) - {tool} if count.max == 0 else set()
     return Check(name, f"{expected} of {tool}", partial(_wrong_count, tool, others, count))
 
 

@@ -7,12 +7,17 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
+from msgspec import to_builtins
+
+from evalkit.agents.chat import Outcome, Request, read_messages
 from evalkit.records.base import fingerprint, written
 from evalkit.records.case import RUBRIC_JUDGE, Case
 from evalkit.records.trace import Message, Missing, ModelCall, ToolCall, Trace
 from evalkit.scoring.judges.grade import CannotGrade
 
 TOOL_JUDGES = ("ToolSelectionAccuracy", "ToolParameterAccuracy")
+# These judges ask what the agent could know, and would be misled by facts that the user kept back.
+SOURCE_JUDGES = (*TOOL_JUDGES, "Faithfulness")
 NOT_RECORDED = "(not recorded)"
 
 Step = Message | ToolCall | Missing
@@ -42,17 +47,22 @@ def transcript(name: str, case: Case, trace: Trace) -> str:
         raise CannotGrade(f'the case names the judge {name} but has no "rubric"; add one')
     if name in TOOL_JUDGES and trace.tool_calls is None:
         raise CannotGrade(f'{name} needs the tool calls, which this trace does not record; return "tool_calls"')
+    if name == "Faithfulness" and trace.retrieved is None and trace.tool_calls is None:
+        raise CannotGrade(f'{name} needs the sources, which this trace does not record; return "retrieved"')
     steps = steps_before_the_answer(case, trace)
     if trace.output is None and trace.tool_calls is None and trace.files is None and trace.state is None:
         raise CannotGrade('the trace records no answer, tool call or file; return "output"')
     parts = {
         "requirement": case.rubric if name == RUBRIC_JUDGE else None,
-        "user_request": case.prompt,
+        "user_instructions_hidden_from_the_agent": None if name in SOURCE_JUDGES else case.user,
+        "earlier_messages_not_graded": history_text(case) or None,
+        "user_request": request(case, trace),
         "reference_answer": case.reference,
         **dict(_tagged(steps)),
     }
     parts.setdefault("tool_calls", NOT_RECORDED if trace.tool_calls is None else "(none)")
     parts |= {
+        "retrieved_documents": None if trace.retrieved is None else documents_text(trace.retrieved),
         "lines_written": _files_text(trace.files) if trace.files else None,
         "agent_answer": NOT_RECORDED if trace.output is None else trace.output,
         "end_state": None if trace.state is None else written(trace.state),
@@ -62,13 +72,33 @@ def transcript(name: str, case: Case, trace: Trace) -> str:
     return "\n\n".join(f"<{tag} {code}>\n{text}\n</{tag} {code}>" for tag, text in shown.items())
 
 
+def request(case: Case, trace: Trace) -> str:
+    """The user's first message. Where a simulated user opens, only the trace has it."""
+    asked = (event.content for event in trace.events if isinstance(event, Message) and event.role == "user")
+    return case.prompt if case.inputs else next(asked, NOT_RECORDED)
+
+
+def history_text(case: Case) -> str:
+    """With its tool calls and their results, on which the graded turns may rely."""
+    return "\n".join(
+        f"{message.role}: {written(part if isinstance(part, str) else to_builtins(part))}"
+        for message in read_messages(case.history)
+        for part in message.parts
+        if part and isinstance(part, str | Request | Outcome) and message.role != "system"
+    )
+
+
+def documents_text(documents: list[object]) -> str:
+    return "\n\n".join(f"[{number}] {written(document)}" for number, document in enumerate(documents, 1)) or "(none)"
+
+
 def steps_before_the_answer(case: Case, trace: Trace) -> list[Step]:
     """All that was said and done between the user's request and the last reply, without those two."""
     if trace.output is None and (reason := trace.missing("reply")):
         raise CannotGrade(f"the agent's reply is not known, because {reason}")
     steps = [event for event in trace.timeline if not isinstance(event, ModelCall) and _role(event) != "system"]
     asked = [step for step in steps if _role(step) == "user"]
-    if asked and asked[0] is steps[0] and (len(asked) == 1 or asked[0] == Message(role="user", content=case.prompt)):
+    if asked and asked[0] is steps[0] and (len(asked) == 1 or _step_text(asked[0]) == request(case, trace)):
         del steps[0]
     if steps and trace.output is not None and steps[-1] == Message(role="assistant", content=trace.output):
         del steps[-1]

@@ -272,3 +272,11 @@ def test_the_lane_passes_then_blocks_then_cannot_run(aws, make_suite, run_evalki
     assert done.returncode == 2
     assert "not a regression" in done.stdout
     assert (suite / "torn-down").exists()
+
+
+def test_a_conversation_is_one_session_and_each_turn_has_its_own_spans(aws, draw):
+    trace = draw(case=Case(id="a", turns=["A-1", "A-2"]))
+    assert [[call.arguments["order_id"] for call in turn.tool_calls] for turn in trace.turns] == [["A-1"], ["A-2"]]
+    assert (trace.input_tokens, trace.span_count) == (60, 8)
+    requests = [*aws.requests["InvokeAgentRuntime"], *aws.requests["StopRuntimeSession"]]
+    assert [request.headers[SESSION_HEADER] for request in requests] == [trace.session_id] * 3
