@@ -95,7 +95,7 @@ class Variable(NamedTuple):
 
 class _Module:
     def __init__(self, code: "Code", path: Path) -> None:
-        self.code, self.path, self.problem = code, path, ""
+        self.code, self.path, self.real_path, self.problem = code, path, os.path.realpath(path), ""
         try:
             self.tree = syntax.without_notes(ast.parse(path.read_bytes()))
         except (OSError, SyntaxError, ValueError) as error:
@@ -198,12 +198,12 @@ class Reach:
             reads: All that the workers saw.
             during: What they saw during one call, to leave the other calls out.
         """
-        lines = {(str(each.module.path), line) for each in self.statements for line in each.lines}
-        lines |= {(str(module.path), each.line) for module, each in self.imports}
+        lines = {(each.module.real_path, line) for each in self.statements for line in each.lines}
+        lines |= {(module.real_path, each.line) for module, each in self.imports}
         kinds = (True, False) if during is None else (True,)
         waiting = [path for line in lines for is_loading in kinds for path in reads.get((*line, is_loading), ())]
         waiting += (path for origin, path in during or () if origin[:2] in lines)
-        known = {module.path for module in self.modules}
+        known = {path for module in self.modules for path in (module.path, Path(module.real_path))}
         known |= {folder / "__init__.py" for path in known for folder in path.parents}
         found: set[Path] = set()
         while waiting:
@@ -331,7 +331,8 @@ class Code:
         return []
 
     def _module(self, path: Path) -> _Module:
-        path = path.resolve()
+        # A file that a copy was lent keeps the name that it has in the copy.
+        path = real if (real := path.resolve()).is_relative_to(self.top) else Path(os.path.normpath(path))
         if path not in self._modules:
             self._modules[path] = _Module(self, path)
         return self._modules[path]

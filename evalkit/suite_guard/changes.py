@@ -235,9 +235,12 @@ def _lowered_entries(old: Suite, new: Suite) -> Iterator[str]:
     was, now = Reference(rules, before), Reference(rules, after)
     lowered = set(lowered_cases(after, before, cases, policy)) if (was.has_entry & now.has_entry).any() else set()
     counts = np.stack([was.totals.passes, was.totals.known, now.totals.passes, now.totals.known], axis=1).tolist()
+    means = list(_lowered_means(was, now))
     for case, (old_passes, old_draws, passes, draws) in zip(cases, counts, strict=True):
         entry = f'the baseline of case "{case.id}"'
-        if case.id in lowered:
+        if case.id in lowered and passes * old_draws >= old_passes * draws:
+            yield from () if means else [f"{entry} has lower judge scores than before"]
+        elif case.id in lowered:
             yield f"{entry} was lowered from {old_passes} of {old_draws} to {passes} of {draws}"
         elif 0 < draws < min(old_draws, _AMPLE_DRAWS):
             yield f"{entry} was thinned from {old_draws} draws to {draws}"
@@ -245,7 +248,7 @@ def _lowered_entries(old: Suite, new: Suite) -> Iterator[str]:
             yield f"{entry} was removed"
         elif not old_draws and passes < draws:
             yield f"{entry} is {passes} of {draws}, where the case had to pass every draw"
-    yield from _lowered_means(was, now)
+    yield from means
 
 
 def _restated(baseline: Baseline | None, old: Case, new: Case, policy: Policy) -> BaselineEntry | None:

@@ -111,6 +111,7 @@ def test_easing_a_case_weakens_and_adding_to_it_does_not(tight, loose):
         ({}, {"passes": 0, "draws": 0}, 'baseline of case "refund" was removed'),
         ({"passes": 0, "draws": 0}, {"passes": 4}, "is 4 of 10, where the case had to pass every draw"),
         ({"toml": RULE + "delta = 0.1"}, {"toml": RULE + "delta = 0.1", "score": 0.7}, "from 0.9 to 0.7"),
+        ({}, {"score": 0.6}, "has lower judge scores"),
         ({"frozen": [FrozenTrace(passed=True, scores={"Helpfulness": [1]})]}, {}, "no longer has scores"),
     ],
 )
