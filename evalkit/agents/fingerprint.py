@@ -30,7 +30,7 @@ _SUITE_NAMES = frozenset(
     {SETTINGS_FILE, BASELINE_FILE, FROZEN_FILE, "cases.jsonl", "labels.jsonl", "history.jsonl"}
     | {"gate.ipynb", "author_cases.ipynb", "judge_noise.ipynb", "trends.ipynb", "rubrics", "baseline-additions"}
 )
-_RESULTS = ("run.json", "traces.jsonl", "report.html")
+_RESULTS = ("run.json", "traces.jsonl", "report.html", "compare.json", "blame.json", "mutate.json")
 _IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from|import)[ \t]+([\w.]+(?:, *[\w.]+)*)", re.MULTILINE)
 _LARGEST_HASHED = 2**26
 

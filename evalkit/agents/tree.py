@@ -44,22 +44,30 @@ def fork_point(repository: Path, commit: str) -> str:
 
 @contextmanager
 def exported(repository: Path, commit: str) -> Iterator[Tree]:
-    """The whole tree, since a suite may name files outside its folder. `git archive` would obey `export-ignore`."""
+    """The whole tree, since a suite may name files outside its folder. `git archive` would obey `export-ignore`.
+
+    With no commit the copy is empty, for the caller to fill, and `repository` may be any folder.
+    """
     with tempfile.TemporaryDirectory(prefix="evalkit-base-", ignore_cleanup_errors=True) as scratch:
         root = Path(scratch).resolve() / "tree"
         # It is a repository too, with borrowed objects, for code that asks git where the top is.
         git("init", "--quiet", "--template=", str(root), cwd=repository)
-        objects = repository / (git_answer("rev-parse", "--git-path", "objects", cwd=repository) or "")
-        (root / ".git/objects/info/alternates").write_bytes(os.fsencode(objects))
-        (root / ".git/HEAD").write_text(commit)
-        # Git LFS would download every large file of the repository, and in CI has no token to do it with.
-        env = {"GIT_INDEX_FILE": str(root / ".git/index"), "GIT_LFS_SKIP_SMUDGE": "1"}
-        git("read-tree", "--no-sparse-checkout", commit, cwd=repository, env=env)
-        git("checkout-index", "--all", f"--prefix={root}/", cwd=repository, env=env)
+        if commit:
+            _check_out(repository, commit, root)
         hook = f"{Path(redirect.__file__).read_text()}\ninstall({str(repository)!a}, {str(root)!a})\n"
         root.with_name(_SITE).mkdir()
         (root.with_name(_SITE) / "sitecustomize.py").write_text(hook)
         yield Tree(repository, commit, root)
+
+
+def _check_out(repository: Path, commit: str, root: Path) -> None:
+    objects = repository / (git_answer("rev-parse", "--git-path", "objects", cwd=repository) or "")
+    (root / ".git/objects/info/alternates").write_bytes(os.fsencode(objects))
+    (root / ".git/HEAD").write_text(commit)
+    # Git LFS would download every large file of the repository, and in CI has no token to do it with.
+    env = {"GIT_INDEX_FILE": str(root / ".git/index"), "GIT_LFS_SKIP_SMUDGE": "1"}
+    git("read-tree", "--no-sparse-checkout", commit, cwd=repository, env=env)
+    git("checkout-index", "--all", f"--prefix={root}/", cwd=repository, env=env)
 
 
 def moved(tree: Tree, path: Path | str) -> Path:

@@ -8,4 +8,5 @@ traces = click.option(
 )
 tier = click.option("--tier", metavar="NAME", help="Run only the cases of this tier, such as pr.")
 resume = click.option("--resume", is_flag=True, help="Finish an interrupted run, reusing every call it paid for.")
+no_report = click.option("--no-report", is_flag=True, help="Skip report.html.")
 dry_run = click.option("--dry-run", is_flag=True, help="Check the suite and print the planned calls, making none.")

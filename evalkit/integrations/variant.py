@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -92,7 +92,13 @@ def add_control(setup: RunSetup) -> None:
 
 
 def variant(
-    tree: Tree, folder: Path, settings: AgentSettings | None, suite: Suite, stack: ExitStack, started: float
+    tree: Tree,
+    folder: Path,
+    settings: AgentSettings | None,
+    suite: Suite,
+    stack: ExitStack,
+    started: float,
+    warn: Callable[[str], None] | None = None,
 ) -> Agent:
     """The agent that the settings are in a copy of the repository. For the working tree, use `connect_agent`.
 
@@ -103,6 +109,7 @@ def variant(
         suite: The suite that it will run.
         stack: What ends its workers.
         started: When the run began. Ignored files that are newer are the run's output, and no build.
+        warn: If given, it is told why the copy may share code with the working tree, and the copy runs all the same.
 
     Raises:
         InputError: If it would not truly be that copy's agent. The message can follow "because".
@@ -112,9 +119,11 @@ def variant(
     if suite.settings.run.dask:
         raise InputError("the Dask workers have only the working tree")
     copy = _Copy(tree, folder, settings, started)
-    if doubt := next(copy.doubts(), None):
+    if doubt := next(copy.address_doubts() if warn else copy.doubts(), None):
         raise InputError(doubt)
-    for path in copy.borrowed():
+    if warn and tree.commit and (doubt := next(copy.doubts(), None)):
+        warn(doubt)
+    for path in [*copy.borrowed(), *(copy.builds if warn and not settings.deploy else ())]:
         lend(tree, path)
     table = map_text(msgspec.to_builtins(replace(settings, env={})), partial(moved_text, tree))
     its_own = replace(msgspec.convert(table, AgentSettings), env=variables(tree, settings.env))
@@ -158,7 +167,9 @@ class _Copy:
         self.builds = [] if is_given_none else [path for path in outputs if _is_build(path, started)]
 
     def doubts(self) -> Iterator[str]:
-        yield from self._address_doubts()
+        yield from self.address_doubts()
+        if port := self._own_server():
+            yield f"the agent calls port {port}, where the working tree's own server may be; let serve start it"
         yield from self._dependency_doubts()
         yield from self._source_doubts()
 
@@ -172,7 +183,7 @@ class _Copy:
     def names(self, paths: list[Path]) -> str:
         return listed([path.relative_to(self.tree.repository).as_posix() for path in paths], 3)
 
-    def _address_doubts(self) -> Iterator[str]:
+    def address_doubts(self) -> Iterator[str]:
         settings = self._settings
         urls = [url for url in (settings.http, settings.ready_url) if url]
         if settings.agentcore:
@@ -183,8 +194,6 @@ class _Copy:
             yield "its spans go to a fixed port or file"
         if settings.serve and not re.search(r"\{port}|EVALKIT_PORT", f"{settings} {self._all}"):
             yield "its server does not listen on {port}, so two cannot run at once"
-        if port := self._own_server():
-            yield f"the agent calls port {port}, where the working tree's own server may be; let serve start it"
         building = self._with_tasks(self._building)
         is_outside = _REMOTE.search(self._with_tasks(self._all)) or _SHARED_PLACE.search(building)
         if is_outside and RUN_ID not in building:

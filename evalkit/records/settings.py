@@ -110,6 +110,12 @@ class AgentSettings(Record, frozen=True, kw_only=True):
         return "authorization" in map(str.lower, self.headers)
 
 
+class VariantSettings(AgentSettings, frozen=True, kw_only=True):
+    """What a `[variants.NAME]` table may hold: keys of `[agent]` to override, and a git ref to take the agent from."""
+
+    ref: Name | None = None
+
+
 class JudgeSettings(Record, frozen=True, kw_only=True):
     """`options` are added to each request as they are. No sampling parameter is sent unless it is set here."""
 
@@ -157,6 +163,7 @@ class Settings(Record, frozen=True, kw_only=True):
     run: RunSettings = RunSettings()
     gate: GateSettings = GateSettings()
     rules: dict[str, Rule] = {}
+    variants: dict[str, dict[str, Any]] = {}  # As written, since a key that is given its default still overrides.
 
     @property
     def simulated_user(self) -> JudgeSettings | None:

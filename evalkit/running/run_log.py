@@ -112,6 +112,11 @@ class RunLog:
             self.user_calls.append(earlier.bookkeeping.user_calls)
         return earlier
 
+    def reuse(self, scores: Iterable[Score]) -> None:
+        """Let the judge's scores from another run stand for these traces. They cost this run nothing."""
+        free = (replace(score, calls=0, input_tokens=None, output_tokens=None, cost_usd=None) for score in scores)
+        self._paid_scores[False] |= {key_of(score): score for score in free}
+
     def recall_score(self, key: ScoreKey, *, on_frozen: bool) -> Score | None:
         return self._paid_scores[on_frozen].pop(key, None)
 

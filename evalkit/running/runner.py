@@ -45,13 +45,15 @@ _QUIET_S = 0.5
 class Runner:
     """Draws, checks and judges for every command and notebook. All that it learns goes into its `log`."""
 
-    def __init__(self, setup: RunSetup, folder: RunFolder | None = None, command: str = "gate") -> None:
+    def __init__(
+        self, setup: RunSetup, folder: RunFolder | None = None, command: str = "gate", *, budget: Budget | None = None
+    ) -> None:
         self.setup = setup
         self.log = RunLog(setup, folder, command)
         self.policy = setup.suite.settings.policy
         self._cases = {case.id: case for case in setup.cases}
         self._settings = setup.suite.settings.run
-        self._budget = Budget(self._settings.max_usd, self._settings.max_calls)
+        self._budget = budget or Budget(self._settings.max_usd, self._settings.max_calls)
         self._caller = Caller(concurrency=self._settings.concurrency, budget=self._budget)
         self._untrusted: set[str] = set()
         self._canary_done = asyncio.Event()
@@ -62,7 +64,7 @@ class Runner:
         """Open the agent and the judge, and take the steps. If they end early, the log's findings say why."""
 
         async def opened_steps() -> T:
-            async with self._opened(with_agent):
+            async with self.connected(with_agent=with_agent):
                 return await steps()
 
         try:
@@ -112,10 +114,10 @@ class Runner:
         ]
         return [*draws, *repeats]
 
-    async def draw_each(self, draws: Iterable[tuple[Case, int]], *, judged: bool = True) -> None:
+    async def draw_each(self, draws: Iterable[tuple[Case, int]], *, judged: bool = True, label: str = "draws") -> None:
         """Make exactly these draws, each given as its case and its number."""
         make = self._draw_and_judge if judged else self._draw
-        await together([make(case, number, None) for case, number in draws], "draws")
+        await together([make(case, number, None) for case, number in draws], label)
 
     async def judge_recording(self, alongside: Iterable[Awaitable[None]] = ()) -> None:
         checks = defaultdict(list)
@@ -132,7 +134,8 @@ class Runner:
         return score
 
     @asynccontextmanager
-    async def _opened(self, with_agent: bool) -> AsyncIterator[None]:
+    async def connected(self, *, with_agent: bool = True) -> AsyncIterator[None]:
+        """Keep the agent and the judge open, for a caller that has more runners than one to `complete`."""
         clock = self._clock = Clock()
         try:
             async with AsyncExitStack() as stack:

@@ -10,7 +10,7 @@ import msgspec
 from evalkit.records.errors import InputError
 from evalkit.records.policy import COST, LATENCY, Rule
 from evalkit.records.score import CHECKS
-from evalkit.records.settings import Settings
+from evalkit.records.settings import Settings, VariantSettings
 from evalkit.store.documents import without_stamp
 from evalkit.store.files import read_merged_text
 from evalkit.store.parsing import Keys, Problem, problems_in, raise_problems
@@ -34,6 +34,7 @@ def parse_settings(text: str, place: str) -> Settings:
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
     problems = [*problems_in(table, Settings), *rule_problems(table.get("rules"))]
+    problems = problems or [*problems_in(table.get("variants", {}), dict[str, VariantSettings], ("variants",))]
     raise_problems([f"{place}:{line_of(text, keys)}: {message}" for keys, message in problems])
     return msgspec.convert(table, Settings)
 

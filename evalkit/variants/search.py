@@ -1,0 +1,280 @@
+"""The search of `evalkit blame`: which hunks of a change make a case fail, when any one draw may mislead.
+
+Each case has a posterior over causes, and the next draws are of the partial change that splits it most evenly. The
+posterior only proposes. A hunk is named once two partial changes that differ in it alone behave differently.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from itertools import combinations
+from math import comb
+from typing import NamedTuple
+
+import numpy as np
+
+from evalkit.stats.estimates import Counts, Flags, Floats
+
+Applied = frozenset[int]  # the hunks that a partial change keeps, by their index
+
+MAX_DRAWS = 600
+_MOST_DRAWS_OF_A_CASE = 160
+_MOST_STEPS_THAT_DO_NOT_RUN = 40
+_MOST_DRAWS_TO_REPRODUCE = 30
+_STEP = 2
+_SWEEPS = 3
+
+_SURE = 0.98
+_WORTH_CONFIRMING = 0.6
+_CONFIRMED = 8  # the likelihood ratio of a contrast
+_DISMISSED = 0.2  # the likelihood ratio of any cause against none
+
+# The prior odds of a new cause against none, for a case that the gate named and for another. A cause that one case
+# has shown is likelier for the next.
+_ODDS_IF_NAMED, _ODDS_OTHERWISE, _TIMES_LIKELIER_IF_SHOWN = 0.3, 0.03, 20
+# A cause's number of hunks, whether they break only together, its prior, and how many of the likeliest hunks it is
+# sought among.
+_KINDS = ((1, True, 0.8, None), (2, True, 0.11, 100), (2, False, 0.07, 100), (3, True, 0.01, 12), (3, False, 0.01, 12))
+_LIKELIEST_CAUSES = 400
+
+# Priors of a pass rate: without the cause, with it, and where the change makes no difference.
+_GOOD = {0.99: 0.4, 0.92: 0.3, 0.8: 0.15, 0.65: 0.1, 0.5: 0.05}
+_BAD = {0.02: 0.4, 0.1: 0.25, 0.25: 0.17, 0.45: 0.12, 0.65: 0.06}
+_EITHER = {0.02: 0.15, 0.15: 0.1, 0.3: 0.1, 0.5: 0.15, 0.7: 0.15, 0.85: 0.15, 0.98: 0.2}
+_DIFFERENT = np.array([(g, b, _GOOD[g] * _BAD[b]) for g in _GOOD for b in _BAD if g - b > 0.24])
+_ALIKE = np.array([(rate, rate, weight) for rate, weight in _EITHER.items()])
+
+
+class Seen(NamedTuple):
+    passes: int = 0
+    fails: int = 0
+
+
+class Cause(NamedTuple):
+    """Hunks that make a case fail: only `together`, or else each by itself."""
+
+    hunks: tuple[int, ...]
+    together: bool = True
+
+
+class Contrast(NamedTuple):
+    """Two partial changes that differ only in one hunk."""
+
+    hunk: int
+    kept: Applied
+    undone: Applied
+
+
+# Draws some cases of a partial change so many times each. It leaves out a case whose draws told nothing.
+Drawer = Callable[[Applied, Mapping[str, int]], Awaitable[Mapping[str, Seen]]]
+
+
+class _Posterior(NamedTuple):
+    """`hunks` has a row for each cause, padded by repeating a hunk. `chances` and `no_cause` sum to 1."""
+
+    hunks: Counts
+    together: Flags
+    chances: Floats
+    no_cause: float
+    likelihood_ratio: float
+
+    @property
+    def best(self) -> Cause:
+        return Cause(tuple(sorted(set(self.hunks[0].tolist()))), bool(self.together[0]))
+
+    def of_hunks(self, count: int) -> Floats:
+        """The chance that each hunk is part of the cause."""
+        members = np.zeros((len(self.hunks), count))
+        np.put_along_axis(members, self.hunks, 1, axis=1)
+        return self.chances @ members
+
+
+class Search:
+    """A search among the hunks of one change. It is deterministic, so a resumed run asks for the same draws.
+
+    Attributes:
+        seen: For each case, what each partial change did.
+        causes: The cause of each case that has been explained.
+        suspects: For each case that regressed and was not explained, the hunks that could not be ruled out.
+    """
+
+    def __init__(self, hunks: int, draw: Drawer, max_draws: int = MAX_DRAWS) -> None:
+        self.whole: Applied = frozenset(range(hunks))
+        self.seen: dict[str, dict[Applied, Seen]] = defaultdict(dict)
+        self.causes: dict[str, Cause] = {}
+        self.suspects: dict[str, list[int]] = {}
+        self.not_running: dict[str, set[Applied]] = defaultdict(set)
+        self._count, self._draw, self._draws_left = hunks, draw, max_draws
+        self._odds: dict[str, float] = {}
+        self._spent: Counter[str] = Counter()
+        self._rng = np.random.default_rng(0)
+
+    @property
+    def is_out_of_draws(self) -> bool:
+        return self._draws_left <= 0
+
+    async def run(self, regressed: Sequence[str], cases: Sequence[str]) -> None:
+        """Explain the `regressed` cases. If none of them shows a regression, look for one among all the `cases`."""
+        self._odds = dict.fromkeys(cases, _ODDS_OTHERWISE) | dict.fromkeys(regressed, _ODDS_IF_NAMED)
+        await self._explain(list(regressed))
+        unseen = [case for case in cases if case not in regressed]
+        for _ in range(_SWEEPS):
+            if self.causes or self.suspects or self.is_out_of_draws or not unseen:
+                return
+            self._draws_left += len(unseen)  # A large suite must not use the search's draws up before it starts.
+            await self._take(self.whole, dict.fromkeys(unseen, 1))
+            failed = [case for case in unseen if self.seen[case].get(self.whole, Seen()).fails]
+            unseen = [case for case in unseen if case not in failed and not self.not_running[case]]
+            await self._explain(failed)
+
+    def contrasts(self, case: str, cause: Cause) -> list[Contrast]:
+        """For each hunk that can be undone alone, the contrast that is nearest to the whole change."""
+        hunks, broken = frozenset(cause.hunks), self.not_running[case]
+        tried = sorted(self.seen[case], key=len, reverse=True)
+        found = []
+        for hunk in cause.hunks:
+            kept = frozenset(hunks if cause.together else [hunk])
+            contexts = (context - hunks | kept for context in [self.whole, *tried])
+            contrasts = (Contrast(hunk, context, context - {hunk}) for context in contexts)
+            found += [each for each in contrasts if broken.isdisjoint([each.kept, each.undone])][:1]
+        return found
+
+    async def _explain(self, cases: list[str]) -> None:
+        """One case leads until a cause is known, which the others then need only confirm."""
+        posteriors = {case: self._posterior(case) for case in cases}
+        while posteriors and not self.is_out_of_draws:
+            steps: dict[Applied, dict[str, int]] = defaultdict(dict)
+            moving = list(posteriors) if self.causes else [min(posteriors, key=lambda case: posteriors[case].no_cause)]
+            for case in moving:
+                if (applied := self._next(case, posteriors[case])) is None:
+                    del posteriors[case]
+                else:
+                    steps[applied][case] = _STEP
+            for applied, counts in steps.items():
+                await self._take(applied, counts)
+            posteriors |= {case: self._posterior(case) for case in posteriors if self.causes or case in moving}
+
+    async def _take(self, applied: Applied, counts: dict[str, int]) -> None:
+        if self.is_out_of_draws:
+            return
+        results = await self._draw(applied, counts)
+        for case, count in counts.items():
+            if new := results.get(case):
+                old = self.seen[case].get(applied, Seen())
+                self.seen[case][applied] = Seen(old.passes + new.passes, old.fails + new.fails)
+            elif applied not in self.seen[case]:
+                self.not_running[case].add(applied)
+                continue
+            self._spent[case] += count
+            self._draws_left -= count
+
+    def _next(self, case: str, posterior: _Posterior) -> Applied | None:
+        """The partial change to draw next, or None if the case is done with."""
+        seen, broken, best = self.seen[case], self.not_running[case], posterior.best
+        contrasts = self.contrasts(case, best)
+        doubted = [each for each in contrasts if not _is_confirmed(seen, each)]
+        self.suspects.pop(case, None)
+        if posterior.chances[0] >= _SURE and len(contrasts) == len(best.hunks) and not doubted:
+            self.causes[case] = best
+            return None
+        if posterior.no_cause < 1 - _SURE:
+            self.suspects[case] = np.flatnonzero(posterior.of_hunks(self._count) >= 0.15).tolist()
+        is_elusive = posterior.no_cause > 0.5 and self._spent[case] >= _MOST_DRAWS_TO_REPRODUCE
+        is_spent = self._spent[case] >= _MOST_DRAWS_OF_A_CASE or len(broken) >= _MOST_STEPS_THAT_DO_NOT_RUN
+        if posterior.likelihood_ratio < _DISMISSED or is_elusive or is_spent or broken & {self.whole, frozenset()}:
+            return None
+
+        def least_drawn(*choices: Applied) -> Applied:
+            return min(choices, key=lambda applied: sum(seen.get(applied, ())))
+
+        share = posterior.chances[0] / posterior.chances.sum()
+        if contrasts and ((doubted and share >= _WORTH_CONFIRMING) or (share > _SURE > posterior.chances[0])):
+            return least_drawn(*(side for each in doubted or contrasts for side in (each.kept, each.undone)))
+        if posterior.no_cause > 0.3:
+            return least_drawn(self.whole, frozenset())
+        return self._most_telling(case, posterior)
+
+    def _posterior(self, case: str) -> _Posterior:
+        applied = self._as_rows(list(self.seen[case]))
+        counts = np.array(list(self.seen[case].values())).reshape(-1, 2)
+        total = counts.sum(0)
+        none = _log_likelihood(total, np.zeros(2), _ALIKE)
+
+        def log_ratios(hunks: Counts, together: Flags) -> Floats:
+            with_cause = _has_cause(applied, hunks, together).T @ counts
+            return _log_likelihood(total - with_cause, with_cause, _DIFFERENT) - none
+
+        alone = np.repeat(np.arange(self._count)[:, None], 3, axis=1)
+        likeliest = np.argsort(-log_ratios(alone, np.ones(self._count, dtype=bool)), kind="stable").tolist()
+        priors: dict[Cause, float] = {}
+        for size, is_together, prior, among in _KINDS:
+            for members in combinations(sorted(likeliest[:among]), size):
+                priors[Cause(members, is_together)] = prior / comb(self._count, size)
+        priors |= dict.fromkeys(self.causes.values(), _TIMES_LIKELIER_IF_SHOWN)
+        hunks = np.array([(cause.hunks * 3)[:3] for cause in priors])
+        together, weights = np.array([cause.together for cause in priors]), np.array(list(priors.values()))
+        odds = weights * np.exp(np.minimum(log_ratios(hunks, together), 600))
+        kept = np.argsort(-odds, kind="stable")[:_LIKELIEST_CAUSES]
+        whole = 1 / self._odds[case] + odds.sum()
+        no_cause, likelihood_ratio = 1 / self._odds[case] / whole, odds.sum() / weights.sum()
+        # A cause that another case has shown may be refuted while a new one is still open.
+        is_new = weights < _TIMES_LIKELIER_IF_SHOWN
+        likelihood_ratio = max(likelihood_ratio, odds[is_new].sum() / weights[is_new].sum())
+        return _Posterior(hunks[kept], together[kept], odds[kept] / whole, no_cause, likelihood_ratio)
+
+    def _most_telling(self, case: str, posterior: _Posterior) -> Applied | None:
+        candidates = list(dict.fromkeys(self._candidates(case, posterior)))
+        rows = self._as_rows(candidates)
+        split = _has_cause(rows, posterior.hunks, posterior.together) @ posterior.chances / posterior.chances.sum()
+        is_tried = np.array([each in self.seen[case] for each in candidates])
+        is_broken = np.array([each in self.not_running[case] for each in candidates])
+        value = split * (1 - split) * np.where(is_tried, 1.05, self._chance_to_run(case, rows)) * ~is_broken
+        return candidates[int(value.argmax())] if value.max() > 0.001 else None
+
+    def _candidates(self, case: str, posterior: _Posterior) -> Iterator[Applied]:
+        """Runs of hunks, in the order of the diff and of suspicion, and small steps from what is known to run."""
+        suspected = np.argsort(-posterior.of_hunks(self._count), kind="stable").tolist()
+        cuts = sorted({*np.linspace(1, self._count, 32, dtype=int).tolist(), *(2**power for power in range(10))})
+        parts = [order[:cut] for order in (range(self._count), suspected) for cut in cuts]
+        parts += [np.flatnonzero(self._rng.random(self._count) < 0.3).tolist() for _ in range(16)]
+        for part in map(frozenset, parts):
+            yield from (self.whole - part, part)
+        for tried in self.seen[case]:
+            yield tried
+            yield from (tried ^ {hunk} for hunk in suspected[:8])
+            yield from (tried ^ {*pair} for pair in combinations(suspected[:4], 2))
+
+    def _chance_to_run(self, case: str, rows: Flags) -> Floats:
+        """A partial change does not run when it keeps a hunk and undoes another that the first one needs."""
+        chances = np.ones(len(rows))
+        if self.not_running[case]:
+            ran = self._as_rows(list(self.seen[case]))
+            may_need = ran.T.astype(float) @ ~ran == 0
+            for broken in self._as_rows(sorted(self.not_running[case], key=sorted)):
+                if (needs := np.outer(broken, ~broken) * may_need * 1.0).any():
+                    chances *= 1 - ((rows @ needs) * ~rows).sum(1) / needs.sum()
+        return chances
+
+    def _as_rows(self, changes: Sequence[Applied]) -> Flags:
+        rows = np.zeros((len(changes), self._count), dtype=bool)
+        for row, applied in zip(rows, changes, strict=True):
+            row[list(applied)] = True
+        return rows
+
+
+def _has_cause(changes: Flags, hunks: Counts, together: Flags) -> Flags:
+    """Whether each partial change holds each cause."""
+    return np.where(together, changes[:, hunks].all(-1), changes[:, hunks].any(-1))
+
+
+def _log_likelihood(without: Floats, with_cause: Floats, prior: Floats) -> Floats:
+    """Of passes and fails on the last axis, averaged over a prior whose rows are two pass rates and a weight."""
+    good, bad, weights = prior.T
+    logs = without @ np.log([good, 1 - good]) + with_cause @ np.log([bad, 1 - bad]) + np.log(weights / weights.sum())
+    top = logs.max(-1)
+    total: Floats = top + np.log(np.exp(logs - top[..., None]).sum(-1))
+    return total
+
+
+def _is_confirmed(seen: Mapping[Applied, Seen], contrast: Contrast) -> bool:
+    sides = np.array(seen.get(contrast.undone, Seen())), np.array(seen.get(contrast.kept, Seen()))
+    return bool(_log_likelihood(*sides, _DIFFERENT) - _log_likelihood(*sides, _ALIKE) >= np.log(_CONFIRMED))
