@@ -1,13 +1,12 @@
 """A simulated support agent. It calls no model: it follows the lines of prompt.md, and slips now and then.
 
 Its slips are seeded, so the same run gives the same draws. Its tokens, cost and latency are made up.
-Replace it with your own agent: any function from a prompt to an answer will do.
+Replace it with your own agent: any function from a prompt to an answer will do, and `session` is for conversations.
 """
 
 import os
 import random
 import re
-from collections import Counter
 from pathlib import Path
 
 INSTRUCTIONS = Path(__file__).with_name("prompt.md").read_text(encoding="utf-8").lower()
@@ -21,15 +20,14 @@ ORDERS = {
     "A-5816": {"status": "delivered", "days_ago": 12, "total": 25.0},
 }
 
-times_asked = Counter()
-
 
 class Conversation:
-    def __init__(self, prompt):
-        times_asked[prompt] += 1
-        self.rng = random.Random(f"{SEED} {prompt} {times_asked[prompt]}")
-        self.prompt = prompt
-        self.order_id = next(iter(re.findall(r"A-\d{4}", prompt)), None)
+    def __init__(self, prompt, session):
+        earlier = [message["content"] for message in session.messages if message["role"] == "user"]
+        self.prompt = " ".join([*earlier, prompt])
+        self.rng = random.Random(f"{SEED} {self.prompt} {session.draw}")
+        self.order_id = next(iter(re.findall(r"A-\d{4}", self.prompt)), None)
+        self.shop = session.fixture
         self.calls = []
 
     def follows(self, instruction, *, slips=0.0):
@@ -51,6 +49,8 @@ class Conversation:
 
 
 def refund(chat):
+    if chat.order_id is None:
+        return "What is the order number?", "It is in your confirmation email."
     order = chat.look_up()
     if order is None:
         return f"I could not find order {chat.order_id}.", "Please check the number and write again."
@@ -59,6 +59,7 @@ def refund(chat):
         if not allowed:
             return f"Order {chat.order_id} is past our {REFUND_DAYS}-day refund window.", "I can offer store credit."
     chat.on_order("issue_refund", "refunded", amount=order["total"])
+    chat.shop.refunds.append(chat.order_id)
     return f"I refunded ${order['total']:.2f} for order {chat.order_id}.", "It will reach your card in 5 days."
 
 
@@ -114,14 +115,14 @@ INTENTS = {
 }
 
 
-async def answer(prompt):
-    chat = Conversation(prompt)
-    handle = next(handler for pattern, handler in INTENTS.items() if re.search(pattern, prompt, re.IGNORECASE))
+def answer(prompt, session):
+    chat = Conversation(prompt, session)
+    handle = next(handler for pattern, handler in INTENTS.items() if re.search(pattern, chat.prompt, re.IGNORECASE))
     done, next_step = handle(chat)
     if handle in (track, stock) and chat.rng.random() < 0.12:
         done, next_step = "Thanks for getting in touch.", ""
     output = f"{done} {next_step}".strip() if chat.follows("what happens next", slips=0.1) else done
-    input_tokens = (len(INSTRUCTIONS) + len(prompt)) // 4 * (1 + len(chat.calls))
+    input_tokens = (len(INSTRUCTIONS) + len(chat.prompt)) // 4 * (1 + len(chat.calls))
     output_tokens = len(output) // 4 + 30 * len(chat.calls)
     return {
         "output": output,

@@ -94,7 +94,7 @@ def trace_from_fields(fields: Mapping[str, Any]) -> Trace:
     """A reply that states the fields of a trace."""
     known = {name: value for name, value in fields.items() if name in REPLY_FIELDS and value is not None}
     output = known.pop("output", None)
-    if not _are_own_events(known.get("events")):
+    if not are_own_events(known.get("events")):
         known.pop("events", None)
     if isinstance(known.get("tool_calls"), list):
         known["tool_calls"] = [_call_fields(call) for call in known["tool_calls"]]
@@ -140,7 +140,7 @@ def is_own_trace(value: Any) -> bool:
         return False
     if isinstance(value.get("output"), str) or isinstance(value.get("tool_calls"), list):
         return True
-    if _are_own_events(value.get("events")) or ("output" in value and value.keys() & {"state", "retrieved"}):
+    if are_own_events(value.get("events")) or ("output" in value and value.keys() & {"state", "retrieved"}):
         return True
     only_our_keys = value.keys() <= {*Trace.__struct_fields__, "format"}
     return only_our_keys and ("tool_calls" in value or isinstance(value.get("error"), str))
@@ -220,7 +220,7 @@ def _read_whole(value: Any, read: DocumentReader) -> Trace | None:
     if not is_own_trace(value):
         failure = failure_in(value)
         return failure if failure and failure.unavailable else foreign_trace([value], read)
-    if _are_own_events(value.get("events")):
+    if are_own_events(value.get("events")):
         return trace_from_fields(value)
     conversation = foreign_trace([value], read)
     if conversation and "tool_calls" not in value:
@@ -229,7 +229,7 @@ def _read_whole(value: Any, read: DocumentReader) -> Trace | None:
     return merged(stated, conversation) if conversation and not (stated.error or conversation.error) else stated
 
 
-def _are_own_events(value: Any) -> bool:
+def are_own_events(value: Any) -> bool:
     """A reply may have `events` of its own, or those of a coding agent, which are not ours."""
     return bool(as_list(value)) and all(at(event, "event") in EVENT_TAGS for event in value)
 

@@ -29,7 +29,7 @@ Role = Literal["agent", "check", "judge", "fixture", "user"]
 _PARAMETERS: dict[Role, tuple[tuple[str, ...], str | None]] = {
     "agent": (("prompt",), "session"),
     "check": (("trace",), "case"),
-    "judge": (("name", "case", "trace"), None),
+    "judge": (("name", "case", "trace"), "repeat"),
     "fixture": (("case",), None),
     "user": (("case", "messages"), None),
 }

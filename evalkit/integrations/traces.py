@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalkit.agents.messages import NoReply, trace_from_messages
-from evalkit.agents.replies import trace_from_value
+from evalkit.agents.replies import are_own_events, trace_from_value
 from evalkit.agents.values import Json, as_name, as_object, first
 from evalkit.integrations import runs
 from evalkit.integrations.coding.events import reader_for, split_runs, trace_from_events
@@ -140,13 +140,15 @@ def _refuse_unless_json(path: Path) -> None:
 def _is_only_a_crash(value: Any) -> bool:
     """Such a line looks the same in our format and among records of messages."""
     fields = as_object(value)
-    return "case_id" in fields and bool(fields.get("error")) and "tool_calls" not in fields
+    return "case_id" in fields and bool(fields.get("error")) and fields.keys().isdisjoint(("tool_calls", "events"))
 
 
 def _is_own(value: Any) -> bool:
     fields = as_object(value)
     if "role" in fields:
         return False
+    if are_own_events(fields.get("events")):
+        return True
     if "case_id" in fields:
         return "tool_calls" in fields or not runs.is_run(fields)
     ours = "tool_calls" in fields or "draw" in fields or isinstance(fields.get("output"), str)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -138,14 +139,46 @@ def test_case_with_nothing_to_check_gets_a_judge_and_says_so(convert):
         assert said in str(imported)
 
 
-def test_later_turns_are_listed_and_their_tools_not_expected_of_the_first(convert):
+def test_later_turns_are_kept_and_the_tools_are_expected_of_the_whole(convert):
     turns = [{"input": "Add 1 and 2", "expected_response": "3"}, {"input": "And the weather?"}]
     imported = convert(
         "set.json", {"scenarios": [{"scenario_id": "s", "turns": turns, "expected_trajectory": ["add", "sky"]}]}
     )
     [case] = imported.cases
-    assert (case.id, case.prompt, case.reference, case.expected_trajectory) == ("s", "Add 1 and 2", "3", None)
-    assert 'turn 2, "And the weather?"' in str(imported)
+    assert (case.id, case.turns) == ("s", ["Add 1 and 2", "And the weather?"])
+    assert (case.reference, case.expected_trajectory) == ("Turn 1: 3", ["add", "sky"])
+
+
+def test_each_adk_turn_keeps_its_own_tools(convert):
+    turns = [{"query": name, "expected_tool_use": [{"tool_name": name}]} for name in ("look", "pay")]
+    [case] = convert("a.test.json", turns).cases
+    assert [(turn.input, turn.expected_trajectory[0].name) for turn in case.turns] == [("look", "look"), ("pay", "pay")]
+    assert (case.expected_trajectory, case.judges) == (None, [])
+
+
+def test_scenarios_become_simulated_users(convert):
+    [case] = convert("a.json", [{"scenario": "Wants a refund.", "expected_outcome": "It is refunded."}]).cases
+    assert (case.user, case.inputs, case.rubric) == ("Wants a refund.", [], "It is refunded.")
+    scenario = {"startingPrompt": "Hi", "conversationPlan": "Ask for a refund."}
+    [case] = convert("b.json", {"evalCases": [{"evalId": "a", "conversationScenario": scenario}]}).cases
+    assert (case.user, case.inputs) == ("Ask for a refund.", ["Hi"])
+
+
+def test_real_tasks_become_simulated_users_who_are_not_told_the_answer(shared, tmp_path):
+    import_cases(shared / "corpus/tasks/tau2-airline.json", out=tmp_path / "cases.jsonl")
+    cases = read_cases(tmp_path / "cases.jsonl")
+    assert len(cases) == 50 and all(case.user and case.rubric and not case.inputs for case in cases)
+    assert sum(len(case.expected_trajectory or ()) for case in cases) == 49
+    assert "XEHM4B" in cases[7].user and "1628" not in cases[7].user
+    assert re.search(cases[7].asserts.must_match[0], "That makes $1,628.")
+
+
+def test_a_variable_that_the_prompt_does_not_use_is_kept_as_context(convert):
+    test = {
+        "vars": {"q": "Hi", "locale": "de", "wanted": "Hallo"},
+        "assert": [{"type": "equals", "value": "{{wanted}}"}],
+    }
+    assert promptfoo(convert, test, prompts=["Say {{q}}"]).cases[0].context == {"locale": "de"}
 
 
 def test_adk_matches_exactly_unless_its_test_config_says_otherwise(convert, tmp_path):
@@ -341,13 +374,12 @@ def test_adk_checks_only_what_its_criteria_do(convert, tmp_path, criteria, tools
     assert (case.expected_trajectory, case.judges) == (trajectory, judges)
 
 
-def test_adk_keeps_a_cases_rubrics_and_leaves_out_one_that_needs_a_state(convert):
+def test_adk_keeps_a_cases_rubrics_and_its_state(convert):
     case = {"conversation": [{"userContent": {"parts": [{"text": "Hi"}]}}]}
     rubrics = [{"rubricContent": {"textProperty": "Is polite"}}]
     cases = [case | {"evalId": "a", "rubrics": rubrics}, case | {"evalId": "b", "sessionInput": {"state": {"n": 1}}}]
     imported = convert("a.evalset.json", {"evalCases": cases})
-    assert [(each.id, each.rubric) for each in imported.cases] == [("a", "Is polite")]
-    assert 'left out a whole case, "b"' in str(imported)
+    assert [(each.rubric, each.context) for each in imported.cases] == [("Is polite", {}), (None, {"n": 1})]
 
 
 def test_cells_of_a_golden_keep_their_meaning(convert):

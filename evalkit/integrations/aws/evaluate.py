@@ -206,7 +206,7 @@ class _Grader:
         self._data_plane, self._control_plane = data_plane, control_plane
         self._evaluators = {f"Builtin.{name}": Evaluator(f"Builtin.{name}", level) for name, level in LEVELS.items()}
 
-    async def grade(self, name: str, case: Case, trace: Trace) -> Grade:
+    async def grade(self, name: str, case: Case, trace: Trace, _repeat: int) -> Grade:
         evaluator = await self._evaluator(evaluator_id(name) or name)
         _require_evidence(evaluator, trace)
         case = redacted(case)

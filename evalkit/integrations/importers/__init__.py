@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from evalkit.agents.values import as_object, first
-from evalkit.integrations.importers import goldens, promptfoo
+from evalkit.integrations.importers import goldens, promptfoo, tau
 from evalkit.integrations.importers.draft import Converted, Draft, Note, finish
 from evalkit.integrations.importers.files import Row, read_rows, rows_of
 from evalkit.records.errors import InputError
@@ -12,7 +12,7 @@ from evalkit.store.parsing import raise_problems
 LIST_KEYS = ("eval_cases", "evalCases", "scenarios", "goldens", "test_cases", "cases")
 WHAT_WE_READ = (
     "evalkit imports promptfoo configs and tests (YAML, JSON, CSV), DeepEval goldens (JSON, CSV), ADK eval sets, "
-    'AgentCore datasets, and any list of cases with an "input", "prompt", "query" or "question"'
+    'AgentCore datasets, tau2-bench tasks, and any list of cases with an "input", "prompt", "query" or "question"'
 )
 
 
@@ -36,6 +36,8 @@ def _drafts(path: Path, rows: list[Row], template: str | None) -> tuple[list[Dra
     if isinstance(items := first(whole, *LIST_KEYS), list):
         rows = rows_of(items, path)
     values = [row.value for row in rows]
+    if any(map(tau.is_task, values)):
+        return [tau.read_task(row) for row in rows], []
     if template or any(map(promptfoo.is_test, values)):
         config = promptfoo.Config(path, {}, template)
         return [draft for row in rows for draft in config.drafts(row)], config.notes

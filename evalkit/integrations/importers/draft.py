@@ -6,7 +6,8 @@ import unicodedata
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from evalkit.agents.values import Json
+from evalkit.agents.values import Json, objects_in
+from evalkit.records.base import written
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.wording import shorten
@@ -15,7 +16,8 @@ from evalkit.store.redaction import redact
 
 MAX_SLUG = 48
 MAX_QUOTED = 80
-CHECKS = ("expected_trajectory", "assertions", "assert", "limits", "forbidden_tools", "judges", "rubric")
+TURN_CHECKS = ("expected_trajectory", "trajectory_match", "assertions", "assert", "limits", "forbidden_tools")
+CHECKS = {*TURN_CHECKS, "judges", "rubric"} - {"trajectory_match"}
 NO_CHECK = "nothing was left to check, so the judge Helpfulness grades the answer; add checks of your own"
 ONLY_REFERENCE = "the judge Correctness compares the answer with the expected one"
 UNCHECKED_REFERENCE = 'the expected answer is kept as "reference" but not checked; add "judges": ["Correctness"]'
@@ -63,9 +65,31 @@ class Draft:
             if key not in known and value not in (None, "", [], {}):
                 self.lose(quoted(key))
 
-    def lose_turns(self, prompts: Iterable[Any]) -> None:
-        for number, prompt in enumerate(prompts, 2):
-            self.lose(f"turn {number}, {quoted(prompt)}, and what it expects: a case has one prompt")
+    def keep_as_context(self, values: Json, what: str) -> None:
+        if values := {key: value for key, value in values.items() if value is not None}:
+            self.fields["context"] = self.fields.get("context", {}) | values
+            self.notes.append(f'kept {what} in "context", which the agent or its fixture has to read')
+
+    def simulate(self, instructions: Iterable[Any]) -> None:
+        """Have a simulated user follow these, and open unless there is a prompt."""
+        if text := "\n\n".join(written(each).strip() for each in instructions if each):
+            self.fields["user"] = text
+
+    def converse(self, turns: "list[Draft]") -> None:
+        """Take each turn with its code checks. Judges read the whole case, so what is for them names its turn."""
+        self.prompt, self.fields["turns"], references = turns[0].prompt, [], []
+        for number, turn in enumerate(turns, 1):
+            checks = {key: turn.fields.pop(key) for key in TURN_CHECKS if key in turn.fields}
+            message = turn.fields.pop("input", turn.prompt)
+            self.fields["turns"].append({"input": message, **checks} if checks or message != turn.prompt else message)
+            references += [f"Turn {number}: {turn.fields.pop('reference')}"] if "reference" in turn.fields else []
+            self.requirements += [f"In turn {number}: {each}" for each in turn.requirements]
+            self.notes += [note for note in turn.notes if note not in self.notes]
+            self.add(turn.fields, f"a part of turn {number}")
+            is_blank = not (turn.prompt or "").strip()
+            self.why_left_out = self.why_left_out or turn.why_left_out or (f"turn {number} has no text" * is_blank)
+        if references:
+            self.add({"reference": "\n".join(references)}, "the expected answers")
 
     def add(self, fields: Json, what: str) -> None:
         """Add fields of our own case format, unless they are invalid or contradict what is there."""
@@ -99,10 +123,11 @@ def quoted(value: Any) -> str:
 
 
 def _case(draft: Draft, taken: dict[str, int]) -> Case:
-    if draft.why_left_out or not (draft.prompt and draft.prompt.strip()):
+    opening = draft.prompt or draft.fields.get("user", "")
+    if draft.why_left_out or not opening.strip():
         raise InputError(draft.why_left_out or "it has no prompt as text")
-    case_id = _free_id(draft, draft.prompt, taken)
-    return parse_case(_plain({"id": case_id, "prompt": draft.prompt} | _with_a_check(draft)))
+    first = {} if "turns" in draft.fields else {"input": draft.prompt}
+    return parse_case(_plain({"id": _free_id(draft, opening, taken)} | first | _with_a_check(draft)))
 
 
 def _plain(fields: Json) -> Any:
@@ -142,7 +167,8 @@ def _with_a_check(draft: Draft) -> Json:
     if draft.requirements:
         fields["rubric"] = "\n".join(draft.requirements)
     has_reference = "reference" in fields
-    if fields.keys().isdisjoint(CHECKS):
+    turns = objects_in(fields.get("turns"))
+    if all(CHECKS.isdisjoint(each) for each in (fields, *turns)):
         draft.notes.append(ONLY_REFERENCE if has_reference else NO_CHECK)
         fields["judges"] = ["Correctness" if has_reference else "Helpfulness"]
     elif has_reference and not fields.keys() & {"judges", "rubric"}:

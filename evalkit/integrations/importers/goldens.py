@@ -31,7 +31,7 @@ ADK_RUBRICS = ("rubric_based_final_response_quality_v1", "rubric_based_tool_use_
 
 
 def is_golden(value: Any) -> bool:
-    return not {*PROMPT, "turns"}.isdisjoint(map(_snake_case, as_object(value)))
+    return not {*PROMPT, "turns", "scenario"}.isdisjoint(map(_snake_case, as_object(value)))
 
 
 def read_golden(row: Row) -> Draft:
@@ -39,10 +39,9 @@ def read_golden(row: Row) -> Draft:
     fields = _filled(row.value)
     draft = Draft(row.place, case_id=as_name(_take(fields, *ID)))
     draft.title = None if draft.case_id else as_name(fields.pop("name", None))
-    if turns := objects_in(fields.pop("turns", None)):
-        fields = _first_turn(draft, turns, fields)
-    prompt = _take(fields, *PROMPT)
-    draft.prompt = as_name(at(prompt, "prompt") or prompt)
+    _read_users_side(draft, fields)
+    if isinstance(fields.get("context"), dict):
+        draft.add({"context": typed(fields.pop("context"))}, "the context")
     if "[DEEPEVAL:" in (draft.prompt or ""):
         draft.why_left_out = "its prompt holds an image or a document"
     if (reference := _take(fields, *REFERENCE)) is not None:
@@ -97,18 +96,26 @@ def _items(value: Any) -> list[Any]:
     return items if isinstance(items := decoded(value), list) else [value]
 
 
-def _first_turn(draft: Draft, turns: list[Json], fields: Json) -> Json:
-    asked = [{"input": turn.get("content")} if "role" in turn else _filled(turn) for turn in turns if _is_users(turn)]
-    draft.lose_turns(first(turn, *PROMPT) for turn in asked[1:])
-    if len(asked) > 1:
-        for key in (*TOOLS, *REQUIREMENTS):
-            if fields.pop(key, None) is not None:
-                draft.lose(f"{quoted(key)}, which is about the whole conversation")
-    return fields | (asked[0] if asked else {})
+def _read_users_side(draft: Draft, fields: Json) -> None:
+    turns = _users_turns(fields.pop("turns", []))
+    if len(turns) > 1:
+        draft.converse([read_golden(Row(draft.place, turn)) for turn in turns])
+    else:
+        fields |= turns[0] if turns else {}
+        prompt = _take(fields, *PROMPT)
+        if isinstance(prompt, dict) and "prompt" not in prompt:
+            draft.fields["input"], prompt = typed(prompt), written(typed(prompt))
+        draft.prompt = as_name(at(prompt, "prompt") or prompt)
+    # Beside a prompt of its own, a "scenario" is more likely a label than DeepEval's brief for a simulated user.
+    if "scenario" in fields and (turns or not draft.prompt):
+        draft.simulate([fields.pop("user_description", None), fields.pop("scenario")])
 
 
-def _is_users(turn: Json) -> bool:
-    return turn.get("role") in (None, "user")
+def _users_turns(given: Any) -> list[Json]:
+    """Each is text, a chat message, or a golden of its own."""
+    turns = [turn if isinstance(turn, dict) else {"input": turn} for turn in _items(given)]
+    asked = [turn for turn in turns if turn.get("role") in (None, "user")]
+    return [{"input": turn.get("content")} if "role" in turn else _filled(turn) for turn in asked]
 
 
 def _read_tools(draft: Draft, fields: Json, *, from_deepeval: bool) -> None:
@@ -157,17 +164,35 @@ def read_adk_criteria(path: Path) -> dict[str, Json]:
 
 
 def read_adk_case(row: Row, criteria: dict[str, Json]) -> Draft:
-    """The first turn of an eval case, with the checks that the criteria apply to it."""
+    """An eval case, with the checks that the criteria apply to it."""
     fields = _filled(row.value)
     draft = Draft(row.place, case_id=as_name(_take(fields, "eval_id", "name")))
     turns = [_filled(turn) for turn in objects_in(fields.pop("conversation", None))]
     turns = turns or [_from_old_adk(turn) for turn in objects_in(fields.pop("data", None))]
     session = _filled(_take(fields, "session_input", "initial_session"))
-    if session.get("state") or session.get("events") or fields.get("initial_state"):
-        draft.why_left_out = "it starts from a session's state or events, which a case cannot give the agent"
-    if not turns:
-        return draft
-    turn = turns[0]
+    if session.get("events"):
+        draft.why_left_out = "it starts from a session's events; write them as the case's history"
+    state = session.get("state") or fields.pop("initial_state", None)
+    draft.keep_as_context(as_object(state), "the session's state")
+    if scenario := _filled(fields.pop("conversation_scenario", None)):
+        draft.prompt = as_text(scenario.pop("starting_prompt", None))
+        draft.simulate([scenario.pop("conversation_plan", None)])
+        draft.lose_keys(scenario, known=())
+    for holder in (*(dict(criteria.get(name, {})) for name in ADK_RUBRICS), fields):
+        _read_adk_rubrics(draft, holder)
+    drafts = [Draft(row.place) for _ in turns] if len(turns) > 1 else [draft]
+    for each, turn in zip(drafts, turns, strict=False):
+        _read_adk_turn(each, turn, criteria, len(turns))
+    if len(turns) > 1:
+        draft.converse(drafts)
+    for name in criteria:
+        if name not in (ADK_TOOLS, ADK_JUDGED_ANSWER, *ADK_RUBRICS):
+            draft.lose(f"the criterion {quoted(name)}: evalkit has no such check")
+    draft.lose_keys(fields, known=ADK_BOOKKEEPING)
+    return draft
+
+
+def _read_adk_turn(draft: Draft, turn: Json, criteria: dict[str, Json], turn_count: int) -> None:
     content = turn.pop("user_content", None)
     draft.prompt = _adk_text(content)
     if any(_filled(part).keys() & {"inline_data", "file_data"} for part in objects_in(at(content, "parts"))):
@@ -175,19 +200,17 @@ def read_adk_case(row: Row, criteria: dict[str, Json]) -> Draft:
     if reference := _adk_text(turn.pop("final_response", None)):
         judges = {"judges": ["Correctness"]} if ADK_JUDGED_ANSWER in criteria else {}
         draft.add({"reference": reference} | judges, "the expected answer")
-    for holder in (*(dict(criteria.get(name, {})) for name in ADK_RUBRICS), fields, turn):
-        for rubric in map(_filled, objects_in(holder.pop("rubrics", None))):
-            if text := as_text(_filled(rubric.get("rubric_content")).get("text_property")):
-                draft.requirements.append(text)
-            else:
-                draft.lose(f"the rubric {quoted(rubric)}: it has no text")
-    _read_adk_tools(draft, turn.pop("intermediate_data", None), criteria.get(ADK_TOOLS), len(turns))
-    for name in criteria:
-        if name not in (ADK_TOOLS, ADK_JUDGED_ANSWER, *ADK_RUBRICS):
-            draft.lose(f"the criterion {quoted(name)}: evalkit has no such check")
-    draft.lose_keys(fields | turn, known=ADK_BOOKKEEPING)
-    draft.lose_turns(_adk_text(later.get("user_content")) for later in turns[1:])
-    return draft
+    _read_adk_rubrics(draft, turn)
+    _read_adk_tools(draft, turn.pop("intermediate_data", None), criteria.get(ADK_TOOLS), turn_count)
+    draft.lose_keys(turn, known=ADK_BOOKKEEPING)
+
+
+def _read_adk_rubrics(draft: Draft, holder: Json) -> None:
+    for rubric in map(_filled, objects_in(holder.pop("rubrics", None))):
+        if text := as_text(_filled(rubric.get("rubric_content")).get("text_property")):
+            draft.requirements.append(text)
+        else:
+            draft.lose(f"the rubric {quoted(rubric)}: it has no text")
 
 
 def _from_old_adk(turn: Json) -> Json:

@@ -235,8 +235,8 @@ class Config:
         if TEMPLATE_CODE.search(prompt):
             draft.why_left_out = "its prompt needs code, or a file that is not text in the config's folder"
         for name in given:
-            if name.lower() not in used | checked:
-                draft.lose(f"the variable {quoted(name)}: the prompt does not use it; add it with --prompt")
+            if name.lower() not in used | checked and variables[name] != UNREADABLE:
+                draft.keep_as_context({name: typed(variables[name])}, f"the variable {quoted(name)}")
         return prompt
 
     def _assertions(self, test: Json) -> list[Json]:

@@ -35,11 +35,11 @@ class FunctionProvider:
     def _outline(self) -> object:
         return self._workers.call(outline_of, self._function) if self._workers else outline_of(self._function)
 
-    async def _grade(self, name: str, case: Case, trace: Trace) -> Grade:
+    async def _grade(self, name: str, case: Case, trace: Trace, repeat: int) -> Grade:
         # What one judge does to a trace must reach neither the next nor the saved run.
         host, arguments = self._workers or ThisProcess(), [name, case, trace if self._workers else deepcopy(trace)]
-        try:
-            outcome = await host.run(call, self._function, arguments, timeout_s=math.inf)  # The caller has the limit.
+        try:  # The caller has the time limit.
+            outcome = await host.run(call, self._function, arguments, repeat, timeout_s=math.inf)
         except WorkerDied as death:
             raise CannotGrade(f"the judge gave no score: {death}") from None
         if outcome.error:

@@ -21,7 +21,7 @@ class CannotGrade(Exception):
     """This trace can get no score however often the judge is asked. Other traces are not affected."""
 
 
-Grader = Callable[[str, Case, Trace], Awaitable[Grade]]
+Grader = Callable[[str, Case, Trace, int], Awaitable[Grade]]
 
 
 class Provider(Protocol):

@@ -52,7 +52,7 @@ async def _score(
     async def attempt() -> Grade:
         nonlocal calls
         calls += 1
-        grade = await grader(name, case, trace)
+        grade = await grader(name, case, trace, repeat)
         grades.append(grade)
         budget.spend(grade.call.cost_usd)
         if grade.value is None:

@@ -99,7 +99,7 @@ class ChatProvider:
             self._instructions[name] = INSTRUCTIONS.format(name=name, rubric=rubric)
         return self._instructions[name]
 
-    async def _grade(self, complete: Complete, name: str, case: Case, trace: Trace) -> Grade:
+    async def _grade(self, complete: Complete, name: str, case: Case, trace: Trace, _repeat: int) -> Grade:
         text = transcript(name, self._redact(case), self._redact(trace))
         if len(text) > self._settings.max_input_chars:
             raise CannotGrade(
