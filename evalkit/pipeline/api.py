@@ -14,7 +14,7 @@ from evalkit.agents.user_code import UserFunction
 from evalkit.integrations.connect import connect_agent, prepared
 from evalkit.leakage.signs import cases_to_run
 from evalkit.pipeline.baseline import BASELINE_DRAWS, measure, require_own_baseline
-from evalkit.pipeline.gate import in_folder, run_and_decide, with_history
+from evalkit.pipeline.gate import follow_main, in_folder, run_and_decide
 from evalkit.pipeline.result import GateResult, error_result
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
@@ -77,6 +77,7 @@ def run_gate(
         baseline: What `record_baseline` returned, or the path of a `baseline.json`.
         main: Main's agent, in any form that `agent` takes. It is called only when the run is about to block or a case
             has no baseline entry, and then only what the change did blocks.
+        history: The path of a `history.jsonl`, or the results of gates on main, the oldest first.
         judge: A function of `(name, case, trace)`, or the `[judge]` table as a dict.
         user: The simulated user: a function of `(case, messages)`, or the `[user]` table as a dict.
         fixture: A generator function or context manager of the case, which is set up for each draw.
@@ -104,7 +105,7 @@ def run_gate(
         with _set_up(cases, parts, traces, table, baseline, options) as setup, ExitStack() as stack:
             if main is not None and setup.agent:
                 _connect_control(setup, main, fixture, stack)
-            setup.suite, setup.run = with_history(setup.suite, setup.run, _entries(history))
+            follow_main(setup, _entries(history))
             return run_and_decide(setup, folder)
 
     if out is not None:

@@ -25,6 +25,8 @@ from evalkit.store.suite import read_suite
 from evalkit.trends.history import Entry, read_mains_history
 from evalkit.trends.pooling import HISTORY_CODES, pooled
 
+History = Path | str | Sequence[Entry] | None
+
 
 def gate(
     suite: Path | str,
@@ -91,16 +93,23 @@ def set_up(options: RunOptions) -> Iterator[RunSetup]:
         _suite(options) as suite,
         prepared(suite, options, cases=chosen(cases_to_run(suite, options.tier), options.cases)) as setup,
     ):
-        setup.suite, setup.run = with_history(setup.suite, setup.run, options.history, options.base)
         if suite.base:
             from evalkit.integrations.variant import add_control
 
             add_control(setup)
+        follow_main(setup, options.history)
         yield setup
 
 
-def with_history(
-    suite: Suite, run: Run, history: Path | str | Sequence[Entry] | None, base: str | None = None
+def follow_main(setup: RunSetup, history: History) -> None:
+    """Hold the run to main's recent runs too. Its control, if it has one, must be connected by now."""
+    setup.suite, setup.run = _with_history(
+        setup.suite, setup.run, history, base=setup.options.base, has_control=setup.control is not None
+    )
+
+
+def _with_history(
+    suite: Suite, run: Run, history: History, *, base: str | None, has_control: bool
 ) -> tuple[Suite, Run]:
     """The suite with main's recent runs pooled into its baseline, and the run with findings that say so."""
     findings = [finding for finding in run.findings if finding.code not in HISTORY_CODES]
@@ -108,7 +117,7 @@ def with_history(
         if isinstance(history, Path | str):
             history = read_mains_history(Path(history), suite.agent_folder, base)
         if history is not None:
-            baseline, found = pooled(suite.baseline, history, run, suite.settings.policy)
+            baseline, found = pooled(suite.baseline, history, run, suite.settings.policy, has_control=has_control)
             suite, findings = replace(suite, baseline=baseline), findings + found
     except InputError as error:
         # No part of a damaged history is used: the line that is lost may be the one on which main recovered.
@@ -189,7 +198,7 @@ def _decide_again(options: RunOptions, folder: RunFolder) -> GateResult:
         picked = options.cases or [case.id for case in saved.run.cases if saved.run.info.is_partial]
         cases = chosen(cases_to_run(suite, tier, saved.run.info.started), picked)
         run = restated(saved, suite, cases, replace(options, tier=tier, cases=picked))
-        suite, run = with_history(suite, run, options.history, options.base)
+        suite, run = _with_history(suite, run, options.history, base=options.base, has_control=run.control is not None)
         result = conclude(suite, run, folder.read_traces() if run.draws else (), folder)
         folder.forget_verdict()
         copy_run(saved, suite, source, folder)

@@ -30,6 +30,8 @@ FEWEST_DRAWS = 5  # for a case that has no baseline entry
 # The prior odds that a case changed just before a run. They are higher if that run's gate was the first to blame the
 # case, since it drew further to make sure, and if it was the first not to, since a loss is often soon made good.
 _CHANGE_ODDS, _BLAMED_ODDS, _CLEARED_ODDS = 0.01, 1.0, 0.05
+# A failing case is drawn once a run, so a fix is slow to show. With a control it costs only draws to believe one early.
+_FIXED_ODDS = 0.15
 _DIFFERENT_FROM = 3.0  # the Bayes factor from which the baseline no longer describes a case that has changed
 _SCORE_PRIOR_MEAN, _SCORE_PRIOR_SD = 0.75, 0.3
 _LEAST_SCORE_SD = 0.05
@@ -43,7 +45,7 @@ class _Row(NamedTuple):
 
 
 def pooled(
-    baseline: Baseline | None, history: Sequence[Entry], run: Run, policy: Policy
+    baseline: Baseline | None, history: Sequence[Entry], run: Run, policy: Policy, *, has_control: bool = False
 ) -> tuple[Baseline | None, list[Finding]]:
     """The baseline with main's later runs pooled in, and findings that say for which cases.
 
@@ -52,6 +54,7 @@ def pooled(
         history: Runs on main, the oldest first.
         run: The run to be held to the result. Only its cases and its judge are read.
         policy: The rules, which say what a pass is.
+        has_control: Whether main will be asked before the run is blocked.
     """
     known = baseline or Baseline(cases={})
     judge = known.judge or run.info.judge
@@ -71,7 +74,7 @@ def pooled(
     if (is_down := series.lost_most_passes() & [False, *(entry.status == "blocked" for entry in later)]).any():
         rows = list(compress(rows, ~is_down))
         series = _Series(rows, rules)
-    starts = series.last_changes([row.blamed for row in rows])
+    starts = series.last_changes([row.blamed for row in rows], has_control=has_control)
     moved = series.differs_from_baseline(starts)
     entries = {}
     for index, case in enumerate(run.cases):
@@ -186,10 +189,11 @@ class _Series:
         lost: Flags = 2 * passes.sum(1) < draws @ ratio(passes[0], draws[0])
         return lost
 
-    def last_changes(self, blamed: list[list[bool]]) -> Counts:
+    def last_changes(self, blamed: list[list[bool]], *, has_control: bool) -> Counts:
         """The row from which each case has been as it is now: the median of the posterior over all sets of changes."""
         turn = np.diff(np.array(blamed, int), axis=0, prepend=0)
-        odds = np.select([turn > 0, turn < 0], [_BLAMED_ODDS, _CLEARED_ODDS], _CHANGE_ODDS)
+        looks_fixed = has_control & (self._sums[1] == self.draws) & self._was_failing()
+        odds = np.select([turn > 0, looks_fixed, turn < 0], [_BLAMED_ODDS, _FIXED_ODDS, _CLEARED_ODDS], _CHANGE_ODDS)
         log_odds = np.where(self.draws > 0, np.log(odds), -np.inf)
         log_odds[self.draws.cumsum(0) == self.draws] = -np.inf  # Nothing can change before its first draw.
         before = np.zeros_like(log_odds)  # the log weight of a stretch starting at each row
@@ -215,6 +219,13 @@ class _Series:
         lower: Flags = rises.sum(0)[0] < 0
         return lower
 
+    def _was_failing(self) -> Flags:
+        """Whether the case passed at most half of its draws in the few rows before each."""
+        draws, passes = (
+            sum(np.pad(sums, ((back, 0), (0, 0)))[:-back] for back in (1, 2, 3)) for sums in self._sums[:2]
+        )
+        return np.asarray(2 * passes <= draws)
+
     def _either_side(self, starts: Counts) -> tuple[Floats, Floats]:
         is_recent = np.arange(len(self.draws))[:, None] >= np.maximum(starts, 1)
         return self._sums[:, :1], (self._sums * is_recent).sum(1, keepdims=True)
@@ -235,13 +246,13 @@ def _findings(runs: int, ids: list[str], gained: list[str], lost: list[str]) -> 
     message = f"The baseline of {counted(len(ids), 'case')} was pooled with {counted(runs, 'later run')} of main."
     yield Finding(code="history_pooled", level="note", message=message, case_ids=ids)
     if gained:
-        message = f"Main now does better than its baseline on {listed(gained)}, and this run was held to that."
+        message = f"Main has lately done better than its baseline on {listed(gained)}, and this run was held to that."
         yield Finding(code="gained_on_main", level="note", message=message, case_ids=gained)
     if lost:
         yield Finding(
             code="lost_on_main",
             level="warning",
-            message=f"Main now does worse than its baseline on {listed(lost)}, and this run was held only to that.",
+            message=f"Main has lately done worse than its baseline on {listed(lost)}, and this run was held only to that.",
             remedy="Fix main. A gate without --history, such as the nightly one, still holds it to the baseline.",
             case_ids=lost,
         )

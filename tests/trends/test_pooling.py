@@ -179,3 +179,16 @@ def test_a_change_cannot_bring_its_own_history(lost, is_on_main):
     repository.commit({"evals/agent.py": BAD_AGENT, "history.jsonl": history.read_text()})
     assert json.loads(own.read_text())["cases"]["refund"]["regressed"]
     assert gate(repository.path / "evals", base=base, history=own).regressed == ["refund"]
+
+
+def test_with_a_control_a_fix_is_held_after_one_run_and_a_lucky_pass_blocks_nothing():
+    def broken(prompt):
+        return prompt.replace("refund", "")
+
+    def fixed(prompt):
+        return prompt
+
+    baseline = record_baseline(CASES, broken)
+    known = {"baseline": baseline, "history": [run_gate(CASES, fixed, baseline=baseline)]}
+    assert run_gate(CASES, broken, main=fixed, **known).regressed == ["refund"]
+    assert run_gate(CASES, broken, main=broken, **known).status == "pass"
