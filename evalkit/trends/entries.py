@@ -59,6 +59,8 @@ def entry_of(result: Result, *, written: str, sweep: Sweep | None = None) -> Ent
 def _case_entries(result: Result) -> dict[str, CaseEntry]:
     run, flaky = result.run, set(result.verdict.flaky)
     outcomes = {case.case_id: case.outcomes for case in result.verdict.cases}
+    # A case with no baseline entry is blamed for one failed draw, which shows no fall.
+    fallen = {case.case_id for case in result.verdict.cases if case.change == "regressed" and case.baseline_draws}
     first_round = _first_round(result)
     drawn = baseline_entries(replace(run, draws=[draw for draws in first_round.values() for draw, _ in draws]))
     entries = {}
@@ -82,7 +84,7 @@ def _case_entries(result: Result) -> dict[str, CaseEntry]:
             needs_tools=_needs_tools(case),
             weight=case.weight,
             first_round=drawn.get(case.id),
-            regressed=case.id in result.verdict.regressed,
+            regressed=case.id in fallen,
         )
     return entries
 

@@ -33,7 +33,7 @@ class CaseEntry(Record, frozen=True, kw_only=True, gc=False):
 
     Counts and means cover the first round, because later draws go to cases that looked bad. `toolless` is the share
     with no tool call among the draws that every judge passed. `first_round` has those draws one by one, and `regressed`
-    says whether the gate blamed the case.
+    says whether the gate found that it fell.
     """
 
     fingerprint: str

@@ -48,6 +48,11 @@ def test_only_the_first_round_counts_because_later_draws_go_to_failing_cases(run
     assert (case.passes, case.draws, case.flaky, case.scores["Helpfulness"]) == (2, 2, True, 0.8)
 
 
+def test_a_failure_of_a_case_with_no_baseline_entry_is_no_fall(run):
+    result = open_result(run)
+    assert (result.regressed, entry_of(result, written="").cases["a"].regressed) == (["a"], False)
+
+
 def test_the_same_run_is_added_once(run, tmp_path):
     assert [add_run(run, tmp_path / "history.jsonl") for _ in range(2)] == [True, False]
     assert len(read_history(tmp_path / "history.jsonl")) == 1
