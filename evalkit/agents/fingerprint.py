@@ -10,7 +10,7 @@ import os
 import re
 import socket
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
@@ -24,7 +24,7 @@ from evalkit.records.settings import AgentSettings
 from evalkit.store.git import git_answer, top_level
 from evalkit.store.run_folder import is_ours
 from evalkit.store.settings import SETTINGS_FILE
-from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE
+from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, RULES_FILES
 
 _SUITE_NAMES = frozenset(
     {SETTINGS_FILE, BASELINE_FILE, FROZEN_FILE, "cases.jsonl", "labels.jsonl", "history.jsonl"}
@@ -45,24 +45,24 @@ def function_fingerprint(function: Callable[..., Any]) -> str:
 def snapshot(settings: AgentSettings, folder: Path) -> Snapshot:
     """What git tracks or would add, and all that lies in the suite, beside a named file or in an imported package."""
     folder = folder.resolve()
-    repositories = {top_level(folder) or folder, (folder / (settings.repository or ".")).resolve()}
-    tracked = {path: blob for root in repositories for path, blob in _tracked(root).items()}
-    own = _own_files(settings, folder)
-    others = {path for root in repositories for path in listed_files(root)} - tracked.keys()
-    others |= (own | _imported_files(settings, folder, own)) - tracked.keys()
-    is_result = cache(is_run_folder)
-
-    def named(digests: Iterable[tuple[Path, str]]) -> dict[str, str]:
-        kept = (pair for pair in digests if pair[1] and not (is_suite_file(pair[0]) or is_result(pair[0].parent)))
-        return {printable(os.path.relpath(path, folder)): value for path, value in sorted(kept)}
-
-    # An empty file or a log is most often where the shell sends this very run's output.
-    untracked = [path for path in others if path.suffix != ".log" and path.is_file() and path.stat().st_size]
+    blobs = {path: blob for root in _repositories(settings, folder) for path, blob in _tracked(root).items()}
+    tracked = {name: blobs[path] or digest(path) for name, path in _named(blobs, folder).items()}
     return Snapshot(
         checkout=fingerprint([socket.gethostname(), ascii(folder)]),
-        tracked=named((path, blob or digest(path)) for path, blob in tracked.items()),
-        untracked=named((path, digest(path)) for path in untracked),
+        tracked={name: value for name, value in tracked.items() if value},
+        untracked={name: digest(folder / name) for name in untracked_names(settings, folder, tracked)},
     )
+
+
+def untracked_names(settings: AgentSettings, folder: Path, tracked: Container[str]) -> list[str]:
+    """The files of a snapshot that git does not track."""
+    folder = folder.resolve()
+    files = _own_files(settings, folder)
+    files |= _imported_files(settings, folder, files)
+    files |= {path for root in _repositories(settings, folder) for path in _untracked(root)}
+    others = {name: path for name, path in _named(files, folder).items() if name not in tracked}
+    # An empty file or a log is most often where the shell sends this very run's output.
+    return [name for name, path in others.items() if path.suffix != ".log" and path.is_file() and path.stat().st_size]
 
 
 def changed_files(before: Snapshot, now: Snapshot, folder: Path) -> list[str]:
@@ -102,7 +102,7 @@ def modified_at(path: Path) -> float:
 
 
 def printable(name: str) -> str:
-    return Path(name).as_posix().encode(errors="backslashreplace").decode()
+    return name.replace(os.sep, "/").encode(errors="backslashreplace").decode()
 
 
 def file_lines(path: Path) -> list[str]:
@@ -115,10 +115,7 @@ def file_lines(path: Path) -> list[str]:
 
 def listed_files(root: Path) -> list[Path]:
     """The files that git tracks or would add. Without git, all but the hidden and the installed ones."""
-    untracked = git_paths(root, "ls-files", "--others", "--exclude-standard") if (root / ".git").exists() else []
-    visible = [path for path in untracked if all(map(_is_plain_name, path.relative_to(root).parts))]
-    tracked = git_paths(root, "ls-files") if (root / ".git").exists() else []
-    return [*tracked, *filter(lambda path: is_project_file(str(path)), visible)] if tracked else list(_files_in(root))
+    return [*git_paths(root, "ls-files"), *_untracked(root)]
 
 
 def git_paths(root: Path, command: str, *options: str) -> list[Path]:
@@ -128,7 +125,7 @@ def git_paths(root: Path, command: str, *options: str) -> list[Path]:
 
 def is_suite_file(path: Path) -> bool:
     """Whether it holds a suite's cases, rules or records, and so is no part of an agent or a check."""
-    if any(each.name in _SUITE_NAMES for each in (path, path.parent)):
+    if not _SUITE_NAMES.isdisjoint(path.parts[-2:]):
         folder = path.parent if path.name in _SUITE_NAMES else path.parent.parent
         if path.name == SETTINGS_FILE or (folder / SETTINGS_FILE).exists():
             return True
@@ -144,6 +141,27 @@ def agent_words(settings: AgentSettings) -> list[str]:
     """The words of `[agent]` that may name its code."""
     commands = (settings.command, settings.serve, settings.deploy)
     return [*filter(None, [settings.python]), *(word for command in commands for word in command or ())]
+
+
+def _repositories(settings: AgentSettings, folder: Path) -> set[Path]:
+    top = top_level(folder) or folder
+    return {top, (folder / settings.repository).resolve()} if settings.repository else {top}
+
+
+def _named(files: Iterable[Path], folder: Path) -> dict[str, Path]:
+    is_result = cache(is_run_folder)
+    kept = (path for path in files if not (is_suite_file(path) or is_result(path.parent)))
+    return dict(sorted((printable(os.path.relpath(path, folder)), path) for path in kept))
+
+
+def _untracked(root: Path) -> Iterator[Path]:
+    if not (root / ".git").exists():
+        yield from _files_in(root)
+        return
+    for path in git_paths(root, "ls-files", "--others", "--exclude-standard"):
+        name = path.relative_to(root)
+        if is_project_file(str(path)) and (all(map(_is_plain_name, name.parts)) or str(name).startswith(RULES_FILES)):
+            yield path
 
 
 def _tracked(root: Path) -> dict[Path, str]:

@@ -237,6 +237,10 @@ class Reach:
                 state |= {pair[0] for pair in statement.mutations(mutators) if pair not in own_uses}
             used = {variable for name in statement.uses for variable in statement.module.resolve(name)}
             state |= {each for each in used if each.starts_empty()}
+        if agent is None:
+            filled = {pair[0] for each in {*self.statements, *others} for pair in each.mutations(mutators)}
+            own = {module for module, _ in self.entries}
+            state |= {each for each in self.variables - filled if each.module not in own and each.starts_empty()}
         for module, name in agent.entries if agent else ():
             if "self" in mutators.get(name[-1] if name[1:] else "__call__", ()):
                 state.update(module.resolve(name))

@@ -14,7 +14,7 @@ from evalkit.agents.event_loop import in_thread
 from evalkit.agents.fingerprint import agent_words, digest, function_fingerprint, is_suite_file, modified_at
 from evalkit.agents.reach import Code, Reach
 from evalkit.agents.tree import lend_untracked
-from evalkit.agents.user_code import Outcome, UserFunction, call
+from evalkit.agents.user_code import Outcome, Role, UserFunction, call
 from evalkit.agents.worker_main import Origin, Reads, watched_call
 from evalkit.agents.workers import Host, ThisProcess, TimedOut, Worker, WorkerDied, Workers
 from evalkit.records.base import fingerprint
@@ -106,6 +106,11 @@ class ScoringCode:
                 f"but in this run the {function.role} is in another process; {_RETURN_STATE}"
             )
 
+    def refusals_of_given(self, function: Callable[..., object], role: Role) -> Iterator[str]:
+        """The same for a function that a Python caller handed over, which runs in the caller's process."""
+        if code := getattr(getattr(function, "func", function), "__code__", None):
+            yield from self.refusals(UserFunction(f"{code.co_filename}:{code.co_name}", role, self._suite.folder))
+
     def _parts(self, reference: str, folder: Path) -> Collection[tuple[str, list[str]]]:
         return self.at(folder).reach(reference).parts.items()
 
@@ -165,6 +170,8 @@ class Checks:
 
     def problems(self) -> Iterator[str]:
         """The checks that could not see the state of a live agent."""
+        for given in self._suite.functions.values() if self._suite.settings.agent else ():
+            yield from self._code.refusals_of_given(given, "check")
         for function in {each.name: each for functions in self._functions.values() for each in functions}.values():
             is_beside = self._pools[function.folder] is self._agent_workers
             if not (is_beside and self._has_agent):
@@ -247,8 +254,9 @@ class Checks:
         reads_files = code.at(function.folder).reach(function.name).reads_files
         if host is None:
             raise_problems(list(code.refusals(function)))
-        elif isinstance(host, Worker) and (folder := host.pool.folder):
+        elif isinstance(host, Worker) and host.pool is not self._agent_workers:
             # A variant drew this, so only its own copy has the state and the files that it left.
+            folder = host.pool.folder or function.folder
             is_same = code.is_same(function.name, function.folder, folder)
             if is_same and (reads_files or code.needs_agent(function.name, function.folder)):
                 return host, function._replace(folder=folder)

@@ -6,7 +6,7 @@ import shutil
 import msgspec
 from msgspec.structs import replace
 
-from evalkit.agents.fingerprint import changed_files, modified_at, snapshot
+from evalkit.agents.fingerprint import changed_files, modified_at, snapshot, untracked_names
 from evalkit.records.base import fingerprint
 from evalkit.records.case import Case, named_judges
 from evalkit.records.errors import InputError
@@ -36,12 +36,12 @@ class Watch:
 
     def look(self, *, is_first: bool = False) -> Snapshot:
         suite, code, taken = self._setup.suite, self._setup.code, self.snapshot
-        now = snapshot(suite.settings.agent or AgentSettings(), suite.agent_folder)
-        old, new = taken.tracked | taken.untracked, now.tracked | now.untracked
-        touched = [name for name in new if modified_at(suite.agent_folder / name) >= code.started]
-        touched += old.keys() - new.keys()
-        is_code = {name for name in old if name.endswith(".py")}
-        written = set(touched) - is_code - (set() if is_first else taken.tracked.keys())
+        root = suite.agent_folder.resolve()
+        untracked = untracked_names(suite.settings.agent or AgentSettings(), root, taken.tracked)
+        old = taken.untracked | (taken.tracked if is_first else {})
+        # A file that is gone has no time.
+        touched = [name for name in {*old, *untracked} if not 0 < modified_at(root / name) < code.started]
+        written = [name for name in touched if not (name in old and name.endswith(".py"))]
         self.snapshot = replace(taken, written=sorted({*taken.written, *written}), read=code.all_read())
         return self.snapshot
 

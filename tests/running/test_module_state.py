@@ -1,9 +1,13 @@
 """A check or a judge that reads the agent's module state sees the real state, or is refused."""
 
+import runpy
+
 import pytest
 
+from evalkit import run_gate
 from evalkit.agents.reach import Code
 from evalkit.pipeline.gate import gate
+from evalkit.records.errors import InputError
 from tests.fakes.projects import COMMAND_AGENT, MAIN, ONE_DRAW, PYTHON_AGENT, codes, project
 
 AGENT = "REFUNDS = []\ndef answer(p):\n    REFUNDS[:] = [p] * 0\n    return 'good'\n" + MAIN
@@ -76,3 +80,19 @@ def test_recorded_traces_keep_what_the_check_saw_and_are_otherwise_refused(tmp_p
     assert gate(suite, traces=traces).status == "blocked"
     repository.write({"evals/checks.py": CHECK.replace("not agent.REFUNDS", "agent.REFUNDS == []")})
     assert is_refused(gate(suite, traces=traces))
+
+
+def test_an_empty_list_of_another_module_is_state_even_if_the_agent_is_unknown(tmp_path):
+    (tmp_path / "ledger.py").write_text("PAID = []\nKNOWN = {}\ndef known(key): return KNOWN.setdefault(key, 1)")
+    (tmp_path / "checks.py").write_text(
+        "import ledger\nSKIP = []\nok = lambda t: ledger.known(1) in ledger.PAID + SKIP"
+    )
+    assert Code(tmp_path).reach("checks.py:ok").state_of(None) == ["PAID of ledger.py"]
+
+
+def test_a_check_in_the_callers_process_is_refused_the_state_of_an_agent_in_workers(tmp_path, monkeypatch):
+    (tmp_path / "bot.py").write_text(REFUNDING + "def ok(trace): return not REFUNDS")
+    monkeypatch.chdir(tmp_path)
+    case = {"id": "a", "input": "a", "assert": {"python": [runpy.run_path("bot.py")["ok"]]}}
+    with pytest.raises(InputError, match="`state`"):
+        run_gate([case], agent={"python": "bot.py:answer"})
