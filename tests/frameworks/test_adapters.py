@@ -1,6 +1,7 @@
 """What holds for every framework, with the real library and a simulated model."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -212,3 +213,64 @@ def test_a_session_manager_is_neither_read_nor_written(bots, model, draw, tmp_pa
     draw(stored())("From a draw.")
     assert heard(model.requests[1]) == ["From a draw."]
     assert len(stored().messages) == 2
+
+
+@only("pydantic_ai")
+def test_a_context_becomes_the_agents_type_of_dependencies(bots, model, draw):
+    agent = bots.Agent(bots.model, deps_type=bots.Decision, instructions=lambda context: context.deps.status)
+    model.script = ["Noted."]
+    draw(agent, context=DECISION)("Hi.")
+    assert model.requests[0][0] == ("system", "rejected")
+
+
+@only("strands")
+def test_a_graph_of_agents_answers_with_its_last_node(bots, model, draw):
+    from strands.multiagent import GraphBuilder
+
+    builder = GraphBuilder()
+    builder.add_edge(builder.add_node(bots.bot(), "billing"), builder.add_node(bots.bot([]), "writer"))
+    graph = builder.build()
+    for _ in range(2):
+        model.script, model.requests = [REFUND, "Refunded.", "Done."], []
+        trace = draw(graph)("Refund A-1.")
+        assert (trace.output, len(trace.tool_calls), heard(model.requests[0])) == ("Done.", 1, ["Refund A-1."])
+
+
+@only("strands")
+def test_a_tools_question_is_the_reply_and_the_next_turn_answers_it(bots, model, draw):
+    @bots.tool(context=True)
+    def ask(tool_context: bots.ToolContext) -> str:
+        """Ask the user."""
+        return tool_context.interrupt("order", reason="Which order?")
+
+    say = draw(bots.bot([ask]))
+    model.script = [Call("ask", {}), "Done."]
+    assert say("A refund.").said == ["Which order?"]
+    assert calls(say("A-1")) == [("ask", {}, "A-1")]
+
+
+@only("adk")
+def test_a_runner_a_workflow_and_a_session_are_read(bots, model, draw, wait):
+    from google.adk.workflow import Workflow
+
+    def count(node_input):
+        return {"letters": len(node_input)}
+
+    runner = bots.InMemoryRunner(bots.bot())
+    model.script = ["Hello."] * 3
+    assert draw(runner)("Hi.").output == "Hello."
+    assert draw(Workflow(name="shop", edges=[("START", bots.bot(), count)]))("Hi.").output == '{"letters": 6}'
+    key = {"user_id": "user", "session_id": "one"}
+    wait(runner.run_debug("Hi.", quiet=True, **key))
+    assert read(wait(runner.session_service.get_session(app_name=runner.app_name, **key))).said == ["Hello."]
+
+
+@only("adk")
+def test_a_sub_agent_acts_on_the_fixture_itself(framework, bots, model, draw):
+    def visit(tool_context: bots.ToolContext):
+        tool_context.state["temp:fixture"].visits += 1
+
+    fixture = SimpleNamespace(visits=0)
+    model.script = [asks_billing(framework), Call("visit", {}), "Visited.", "Done."]
+    draw(bots.bot([bots.AgentTool(bots.bot([visit]))], "lead"), fixture=fixture)("Hi.")
+    assert fixture.visits == 1
