@@ -7,7 +7,6 @@ import pytest
 from evalkit import run_gate
 from evalkit.agents.reach import Code
 from evalkit.pipeline.gate import gate
-from evalkit.records.errors import InputError
 from tests.fakes.projects import COMMAND_AGENT, MAIN, ONE_DRAW, PYTHON_AGENT, codes, project
 
 AGENT = "REFUNDS = []\ndef answer(p):\n    REFUNDS[:] = [p] * 0\n    return 'good'\n" + MAIN
@@ -94,5 +93,4 @@ def test_a_check_in_the_callers_process_is_refused_the_state_of_an_agent_in_work
     (tmp_path / "bot.py").write_text(REFUNDING + "def ok(trace): return not REFUNDS")
     monkeypatch.chdir(tmp_path)
     case = {"id": "a", "input": "a", "assert": {"python": [runpy.run_path("bot.py")["ok"]]}}
-    with pytest.raises(InputError, match="`state`"):
-        run_gate([case], agent={"python": "bot.py:answer"})
+    assert is_refused(run_gate([case], agent={"python": "bot.py:answer"}))
