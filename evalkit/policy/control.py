@@ -23,9 +23,10 @@ CONTROL_ROUNDS = 5
 _DRAWS_OF_A_CASE = (6, 6, 8, 12, 16)
 _DRAWS_OF_THE_SUITE = (36, 48, 72, 108, 144)
 # A fall stays in doubt until the draws are this much less likely with it than without it.
-_CASE_CLEARED = 0.1
-_SUITE_CLEARED = 0.015
-_BROAD_FALL = 0.15
+_CASE_CLEARED = 0.15
+_SUITE_CLEARED = 0.04
+# The shares of every case's passes that a broad fall may take. The small one is looked for only from these log odds.
+_LARGE_FALL, _SMALL_FALL, _SMALL_FALL_FROM = 0.15, 0.06, 2
 _DRAWS_TO_NEVER_PASS = 15
 _UNFIT_ERROR_RATE = 0.001
 
@@ -233,12 +234,12 @@ class Sides:
         wanted = np.maximum(wanted, CAREFUL_DRAWS * unscored)
 
         # A block is lifted only after a look across the suite, which also shows whether main is sound.
-        odds = self._log_odds_of_broad_fall
+        share, odds = self._broad_fall
         if round:
             odds = np.where(would_block, np.maximum(odds, np.log(_SUITE_CLEARED) + 1), odds)
-        odds = odds + log_fall_in_all(main, self._here, _BROAD_FALL)
+        odds = odds + log_fall_in_all(main, self._here, share[..., None])
         is_due = odds > np.log(_SUITE_CLEARED) if round else (odds >= 0) | ~wanted.any(-1)
-        draws: Counts = np.maximum(wanted, is_due[..., None] * self._across_the_suite(round))
+        draws: Counts = np.maximum(wanted, is_due[..., None] * self._across_the_suite(round, share))
         return draws
 
     @property
@@ -246,21 +247,29 @@ class Sides:
         counts: Counts = np.minimum(self._main.crashes + self._main.unknown, self._main.draws)
         return counts
 
-    @property
-    def _log_odds_of_broad_fall(self) -> Floats:
-        """From the change's own draws. They are at most even, since main may have fallen too."""
-        rates, first = np.clip(self._expected, 0.01, 0.97), self._first
-        kept = 1 - _BROAD_FALL
-        logs = first.passes * np.log(kept) + first.fails * np.log((1 - kept * rates) / (1 - rates))
-        odds: Floats = np.minimum(logs.sum(-1), 0)
-        return odds
+    @cached_property
+    def _broad_fall(self) -> tuple[Floats, Floats]:
+        """The share of every case's passes that the change's own draws suggest it lost, and the log odds of that.
 
-    def _across_the_suite(self, round: int) -> Counts:
-        """The round's draws, shared out in favour of the cases that have most to lose."""
-        weights = self._expected**2
-        ends = np.append(0, weights.cumsum()) * _DRAWS_OF_THE_SUITE[round] / max(weights.sum(), TOLERANCE)
-        draws: Counts = np.diff(np.floor(ends + 0.5)).astype(np.int64)
-        return np.minimum(draws, _DRAWS_OF_A_CASE[round])
+        The worst case is left out, and the odds are at most even, since main may have fallen too.
+        """
+        rates, first = np.clip(self._expected, 0.01, 0.985), self._first
+
+        def log_odds(share: float) -> Floats:
+            logs = first.passes * np.log1p(-share) + first.fails * np.log1p(share * rates / (1 - rates))
+            odds: Floats = logs.sum(-1) - logs.max(-1).clip(0)
+            return odds
+
+        large, small = log_odds(_LARGE_FALL), log_odds(_SMALL_FALL)
+        is_small = (small > np.maximum(large, _SMALL_FALL_FROM)) & self._reference.has_entry.any()
+        return np.where(is_small, _SMALL_FALL, _LARGE_FALL), np.minimum(np.where(is_small, small, large), 0)
+
+    def _across_the_suite(self, round: int, share: Floats) -> Counts:
+        """The round's draws, shared out in favour of the cases that have most to lose. A small fall takes more."""
+        weights, total = self._expected**2, _DRAWS_OF_THE_SUITE[round] * _LARGE_FALL / share
+        ends = np.multiply.outer(total, np.append(0, weights.cumsum())) / max(weights.sum(), TOLERANCE)
+        draws: Counts = np.minimum(np.diff(np.floor(ends + 0.5)), _DRAWS_OF_A_CASE[round]).astype(np.int64)
+        return draws
 
 
 def _silent(totals: Totals) -> Flags:

@@ -90,15 +90,16 @@ class Analysis:
         self.main: Totals | None = None
         self.beside: Totals | None = None
         if run.control and (control := ControlRounds(reference, drawn, own)).count:
-            self._hear(control)
+            self._ask_main(control)
 
-    def _hear(self, control: ControlRounds) -> None:
+    def _ask_main(self, control: ControlRounds) -> None:
         """Take in the control's rounds. Unless they were finished and settle every doubt, they lift nothing."""
         self.main, self.beside = control.totals()
         self.marks = control.marks
         self.totals = replace(self.totals, lows=self.drawn.totals(self.marks).lows).plus(self.beside)
         review = control.review(control.count)
-        is_owed = any(side.any() for side in control.owed())
+        was_stopped = self.drawn.cut_short or self.run.no_control
+        is_owed = was_stopped and any(side.any() for side in control.owed())
         if control.is_wanted and not (is_owed or review.assessment.next_draws.any()):
             self.review, self.assessment = review, review.assessment
             return
@@ -336,7 +337,8 @@ def _case_warnings(analysis: Analysis, regressed: Flags) -> Iterator[Reason]:
 def _about_the_control(analysis: Analysis) -> Iterator[Reason]:
     run, review = analysis.run, analysis.review
     if review is None:
-        in_doubt = analysis.alone.blocked or analysis.alone.ratchet.suspected or analysis.totals.crashes.any()
+        never_answered = (analysis.totals.crashes * analysis.totals.unknown).any()
+        in_doubt = analysis.alone.blocked or analysis.alone.ratchet.suspected or never_answered
         if (run.no_control and in_doubt) or (run.control and analysis.alone.blocked):
             yield Reason("main_not_asked", "warning")
         return

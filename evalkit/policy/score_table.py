@@ -18,7 +18,7 @@ from evalkit.stats.ratchet import ROUNDS
 # For each judge, the score under which a draw of each case is low, or NaN. `score_marks` sets them.
 Marks = dict[str, Floats]
 
-_MARK_DEVIATIONS = 2.0
+_MARK_DEVIATIONS = 2.5
 _FEWEST_SCORES_FOR_A_MARK = 3
 _ROOM_WITH_A_FLOOR = 0.1  # in place of a delta, since whoever sets a floor accepts some fall towards it
 _UNSEEN_VARIANCE = 0.1**2  # counts as one more score, since a few that agree do not show that all will
@@ -150,7 +150,9 @@ def score_marks(table: ScoreTable, rules: Rules) -> Marks:
         if not (enough := count >= _FEWEST_SCORES_FOR_A_MARK).any():
             continue
         deviations = scores - ratio(np.bincount(case, scores, cases), count)[case]
-        variance = (deviations @ deviations + _UNSEEN_VARIANCE) / (np.maximum(count - 1, 0).sum() + 1)
+        variances = ratio(np.bincount(case, deviations**2, cases), count - 1)[enough]
+        # The root mean square leans towards the noisiest cases, which would otherwise be low by chance.
+        variance = np.sqrt(np.mean(variances**2)) + _UNSEEN_VARIANCE / count.sum()
         # The median is itself an estimate, the more so the fewer the scores.
         noise = _MARK_DEVIATIONS * np.sqrt(variance * (1 + ratio(1.5, count)))
         medians = scores[np.where(enough, count.cumsum() - count + (count - 1) // 2, 0)]

@@ -63,7 +63,7 @@ class Difference:
 
     def is_worse(self, error_rate: float) -> Flags:
         """Whether the evidence suffices. Over a few looks, equal sides reach it in under `error_rate` of runs."""
-        worse: Flags = self.log_e_value >= np.log1p(0.3 / error_rate)
+        worse: Flags = self.log_e_value >= np.log1p(0.5 / error_rate)
         return worse
 
 
@@ -117,17 +117,20 @@ def fall_in_one(first: Tally, second: Tally, earlier: Tally) -> Floats:
     return ratios
 
 
-def log_fall_in_all(first: Tally, second: Tally, share: float) -> Floats:
+def log_fall_in_all(first: Tally, second: Tally, share: Floats | float) -> Floats:
     """The log of how many times likelier the counts are if the second side lost this share of every case's passes.
 
     It is a normal approximation to the Mantel-Haenszel sum, and like `fall_in_one` is for planning.
     """
     draws = first.draws + second.draws
     pooled, pairs = ratio(first.passes + second.passes, draws), ratio(2 * first.draws * second.draws, draws)
-    lost = (pairs * (first.rates - second.rates)).sum(-1)
-    expected = share * (pairs * pooled).sum(-1) / (1 - share / 2)
-    variance = (2 * pairs * pooled * (1 - pooled) * ratio(draws, draws - 1)).sum(-1)
-    return ratio(expected * (lost - expected / 2), np.maximum(variance, expected * (1 - share)))
+    # A loss is easier to see in a case that mostly passes. A few imagined passes keep that weight steady.
+    weights = 1 / (1 - (1 - share) * (pooled * draws + 8) / (draws + 9))
+    lost = (weights * pairs * (first.rates - second.rates)).sum(-1)
+    expected = weights * pairs * pooled * share / (1 - share / 2)
+    variance = (weights**2 * 2 * pairs * pooled * (1 - pooled) * ratio(draws, draws - 1)).sum(-1)
+    variance = np.maximum(variance, (weights * expected * (1 - share)).sum(-1))  # that of the loss alone
+    return ratio(expected.sum(-1) * (lost - expected.sum(-1) / 2), variance)
 
 
 def _scaled(side: Tally) -> Tally:

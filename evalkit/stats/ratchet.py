@@ -38,12 +38,12 @@ _MOST_A_CASE = 12  # in one round
 class Planner:
     """Plans the draws of runs against one baseline."""
 
-    def __init__(self, model: EvidenceModel) -> None:
+    def __init__(self, model: EvidenceModel, thrift: float = 1) -> None:
         self._model = model
         information = _information(model)
         # Where most cases are flaky a broad fall shows slowly, so draws for it are made cheaper.
         pace = np.average(information, axis=0, weights=model.sizes) / information.max(0).clip(TINY)
-        prices = _PRICES * np.where(_IS_BROAD, pace.clip(0.25), 1)
+        prices = _PRICES * np.where(_IS_BROAD, pace.clip(0.25), thrift)
         # The cases share the probability of a fall. Scaling it back keeps their draws alike at any suite size.
         self._worth = (information * max(len(model.group), _SMALLEST_SUITE) / prices)[model.group]
         # How far one more draw lowers the log of that probability. All the cases together rule out a broad fall.
@@ -96,14 +96,15 @@ _IMPLAUSIBLE = 1.2
 # A case is blamed from this share of the highest fall probability on.
 _BLAMED_FROM = 0.96
 
-# With a control to check them, doubts too weak to block are worth raising. A run is suspected from this share of the
-# threshold on, or when one case's own e-value for a partial fall reaches a multiple of the root of the suite's size.
-_SUSPECTED_FROM = 0.25
-_CASE_SUSPECTED_FROM = 5
+# With a control to check them, doubts too weak to block are worth raising; tests/benchmarks/control.py shows the cost.
+# A reliable case gets more draws while its own e-value for a partial fall leaves that open. The run is suspected once
+# that e-value is large, or moderate when no round is left, or if it ends with a share of the evidence that blocks.
+_RELIABLE = 0.9
 _PARTIAL_FALL = 1  # the index of that alternative
-_FOLLOWED_FROM = 0.4
-_FOLLOW_UP_DRAWS = 4
-_SCREENING_DRAWS = 3
+_SCREENING_DRAWS, _FOLLOW_UP_DRAWS = 3, 4
+_FOLLOWED_FROM, _CASE_SUSPECTED_FROM, _CASE_SUSPECTED_AT_LAST = 0.4, 300, 45
+_SUSPECTED_FROM = 0.5
+_SCREENING_THRIFT = 2  # the planner's price for single cases rises, since the follow-up covers the reliable ones
 
 _DRAWS_IF_NOTHING_PASSED = 3
 _THIN_BELOW = 5
@@ -152,9 +153,10 @@ class Ratchet:
     ) -> None:
         self._screening = screening
         self._passes, self._draws = _counts(baseline_passes, baseline_draws)
+        self._reliable = self._passes >= _RELIABLE * self._draws
         self._min_draws, self._rate = min_draws, false_block_rate
         self._model = EvidenceModel(self._passes, self._draws, max_misfit=np.log(_IMPLAUSIBLE / false_block_rate))
-        self._planner = Planner(self._model)
+        self._planner = Planner(self._model, _SCREENING_THRIFT if screening else 1)
 
     @cached_property
     def thin(self) -> bool:
@@ -165,7 +167,7 @@ class Ratchet:
         """The draws of each case in round 1."""
         draws: Counts = np.maximum(self._planner.first_draws, self._min_draws)
         if self._screening:
-            draws = np.maximum(draws, _SCREENING_DRAWS * (self._passes >= 0.9 * self._draws))
+            draws = np.maximum(draws, _SCREENING_DRAWS * self._reliable)
         return draws
 
     def most_draws(self) -> int:
@@ -249,9 +251,10 @@ class Ratchet:
             more += _DRAWS_IF_NOTHING_PASSED * nothing_passed * (self._passes > 0)
         suspected = np.zeros_like(blocked)
         if screening:
-            own = evidence.case_e_values[..., _PARTIAL_FALL]
-            suspected = (own >= _CASE_SUSPECTED_FROM * np.sqrt(shape[-1])).any(-1)
-            followed = (own >= _FOLLOWED_FROM) & (passes < draws) & (self._passes >= 0.9 * self._draws)
+            own = evidence.case_e_values[..., _PARTIAL_FALL] * self._reliable
+            enough = _CASE_SUSPECTED_FROM if round < ROUNDS else min(5 * np.sqrt(shape[-1]), _CASE_SUSPECTED_AT_LAST)
+            suspected = (own >= enough).any(-1)
+            followed = (own >= _FOLLOWED_FROM) & (passes < draws)
             more = np.maximum(more, _FOLLOW_UP_DRAWS * followed * (round < ROUNDS))
             suspected |= ~more.any(-1) & (evidence.log_e_value >= np.log(_SUSPECTED_FROM * threshold / self._rate))
         more *= ~(blocked | suspected)[:, None]

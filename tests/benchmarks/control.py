@@ -10,6 +10,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
 import evalkit
@@ -109,10 +110,9 @@ def simulated(cases, baseline, worlds, judged, rng, control=True):
 
 def live(cases, baseline, worlds, judged, rng, control=True):
     """The same through the whole gate."""
-    entries = {
-        case.id: BaselineEntry(fingerprint=case.fingerprint, checks=entry.checks, judges=entry.judges)
-        for case, entry in zip(cases, baseline.cases.values(), strict=False)
-    }
+    if baseline:
+        entries = zip(cases, baseline.cases.values(), strict=False)
+        baseline = Baseline(cases={case.id: replace(entry, fingerprint=case.fingerprint) for case, entry in entries})
 
     def agent(truth):
         async def answer(prompt):
@@ -125,7 +125,7 @@ def live(cases, baseline, worlds, judged, rng, control=True):
         return float(trace.output)
 
     for world in worlds:
-        options = {"baseline": Baseline(cases=entries), "judge": judge if judged else None, "concurrency": 1}
+        options = {"baseline": baseline, "judge": judge if judged else None, "concurrency": 1}
         result = evalkit.run_gate(cases, agent(world.change), main=agent(world.main) if control else None, **options)
         assert result.status != "error", result
         asked, draws = bool(result.run.control and result.run.control.draws), result.verdict.cost.agent_calls
@@ -156,6 +156,8 @@ def measure(suite, runs, rng):
         )
         add(plain, baseline, pass_worlds(rates, first, second, rng))
         add(more, baseline, {"Three new cases pass 90% on both sides": World(grown, grown)})
+        broken = World(rates, with_case(rates, first, 0.02), first)
+        add(plain, None, {"No baseline, nothing changed": World(rates, rates), "No baseline, one case breaks": broken})
         scores = baseline_of(judged, levels, True, rng)
         for control in (True, False):
             add(judged, scores, judge_worlds(levels, first), True, control)

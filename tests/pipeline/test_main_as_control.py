@@ -2,12 +2,18 @@
 
 import json
 from collections import Counter
+from contextlib import ExitStack
 
 import pytest
 
 import evalkit
+from evalkit.integrations.connect import connect_agent, prepared
+from evalkit.pipeline.gate import gate as evalkit_gate
+from evalkit.pipeline.gate import run_and_decide
 from evalkit.pipeline.result import open_result
 from evalkit.policy import decide
+from evalkit.running.setup import RunOptions
+from evalkit.store.suite import read_suite
 from tests.fakes.runs import found
 
 CASES = [{"id": f"c{n}", "input": f"c{n}", "assert": {"must_match": "right"}} for n in range(12)]
@@ -164,3 +170,26 @@ def test_mains_draws_are_saved_apart_and_give_the_same_verdict_again(baseline, t
 
     gate(Scripted(), main, baseline, out=tmp_path)
     assert not list(tmp_path.glob("control-*"))
+
+
+def test_a_run_stopped_during_the_control_resumes_without_paying_twice(tmp_path):
+    change, main = Scripted(c3="0"), Scripted(c3="0")
+    suite = evalkit.record_baseline(CASES, Scripted().answer, out=tmp_path)
+    (tmp_path / "cases.jsonl").write_text("\n".join(map(json.dumps, CASES)))
+
+    def run(max_calls, resume):
+        (tmp_path / "evalkit.toml").write_text(f"[run]\nconcurrency = 1\nmax_calls = {max_calls}\n")
+        options, read = RunOptions(suite=tmp_path, out=tmp_path / "out", resume=resume), read_suite(tmp_path)
+        with prepared(read, options, agent=change.answer) as setup, ExitStack() as stack:
+            setup.control = connect_agent(main.answer, tmp_path, stack, read.settings.run)
+            return run_and_decide(setup, options.folder())
+
+    (tmp_path / "out").mkdir()
+    assert "spend_cap" in found(run(52, resume=False).verdict)
+    assert main.calls
+    resumed = run(1000, resume=True)
+    assert resumed.verdict.cost.agent_calls == change.calls.total() + main.calls.total()
+    assert resumed.verdict.cases == gate(Scripted(c3="0"), Scripted(c3="0"), suite).verdict.cases
+    again = evalkit_gate(tmp_path, saved=tmp_path / "out", out=tmp_path / "again")
+    assert (again.status, again.verdict.cases) == ("pass", resumed.verdict.cases)
+    assert (tmp_path / "again" / "control-traces.jsonl").exists()
