@@ -79,7 +79,8 @@ class CaseFields:
         turns = list(self._form[TURNS])
         if 0 <= place + by < len(turns):
             turns.insert(place + by, turns.pop(place))
-            self.open_turn = {place: place + by, place + by: place}.get(self.open_turn, self.open_turn)
+            if self.open_turn in (place, place + by):
+                self.open_turn = place + by if self.open_turn == place else place
             self._on_edit(turns=turns)
 
     def remove_turn(self, place: int) -> None:

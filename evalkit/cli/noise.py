@@ -32,7 +32,7 @@ def command(suite: Path, traces: tuple[Path, ...], repeats: int, out: Path | Non
             from evalkit.headless import execute_notebook
 
             execute_notebook(
-                NOTEBOOK, command="noise", suite=suite, out=study.path.parent, parameters={"measure": False}
+                NOTEBOOK, command="noise", suite=suite.absolute(), out=study.path.parent, parameters={"measure": False}
             )
     finally:
         say(repr(study))

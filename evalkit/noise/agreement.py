@@ -15,10 +15,14 @@ from evalkit.records.settings import Suite
 from evalkit.records.trace import FrozenTrace
 from evalkit.running.canary import current_frozen
 from evalkit.stats.estimates import wilson_interval
+from evalkit.store.documents import read_lines, write_lines
+from evalkit.store.files import locked
 from evalkit.store.parsing import did_you_mean
 from evalkit.store.redaction import current_redactor
 from evalkit.store.suite import judge_names
 from evalkit.store.traces import next_free_draw
+
+LABELLED_FILE = "labelled.jsonl"
 
 _HOW_TO_LABEL = "Run `evalkit noise`, label its traces in the noise notebook or to-label.csv, then `evalkit baseline`."
 
@@ -121,7 +125,7 @@ def labelled_traces(suite: Suite, candidates: Sequence[FrozenTrace] = ()) -> lis
         draws[trace.case_id].add(trace.draw)
     studied = read_study(study_path(suite.folder)).traces if study_path(suite.folder).exists() else []
     kept = []
-    for each in [*_frozen(suite), *studied]:
+    for each in [*_frozen(suite), *studied, *kept_traces(suite)]:
         case = cases.get(each.trace.case_id)
         if each.id in verdicts and each.id not in seen and case and trace_id(case, each.trace) == each.id:
             seen.add(each.id)
@@ -130,6 +134,22 @@ def labelled_traces(suite: Suite, candidates: Sequence[FrozenTrace] = ()) -> lis
             fields: dict[str, Any] = {"passed": all(verdicts[each.id])} | asdict(each.trace)
             kept.append(replace(FrozenTrace(**fields), draw=draw, scores={}))
     return kept
+
+
+def kept_traces(suite: Suite) -> list[StudiedTrace]:
+    """The traces that have been labelled. A label holds only a hash, and means nothing once its trace is gone."""
+    path = suite.folder / LABELLED_FILE
+    return list(read_lines(path, StudiedTrace)) if path.exists() else []
+
+
+def keep_labelled(suite: Suite, traces: Sequence[StudiedTrace]) -> None:
+    """Add these to `kept_traces`."""
+    if not traces:
+        return
+    with locked(path := suite.folder / LABELLED_FILE):
+        kept = {each.id: each for each in kept_traces(suite)}
+        if new := {each.id: replace(each, scores={}, reasons={}) for each in traces if each.id not in kept}:
+            write_lines(path, (kept | new).values())
 
 
 def _frozen(suite: Suite) -> list[StudiedTrace]:

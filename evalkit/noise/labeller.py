@@ -1,51 +1,77 @@
 """The labeller lets a person mark a study's traces pass or fail, with the judge's score out of sight."""
 
 import re
+from collections.abc import Callable
 from functools import partial
-from typing import Literal
 
 import ipywidgets as w
 
-from evalkit.noise.agreement import study_agreement
-from evalkit.noise.labels import Label, add_label, labels_path
+from evalkit.noise.agreement import keep_labelled, study_agreement
+from evalkit.noise.labels import Entry, Label, labels_path, read_entries, write_entry
 from evalkit.noise.study import Agreement, StudiedTrace
 from evalkit.noise.views import NoiseStudy, agreement_html
 from evalkit.records.case import RUBRIC_JUDGE
 from evalkit.scoring.judges.rubric import read_rubric, rubric_files
+from evalkit.store.redaction import redacting
 from evalkit.views.html import render
-from evalkit.views.widgets import Inputs, Notice, html, option, panel, row
+from evalkit.views.widgets import Inputs, Notice, column, html, option, panel, row, set_shown
 
 _WRAPPED_LINE = re.compile(r"\n(?=[a-z])")
 
 
 class Labelling:
-    """This is the labeller's state: the chosen judge, the trace on show and the labels so far.
+    """This is the labeller's state: the chosen judge, the trace on show, and the note as it is being typed.
 
-    Each label goes to the suite's file at once. Those on the example study, which has no suite, are not saved.
+    Each label and note goes to the suite's file at once. Those on the example study, which has no suite, are not saved.
     """
 
     def __init__(self, study: NoiseStudy) -> None:
         self.study = study
-        self.labels = study.labels
-        self.judges = [name for name in study.saved.judges if self._traces_of(name)]
+        self.judge, self.place = "", 0
+        self.traces: list[StudiedTrace] = []
+        self._entries: dict[tuple[str, str], Entry] = {}
+        self._unsaved_note: str | None = None
 
-    def choose(self, judge: str) -> None:
-        self.judge, self.traces, self.place = judge, self._traces_of(judge), 0
-        self._go_to_unlabelled()
+    @property
+    def judges(self) -> list[str]:
+        return [name for name, noise in self.study.saved.judges.items() if noise.scored]
 
     @property
     def trace(self) -> StudiedTrace:
         return self.traces[self.place]
 
     @property
-    def given(self) -> dict[str | None, Label]:
-        """The chosen judge's labels, by trace."""
-        ids = {each.id for each in self.traces}
-        return {label.trace: label for label in self.labels if label.judge == self.judge and label.trace in ids}
+    def entry(self) -> Entry:
+        """The label and the note of the trace on show."""
+        entry = self._entries.get((self.judge, self.trace.id), Entry())
+        return entry if self._unsaved_note is None else entry._replace(note=self._unsaved_note)
+
+    @property
+    def labelled(self) -> set[str]:
+        return {each.id for each in self.traces if self._entries.get((self.judge, each.id), Entry()).label}
 
     @property
     def agreement(self) -> dict[str, Agreement]:
-        return study_agreement(self.study.saved, self.labels)
+        if self.study.suite:
+            return self.study.agreement
+        given = self._entries.items()
+        labels = [Label(judge=key[0], trace=key[1], label=word, note=note) for key, (word, note) in given if word]
+        return study_agreement(self.study.saved, labels)
+
+    def read(self, judge: str | None = None) -> None:
+        """Take up the study and the labels as they are now. The trace on show stays, if the study still has it."""
+        shown = (self.judge, self.trace.id) if self.traces else None
+        self.judge = next((each for each in (judge, self.judge, *self.judges) if each in self.judges), "")
+        # In the order of their hashes, since the study's own order has the passing ones first.
+        distinct = {each.id: each for each in self.study.saved.traces if each.scores.get(self.judge)}
+        self.traces = [distinct[key] for key in sorted(distinct)]
+        keys = [(self.judge, each.id) for each in self.traces]
+        self.place = keys.index(shown) if shown in keys else 0
+        if self.study.suite:
+            self._entries = read_entries(labels_path(self.study.suite))
+        if shown not in keys:
+            self._unsaved_note = None
+            self._go_to_unlabelled()
 
     def criteria(self) -> dict[str, str]:
         """What the judge is told to look for. A label must answer the same question."""
@@ -55,76 +81,115 @@ class Labelling:
         texts = {
             "The judge's rubric": path and _WRAPPED_LINE.sub(" ", read_rubric(path)),
             "The case's rubric": case and self.judge == RUBRIC_JUDGE and case.rubric,
+            "The simulated user's instructions": case and case.user,
             "Reference answer": case and case.reference,
         }
         return {title: text for title, text in texts.items() if text}
 
     def move(self, by: int) -> None:
+        self.save_note()
         self.place = (self.place + by) % len(self.traces)
 
-    def label(self, word: Literal["pass", "fail"], note: str = "") -> None:
-        label = Label(
-            trace=self.trace.id, case_id=self.trace.trace.case_id or None, judge=self.judge, label=word, note=note
-        )
-        if self.study.suite:
-            add_label(labels_path(self.study.suite), label)
-            self.labels = self.study.labels
-        else:
-            self.labels = [*(each for each in self.labels if each.key != label.key), label]
-        self._go_to_unlabelled()
+    def note(self, text: str) -> None:
+        self._unsaved_note = text
+        self.save_note()
 
-    def _traces_of(self, judge: str) -> list[StudiedTrace]:
-        """In the order of their hashes, since the study's own order has the passing ones first."""
-        distinct = {each.id: each for each in self.study.saved.traces if each.scores.get(judge)}
-        return [distinct[key] for key in sorted(distinct)]
+    def save_note(self) -> None:
+        if self._unsaved_note is not None:
+            self._write(self.entry)
+
+    def label(self, word: str | None) -> None:
+        """`word` is `pass` or `fail`, or None to take the label off."""
+        self._write(Entry(word, self.entry.note))
+        if word:
+            self._go_to_unlabelled()
+
+    def _write(self, entry: Entry) -> None:
+        if suite := self.study.suite:
+            with redacting(suite):
+                write_entry(labels_path(suite), self.judge, self.trace.id, self.trace.trace.case_id, entry)
+                keep_labelled(suite, [self.trace] if entry.label else [])
+        self._entries[self.judge, self.trace.id], self._unsaved_note = entry, None
 
     def _go_to_unlabelled(self) -> None:
-        given, onward = self.given, [*range(self.place, len(self.traces)), *range(self.place)]
-        self.place = next((place for place in onward if self.traces[place].id not in given), self.place)
+        labelled, onward = self.labelled, [*range(self.place, len(self.traces)), *range(self.place)]
+        self.place = next((place for place in onward if self.traces[place].id not in labelled), self.place)
 
 
 class Labeller:
     """This is the widget that shows a `Labelling` and changes it."""
 
     def __init__(self, labelling: Labelling) -> None:
-        self.labelling = labelling
-        self.notice, self.card, self.agreement, self._progress = Notice(), html(), html(), html(look="ek-hint")
-        judges = w.Dropdown(options=[(option(name), name) for name in labelling.judges])
-        self.inputs = Inputs({"judge": judges}, lambda _, judge: self.notice.run(partial(self._choose, judge)))
+        self.labelling = state = labelling
+        self.notice, self._unread = Notice(), Notice()
+        self._heading, self.card, self.agreement, self._progress = html(), html(), html(), html(look="ek-hint")
         self.note = w.Text(placeholder="A note on why, if you like")
-        self.passes = self.notice.button("✓ Pass", partial(self._label, "pass"), look="ek-good")
-        self.fails = self.notice.button("✕ Fail", partial(self._label, "fail"), look="ek-bad")
-        self.back = self.notice.button("Back", partial(self._move, -1))
-        self.skip = self.notice.button("Skip", partial(self._move, 1))
+        self.inputs = Inputs({"judge": w.Dropdown(tooltip="Judge"), "note": self.note}, self._changed)
+        self.passes = self._button("✓ Pass", partial(self._label, "pass"), look="ek-good")
+        self.fails = self._button("✕ Fail", partial(self._label, "fail"), look="ek-bad")
+        self.back = self._button("Back", partial(state.move, -1), look="ek-repeats")
+        self.skip = self._button("Skip", partial(state.move, 1), look="ek-repeats")
+        self.remove = self._button("Remove the label", partial(state.label, None))
         # The buttons lie above the trace, so that they stay under the pointer however long the next one is.
-        self.widget = panel(
-            html(render("noise/templates/labelling.html", is_kept=labelling.study.suite is not None)),
-            row(judges, self.passes, self.fails, self.note, self.back, self.skip, look="ek-bar"),
-            self._progress,
+        self._work = column(
+            self._heading,
+            row(self.inputs["judge"], self.passes, self.fails, self.note, self.back, self.skip, look="ek-bar"),
+            row(self._progress, self.remove),
             self.notice.widget,
             self.card,
             self.agreement,
         )
-        self._choose(judges.value)
+        self.widget = panel(self._unread.widget, self._work)
+        self.refresh()
 
-    def _choose(self, judge: str) -> None:
-        self.labelling.choose(judge)
-        self._redraw()
+    def refresh(self) -> None:
+        """Read the study and the labels again, and show them."""
+        self._unread.run(self._redraw)
 
-    def _move(self, by: int) -> None:
-        self.labelling.move(by)
-        self._redraw()
+    def _button(self, label: str, work: Callable[[], str | None], *, look: str = "") -> w.Button:
+        def press() -> str | None:
+            said = work()
+            self._show()
+            return said
 
-    def _label(self, word: Literal["pass", "fail"]) -> str | None:
-        self.labelling.label(word, self.note.value)
-        self._redraw()
-        is_done = len(self.labelling.given) == len(self.labelling.traces)
+        return self.notice.button(label, press, look=look)
+
+    def _changed(self, name: str, value: str) -> None:
+        self.notice.say(None)
+        with self.notice.showing_errors():
+            if name == "note":
+                self.labelling.note(value)
+            else:
+                self.labelling.save_note()
+                self.labelling.read(value)
+        if name != "note":
+            self._show()
+
+    def _label(self, word: str) -> str | None:
+        self.labelling.label(word)
+        is_done = len(self.labelling.labelled) == len(self.labelling.traces)
         return "Every trace has a label for this judge." if is_done else None
 
     def _redraw(self) -> None:
         state = self.labelling
-        given, studied = state.given.get(state.trace.id), state.trace
-        self.note.value = given.note if given else ""
-        self._progress.value = f"Trace {state.place + 1:,} of {len(state.traces):,}; {len(state.given):,} labelled"
-        self.card.value = render("noise/templates/label.html", studied=studied, given=given, criteria=state.criteria())
+        try:
+            state.read()
+        finally:
+            set_shown(self._work, bool(state.traces))
+            self._show()
+
+    def _show(self) -> None:
+        state = self.labelling
+        if not state.traces:
+            return
+        entry = state.entry
+        self._heading.value = render("noise/templates/labelling.html", is_kept=state.study.suite is not None)
+        self.inputs.offer("judge", [(option(name), name) for name in state.judges], state.judge)
+        if self.note.value.strip() != entry.note.strip():
+            self.inputs.fill({"note": entry.note})
+        self.remove.disabled = not entry.label
+        self._progress.value = f"Trace {state.place + 1:,} of {len(state.traces):,}; {len(state.labelled):,} labelled"
+        self.card.value = render(
+            "noise/templates/label.html", studied=state.trace, given=entry, criteria=state.criteria()
+        )
         self.agreement.value = agreement_html(state.study.saved, state.agreement)

@@ -2,9 +2,10 @@
 
 import csv
 import io
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -14,15 +15,16 @@ from evalkit.records.errors import InputError
 from evalkit.records.settings import Suite
 from evalkit.records.trace import Message, ToolCall, Trace
 from evalkit.store.documents import without_stamp, write_lines
-from evalkit.store.files import locked, write_atomic
+from evalkit.store.files import locked, read_text, write_atomic
 from evalkit.store.parsing import convert, raise_problems, read_json_values
-from evalkit.store.redaction import redacted
+from evalkit.store.redaction import redact
 from evalkit.store.tables import read_csv_rows
 
 LABELS_FILE = "labels.jsonl"
 
 _WORDS = {"true": "pass", "1": "pass", "1.0": "pass", "false": "fail", "0": "fail", "0.0": "fail"}
-_FORMULA_STARTS = tuple("=+-@\t\r")
+_NUMBER = re.compile(r"[+-][\d.,]+")
+_LIKE_A_FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
 def trace_id(case: Case, trace: Trace) -> str:
@@ -63,6 +65,13 @@ class Label(Record, frozen=True, kw_only=True, forbid_unknown_fields=False):
         return self.judge, self.trace or (self.case_id, self.draw)
 
 
+class Entry(NamedTuple):
+    """This is what a person has entered for one trace and judge. A note needs no label."""
+
+    label: Any = None
+    note: str = ""
+
+
 def labels_path(suite: Suite) -> Path:
     return suite.folder / (suite.settings.labels or LABELS_FILE)
 
@@ -91,16 +100,22 @@ def read_labels(path: Path) -> list[Label]:
     return [label for _, label in labels.values()]
 
 
-def add_label(path: Path, label: Label) -> None:
-    """Add it, or change the label that its trace already has. Other rows and columns are kept."""
+def read_entries(path: Path) -> dict[tuple[str, str], Entry]:
+    """By judge and trace, with the rows that have only a note."""
+    if not path.exists():
+        return {}
+    words = {label.key: label.label for label in read_labels(path)}
+    rows = filter(None, (_parse(row | {"label": "pass"}) for _, row in _rows(path)))
+    return {(row.judge, row.trace): Entry(words.get(row.key), row.note) for row in rows if row.trace}
+
+
+def write_entry(path: Path, judge: str, trace: str, case_id: str, entry: Entry) -> None:
+    """Add a row, or change the one that the trace has. Other rows and columns are kept."""
+    new = {"trace": trace, "case_id": case_id, "judge": judge, "label": entry.label or "", "note": redact(entry.note)}
     with locked(path):
-        rows = []
-        if path.exists():
-            read_labels(path)
-            rows = [row for _, row in _rows(path)]
-        clean = redacted(label)
-        new = msgspec.to_builtins(clean) | {"note": clean.note}
-        same = [row for row in rows if (old := _parse(row | {"label": "pass"})) and old.key == label.key]
+        read_entries(path)
+        rows = [row for _, row in _rows(path)] if path.exists() else []
+        same = [row for row in rows if (old := _parse(row | {"label": "pass"})) and old.key == (judge, trace)]
         for row in same:
             row.update(new)
         rows += [] if same else [new]
@@ -119,15 +134,24 @@ def has_entries(path: Path) -> bool:
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
-    """CSV that a spreadsheet opens as UTF-8, and in which no text is taken for a formula."""
+    """CSV that a spreadsheet opens as UTF-8, and in which no text is taken for a formula. It keeps its delimiter."""
+    lines = read_text(path).splitlines() if path.exists() else []
+    header = next((line for line in lines if "judge" in line.lower()), "\t" * (path.suffix.lower() == ".tsv"))
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(column for row in rows for column in row)))
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    writer = csv.DictWriter(text, columns, delimiter=max(",;\t|", key=header.count))
     writer.writeheader()
     for row in rows:
-        writer.writerow(
-            {key: f"'{cell}" if str(cell).startswith(_FORMULA_STARTS) else cell for key, cell in row.items()}
-        )
+        writer.writerow({key: f"'{cell}" if _needs_quote(str(cell)) else cell for key, cell in row.items()})
     write_atomic(path, "\ufeff" + text.getvalue())
+
+
+def _needs_quote(cell: str) -> bool:
+    return bool(_LIKE_A_FORMULA.match(cell)) and not _NUMBER.fullmatch(cell)
+
+
+def _unquoted(cell: str) -> str:
+    return cell.removeprefix("'") if _LIKE_A_FORMULA.match(cell) else cell
 
 
 def _is_csv(path: Path) -> bool:
@@ -135,7 +159,10 @@ def _is_csv(path: Path) -> bool:
 
 
 def _rows(path: Path) -> Sequence[tuple[int, Any]]:
-    return read_csv_rows(path, Label.__struct_fields__) if _is_csv(path) else list(read_json_values(path))
+    if not _is_csv(path):
+        return list(read_json_values(path))
+    rows = read_csv_rows(path, Label.__struct_fields__)
+    return [(line, {column: _unquoted(cell) for column, cell in row.items()}) for line, row in rows]
 
 
 def _parse(row: object) -> Label | None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -11,17 +12,22 @@ from statistics import fmean
 import msgspec
 from msgspec.structs import replace
 
-from evalkit.integrations.connect import prepared
+from evalkit.agents.workers import Workers
+from evalkit.integrations.connect import connect_judge, prepared
 from evalkit.integrations.traces import iter_saved_traces
-from evalkit.noise.labels import suite_labels, trace_id
+from evalkit.noise.agreement import keep_labelled, kept_traces
+from evalkit.noise.labels import read_labels, suite_labels, trace_id
 from evalkit.noise.study import (
+    STUDY_FILE,
+    TO_LABEL_FILE,
     JudgeNoise,
     SavedStudy,
     StudiedTrace,
     TraceSource,
     agent_sd,
+    agent_sd_interval,
     claimed_study,
-    scores_by_case,
+    read_study,
     study_path,
     summarize,
     write_study,
@@ -37,12 +43,13 @@ from evalkit.running.canary import current_frozen
 from evalkit.running.recording import Recording
 from evalkit.running.runner import Runner, together
 from evalkit.running.setup import RunOptions
-from evalkit.store.files import scratch_folder
+from evalkit.store.files import packaged, scratch_folder
 from evalkit.store.redaction import current_redactor, redacted, redacting
 from evalkit.store.suite import judge_names, read_suite
 
 # The fewest that show the agent's noise beside the judge's.
 FRESH_DRAWS = 2
+RECORDING = "data/noise"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +59,72 @@ class Subjects:
     source: TraceSource
     traces: list[tuple[Case, Trace]]
     findings: Sequence[Finding] = ()
+
+
+def recorded_study() -> NoiseStudy:
+    """The example that ships with evalkit."""
+    path = packaged(RECORDING) / STUDY_FILE
+    return NoiseStudy(read_study(path), path, None)
+
+
+def last_study(folder: Path, out: Path | str | None = None) -> NoiseStudy:
+    """The suite's last study beside today's settings and judge, or else the example. It makes no call."""
+    if not (path := study_path(folder, out).absolute()).exists():
+        return recorded_study()
+    saved, suite = read_study(path), read_suite(folder)
+    today: dict[str, str] = {}
+    with suppress(EvalkitError), ExitStack() as stack:  # a judge that cannot be loaded is not the one that was studied
+        if suite.settings.judge:
+            judge = connect_judge(suite.settings.judge, suite.folder, lambda: stack.enter_context(Workers()))
+            today = judge.identity(set(saved.judges) & set(judge_names(suite.cases))).fingerprints
+    changed = [name for name in saved.judges if today.get(name) != saved.judge.fingerprints.get(name)]
+    return NoiseStudy(saved, path, suite, changed)
+
+
+def planned_calls(suite: Suite, traces: Iterable[Path | str]) -> tuple[int, int]:
+    """How many draws of the agent a study would make, and how many judge calls for each repeat."""
+    judged = _judged_cases(suite)
+    with redacting(suite):
+        at_hand = _subjects_at_hand(suite, traces)
+        scored = [case for case, _ in at_hand.traces] if at_hand else judged * _fresh_draws(suite)
+        draws = 0 if at_hand else len(scored)
+        scored += [case for case, _ in _labelled_besides(suite, at_hand or Subjects(source="fresh", traces=[]))]
+    return draws, sum(len(case.judge_names) for case in scored)
+
+
+def _judged_cases(suite: Suite) -> list[Case]:
+    if not (judged := [case for case in suite.cases if case.judge_names]):
+        raise InputError(f'{suite.folder}: no case names a judge, so there is no noise to measure; add "judges" to one')
+    if suite.settings.judge is None:
+        raise InputError(f"{suite.folder}: no judge is set; add a [judge] table to evalkit.toml")
+    return judged
+
+
+def _fresh_draws(suite: Suite) -> int:
+    return FRESH_DRAWS if suite.settings.run.draws == "auto" else suite.settings.run.draws
+
+
+def _keep_labelled_of(path: Path, suite: Suite) -> None:
+    """Labels may have been typed into a file, which has only the hashes of the study that is about to be replaced."""
+    labels = suite_labels(suite)
+    with suppress(InputError):
+        labels += read_labels(path.with_name(TO_LABEL_FILE))
+    labelled, studied = {label.trace for label in labels}, []
+    with suppress(InputError):
+        studied = read_study(path).traces
+    keep_labelled(suite, [each for each in studied if each.id in labelled])
+
+
+def _labelled_besides(suite: Suite, subjects: Subjects) -> list[tuple[Case, Trace]]:
+    """The labelled traces that the subjects lack. Traces that the user named are scored alone."""
+    if subjects.source == "recorded":
+        return []
+    clean = current_redactor().record
+    cases = {case.id: case for case in suite.cases if case.judge_names}
+    wanted = {label.trace for label in suite_labels(suite)}
+    wanted -= {trace_id(clean(case), trace) for case, trace in subjects.traces}
+    kept = ((cases.get(each.trace.case_id), each) for each in kept_traces(suite) if each.id in wanted)
+    return [(case, each.trace) for case, each in kept if case and trace_id(clean(case), each.trace) == each.id]
 
 
 def _subjects_at_hand(suite: Suite, paths: Iterable[Path | str]) -> Subjects | None:
@@ -72,8 +145,7 @@ def _subjects_at_hand(suite: Suite, paths: Iterable[Path | str]) -> Subjects | N
 
 def _fresh_subjects(runner: Runner) -> Subjects:
     suite, log = runner.setup.suite, runner.log
-    draws = FRESH_DRAWS if suite.settings.run.draws == "auto" else suite.settings.run.draws
-    wanted = [(case, draw) for case in runner.setup.cases for draw in range(draws)]
+    wanted = [(case, draw) for case in runner.setup.cases for draw in range(_fresh_draws(suite))]
     runner.complete(lambda: runner.draw_each(wanted, judged=False))
     traces, findings = _answered([case for case in suite.cases if case.judge_names], log.traces())
     if not traces:
@@ -128,24 +200,21 @@ def measure_noise(
         raise InputError(f"repeats is {repeats!r}; give 2 or more, as one score has no spread")
     loaded = read_suite(suite)
     path, names = study_path(loaded.folder, out).absolute(), judge_names(loaded.cases)
-    if not names:
-        raise InputError(
-            f'{loaded.folder}: no case names a judge, so there is no noise to measure; add "judges" to one'
-        )
-    if loaded.settings.judge is None:
-        raise InputError(f"{loaded.folder}: no judge is set; add a [judge] table to evalkit.toml")
+    judged = _judged_cases(loaded)
     suite_labels(loaded)  # A bad file is better found before the calls are paid for.
     if out is None:
         scratch_folder(loaded.folder)
     with redacting(loaded):
         at_hand = _subjects_at_hand(loaded, traces)
     # A study has no use for the code checks, so it does not load them.
-    cases = [replace(case, asserts=None) for case in loaded.cases if case.judge_names]
+    cases = [replace(case, asserts=None) for case in judged]
     options = RunOptions(suite=Path(suite))
     with prepared(loaded, options, cases=cases, traces=() if at_hand else None) as setup, claimed_study(path):
         runner, identity = Runner(setup), setup.run.info.judge
         assert identity is not None
-        subjects = at_hand or _fresh_subjects(runner)
+        _keep_labelled_of(path, loaded)
+        own = at_hand or _fresh_subjects(runner)
+        subjects = Subjects(source=own.source, traces=own.traces + _labelled_besides(loaded, own))
         scores: Scores = defaultdict(list)
         runner.complete(partial(_score_all, runner, subjects, repeats, scores), with_agent=False)
         run = runner.log.close()
@@ -157,9 +226,9 @@ def measure_noise(
             source=subjects.source,
             repeats=repeats,
             judge=identity,
-            judges={name: _noise(name, loaded, identity, subjects, studied, repeats) for name in names},
+            judges={name: _noise(name, loaded, identity, own, studied, repeats) for name in names},
             findings=[
-                *subjects.findings,
+                *own.findings,
                 *(replace(each, remedy="") if each.code in _RESUMABLE else each for each in run.findings),
                 *_findings(names, every, studied),
             ],
@@ -167,8 +236,8 @@ def measure_noise(
             traces=studied,
         )
         result = NoiseStudy(redacted(study), path=path, suite=loaded)
-        path = write_study(path, replace(result.saved, agreement=result.agreement))
-    return NoiseStudy(result.saved, path=path, suite=loaded)
+        path = write_study(path, replace(result.current, agreement=result.agreement))
+    return NoiseStudy(result.current, path=path, suite=loaded)
 
 
 async def _score_all(runner: Runner, subjects: Subjects, repeats: int, scores: Scores) -> None:
@@ -191,6 +260,7 @@ def _studied(subjects: Subjects, scores: Scores) -> list[StudiedTrace]:
             StudiedTrace(
                 id=trace_id(clean(case), trace),
                 prompt=case.prompt,
+                history=case.history,
                 trace=trace,
                 scores={name: [each.value for each in own if each.value is not None] for name, own in by_judge.items()},
                 reasons={name: reasons for name, own in by_judge.items() if (reasons := _extreme_reasons(own))},
@@ -209,14 +279,23 @@ def _noise(
 ) -> JudgeNoise:
     rule, weights = suite.settings.policy.rule(name), {case.id: case.weight for case in suite.cases}
     noise = summarize(name, studied, repeats=repeats, rule=rule, weights=weights, judges=len(identity.fingerprints))
-    if noise.sd is None:
+    if noise.sd is None or noise.sd_interval is None:
         return noise
-    # Frozen traces were picked for passing or failing, so their spread says nothing about the agent.
-    drawn = [] if subjects.source == "frozen" else scores_by_case(name, studied).values()
-    spread = agent_sd([list(map(fmean, draws)) for draws in drawn], judge_sd=noise.sd, repeats=repeats)
-    if spread is None:
-        spread = agent_sd(_baseline_scores(name, suite, identity), judge_sd=noise.sd, repeats=1)
-    return replace(noise, agent_sd=spread)
+    # Frozen and labelled traces were picked, so their spread says nothing about the agent.
+    by_case = defaultdict(list)
+    for each in [] if subjects.source == "frozen" else studied[: len(subjects.traces)]:
+        if each.scores.get(name):
+            by_case[each.trace.case_id].append(each)
+    drawn = [draws for draws in by_case.values() if len(draws) > 1]
+    if drawn and all(len({each.id for each in draws}) == 1 for draws in drawn):
+        return replace(noise, agent_sd=0.0, agent_sd_interval=(0.0, 0.0))  # whatever differs is the judge's doing
+    means = [[fmean(each.scores[name]) for each in draws] for draws in drawn] or _baseline_scores(name, suite, identity)
+    repeats = repeats if drawn else 1
+    return replace(
+        noise,
+        agent_sd=agent_sd(means, judge_sd=noise.sd, repeats=repeats),
+        agent_sd_interval=agent_sd_interval(means, judge_sd=noise.sd_interval, repeats=repeats),
+    )
 
 
 def _baseline_scores(name: str, suite: Suite, identity: JudgeIdentity) -> list[list[float]]:

@@ -3,18 +3,18 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from evalkit.noise.labels import has_entries, write_csv
 from evalkit.records.base import Record, Share
 from evalkit.records.errors import InputError
-from evalkit.records.policy import Rule, reaches
+from evalkit.records.policy import Policy, Rule, reaches
 from evalkit.records.run import Cost, Finding
 from evalkit.records.score import JudgeIdentity
 from evalkit.records.trace import Trace
@@ -44,6 +44,7 @@ class StudiedTrace(Record, frozen=True, kw_only=True):
     trace: Trace
     scores: dict[str, list[Share]]
     reasons: dict[str, list[str]] = {}
+    history: list[dict[str, Any]] = []
 
 
 class LabelledScore(Record, frozen=True, kw_only=True):
@@ -88,7 +89,7 @@ class JudgeNoise(Record, frozen=True, kw_only=True, omit_defaults=False):
         sd: The standard deviation within one trace.
         suite_sd: That of the mean over the cases, each judged once.
         agent_sd: That between the draws of one case, net of the judge's.
-        margin: The margin that is proposed.
+        margin: The margin that is proposed. There is none while scores are missing.
     """
 
     traces: int
@@ -103,6 +104,7 @@ class JudgeNoise(Record, frozen=True, kw_only=True, omit_defaults=False):
     flip_rate: float | None = None
     suite_sd: float | None = None
     agent_sd: float | None = None
+    agent_sd_interval: Interval | None = None
     margin: float | None = None
 
 
@@ -175,10 +177,12 @@ def _row(judge: str, studied: StudiedTrace) -> dict[str, str]:
     """Without the judge's score, which would sway the label."""
     trace = studied.trace
     calls = [[call.name, call.arguments, call.error or call.result] for call in trace.known_calls]
+    spoken = [each for each in [*studied.history, *trace.messages] if each["role"] != "tool" and each.get("content")]
+    conversation = [f"{each['role']}: {each['content']}" for each in spoken]
     texts = {
         "prompt": studied.prompt,
         "tool_calls": "\n".join(json.dumps(call, ensure_ascii=False, default=repr) for call in calls),
-        "output": "\n\n".join(trace.said),
+        "output": "\n\n".join(conversation if len(trace.turns) > 1 or studied.history else trace.said),
     }
     row = {"trace": studied.id, "case_id": trace.case_id, "judge": judge, "label": "", "note": ""}
     rest = f" [the rest is in {STUDY_FILE}]"
@@ -216,6 +220,21 @@ def summarize(
     )
 
 
+def under_policy(study: SavedStudy, policy: Policy, changed_judges: Collection[str] = ()) -> SavedStudy:
+    """The study by today's rules. A judge gets no margin if it lacks scores or has changed since."""
+    judges = {}
+    for name, noise in study.judges.items():
+        rule, scores = policy.rule(name), [each.scores[name] for each in study.traces if each.scores.get(name)]
+        judges[name] = replace(
+            noise,
+            pass_at=rule.pass_at,
+            current_margin=rule.margin,
+            flip_rate=flip_rate([[reaches(score, rule.pass_at) for score in each] for each in scores]),
+            margin=noise.margin if noise.scored == noise.planned and name not in changed_judges else None,
+        )
+    return replace(study, judges=judges)
+
+
 def scores_by_case(name: str, traces: Sequence[StudiedTrace]) -> dict[str, list[list[float]]]:
     """For each case, the repeats of each of its draws."""
     by_case = defaultdict(list)
@@ -236,6 +255,14 @@ def agent_sd(draw_scores: Repeats, *, judge_sd: float, repeats: int) -> float | 
     """The standard deviation between a case's draws, each the mean of `repeats` scores, less the judge's share."""
     total = pooled_variance(draw_scores)
     return None if total is None else math.sqrt(max(0.0, total - judge_sd**2 / repeats))
+
+
+def agent_sd_interval(draw_scores: Repeats, *, judge_sd: Interval, repeats: int) -> Interval | None:
+    """Each end of the interval between draws, less the judge's share at the other end of its own."""
+    if (total := sd_interval(draw_scores)) is None:
+        return None
+    low, high = (math.sqrt(max(0.0, sd**2 - own**2 / repeats)) for sd, own in zip(total, judge_sd[::-1], strict=True))
+    return low, high
 
 
 def gain_from_doubling(*, agent_sd: float, judge_sd: float) -> tuple[float, float]:

@@ -20,12 +20,15 @@ from evalkit.noise.study import (
     StudiedTrace,
     gain_from_doubling,
     report_of,
+    under_policy,
 )
+from evalkit.records.errors import InputError
 from evalkit.records.policy import COST
 from evalkit.records.run import Finding
 from evalkit.records.settings import Suite
 from evalkit.records.verdict import EXIT_CODES, Status, status_of
-from evalkit.records.wording import amount, counted, log_line, shorten
+from evalkit.records.wording import amount, counted, listed, log_line, shorten
+from evalkit.running.errors import findings_for
 from evalkit.stats.noise import variance
 from evalkit.views.figures import AMBER, BLUE, GREY, INK, Figure, figure, label, show
 from evalkit.views.html import section, show_html
@@ -38,19 +41,26 @@ MOST_TRACES_LISTED = 10
 MOST_ROWS = 30
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(repr=False)
 class NoiseStudy:
-    """This is a saved study beside its suite's labels as they are now, as notebooks and Python users see it.
+    """This is a saved study beside its suite's settings and labels, as notebooks and Python users see it.
 
     Attributes:
         saved: What the file holds.
         path: The file.
         suite: None for the example that ships with evalkit, which is not the user's judge.
+        changed_judges: Those that are no longer the judges that were studied.
     """
 
     saved: SavedStudy
     path: Path
     suite: Suite | None
+    changed_judges: Sequence[str] = ()
+
+    @property
+    def current(self) -> SavedStudy:
+        """What the file holds, by the suite's rules as they are now."""
+        return under_policy(self.saved, self.suite.settings.policy, self.changed_judges) if self.suite else self.saved
 
     @property
     def labels(self) -> list[Label]:
@@ -61,13 +71,20 @@ class NoiseStudy:
     def agreement(self) -> dict[str, Agreement]:
         if not (labels := self.labels):
             return {}
-        return study_agreement(self.saved, labels)
+        return study_agreement(self.current, labels)
 
     @property
     def findings(self) -> list[Finding]:
-        if not (self.suite and (labels := self.labels)):
-            return self.saved.findings
-        return [*self.saved.findings, *label_findings(self.suite, labels, self.agreement)]
+        findings = list(self.saved.findings)
+        if self.changed_judges:
+            message = f"{listed(self.changed_judges)} changed since this study, so these figures are of another judge."
+            findings.append(Finding(code="study_stale", level="warning", message=message, remedy="Measure it again."))
+        try:
+            if self.suite and (labels := self.labels):
+                findings += label_findings(self.suite, labels, self.agreement)
+        except InputError as error:
+            findings += findings_for(error)
+        return findings
 
     @property
     def status(self) -> Status:
@@ -83,7 +100,7 @@ class NoiseStudy:
         """A row for each judge."""
         import pandas as pd
 
-        rows = [{"judge": name} | asdict(noise) for name, noise in self.saved.judges.items()]
+        rows = [{"judge": name} | asdict(noise) for name, noise in self.current.judges.items()]
         return pd.DataFrame(rows).set_index("judge")
 
     @property
@@ -100,8 +117,8 @@ class NoiseStudy:
         return pd.DataFrame(rows, columns=["case_id", "draw", "trace", "judge", "repeat", "value"])
 
     def show_spread(self) -> None:
-        show_html(section("noise/templates/spread.html", repeats=self.saved.repeats))
-        for each in noise_figures(self.saved):
+        show_html(spread_html(self.saved))
+        for each in noise_figures(self.current):
             show(each)
 
     def show_traces(self) -> None:
@@ -111,10 +128,10 @@ class NoiseStudy:
         show_html(agreement_html(self.saved, self.agreement))
 
     def __repr__(self) -> str:
-        return closing_lines(self.saved, self.agreement, self.findings, self.path)
+        return closing_lines(self.current, self.agreement, self.findings, self.path)
 
     def _repr_html_(self) -> str:
-        study = self.saved
+        study = self.current
         return section(
             "noise/templates/summary.html",
             study=study,
@@ -145,6 +162,10 @@ def closing_lines(
     report = report_of(path)
     lines += [f"Cost:   {_cost(study)}", f"Report: {report}" if report else f"Study:  {path}"]
     return "\n".join(map(log_line, lines))
+
+
+def spread_html(study: SavedStudy) -> str:
+    return section("noise/templates/spread.html", repeats=study.repeats)
 
 
 def traces_html(study: SavedStudy) -> str:
@@ -185,7 +206,7 @@ def _cost(study: SavedStudy) -> str:
 
 def _estimate(value: float | None, interval: Interval | None) -> str:
     if value is None or interval is None:
-        return "unknown"
+        return amount(value)
     return f"{value:.3f} ({interval[0]:.3f} to {interval[1]:.3f})"
 
 
@@ -195,8 +216,8 @@ def _facts(noise: JudgeNoise) -> dict[str, str]:
         "Judge SD (95%)": _estimate(noise.sd, noise.sd_interval),
         "Flip rate": "unknown" if noise.flip_rate is None else f"{noise.flip_rate:.1%}",
         "Suite mean SD": amount(noise.suite_sd),
-        "Agent SD": amount(noise.agent_sd),
-        "Margin": "unknown" if noise.margin is None else f"{noise.margin:g} proposed, {noise.current_margin:g} set",
+        "Agent SD (95%)": _estimate(noise.agent_sd, noise.agent_sd_interval),
+        "Margin": f"{'none' if noise.margin is None else f'{noise.margin:g}'} proposed, {noise.current_margin:g} set",
     }
 
 
@@ -222,6 +243,8 @@ def _advice(noise: JudgeNoise) -> Iterator[str]:
         )
     if noise.agent_sd is None:
         yield "The agent's noise is unknown; it takes a baseline by this judge, or several draws a case in `--traces`."
+    elif noise.agent_sd and noise.agent_sd_interval and not noise.agent_sd_interval[0]:
+        yield "The agent's noise cannot be told from none: the judge's own may explain all that the draws differ by."
     elif noise.agent_sd or noise.sd:
         draws, repeats = gain_from_doubling(agent_sd=noise.agent_sd, judge_sd=noise.sd)
         gains = f"twice the draws cut the mean's noise by {draws:.0%}, and twice the repeats by {repeats:.0%}"

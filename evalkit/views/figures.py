@@ -68,7 +68,8 @@ def figure(data: Sequence[dict[str, Any]], *, title: str, **layout: Any) -> Figu
 
 def figure_output(figure: Figure) -> dict[str, Any]:
     """The figure as a cell's output, which JupyterLab and the report both draw."""
-    return {FIGURE_MIME: figure | {"config": CONFIG}}
+    # JupyterLab sizes a figure itself. One that is responsive also measures its hidden tab, and keeps the height 0.
+    return {FIGURE_MIME: figure | {"config": CONFIG | {"responsive": False}}}
 
 
 def show(figure: Figure) -> None:

@@ -302,10 +302,11 @@ class SaveBar:
         self.widget = column(row(self.save, *beside, self.reload, self.notice.widget), self.diff, look="ek-section")
 
     def refresh(self) -> None:
-        self.notice.say(None)
         with redacting(self._edits.file.path.parent) as redactor:
             lines = [redactor.text(line) for line in self._edits.diff()]
-        self.diff.value = render("widget_diff.html", lines=lines, path=self._edits.file.path)
+        if (shown := render("widget_diff.html", lines=lines, path=self._edits.file.path)) != self.diff.value:
+            self.diff.value = shown
+            self.notice.say(None)
 
     def _save(self) -> str:
         before = self._edits.file.text

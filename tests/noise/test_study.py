@@ -8,9 +8,8 @@ import sys
 import pytest
 
 from evalkit.agents import calls
-from evalkit.noise.labels import Label, add_label, labels_path
-from evalkit.noise.measure import measure_noise
-from evalkit.pipeline import noise_notebook
+from evalkit.noise.labels import Entry, labels_path, write_entry
+from evalkit.noise.measure import last_study, measure_noise
 from evalkit.pipeline.baseline import update_baseline
 from evalkit.pipeline.gate import gate
 from evalkit.pipeline.noise_notebook import open_study
@@ -58,10 +57,8 @@ def recorded_study(suite, **options):
 
 def label(study, **labels):
     for each in study.saved.traces:
-        if each.trace.case_id in labels:
-            add_label(
-                labels_path(study.suite), Label(trace=each.id, judge="Helpfulness", label=labels[each.trace.case_id])
-            )
+        if word := labels.get(each.trace.case_id):
+            write_entry(labels_path(study.suite), "Helpfulness", each.id, each.trace.case_id, Entry(word))
 
 
 def test_the_command_makes_forty_calls_for_four_traces_and_writes_their_noise(suite, server, run_evalkit, tmp_path):
@@ -103,6 +100,7 @@ def test_missing_scores_are_an_error_and_never_zeros(suite, server, monkeypatch)
     study = recorded_study(suite)
     noise = study.saved.judges["Helpfulness"]
     assert (study.exit_code, noise.scored, noise.planned, noise.mean) == (2, 30, 40, 1)
+    assert json.loads(study.path.read_text())["judges"]["Helpfulness"]["margin"] is None
 
 
 def test_at_the_spend_cap_what_was_paid_for_is_saved(suite, server):
@@ -219,8 +217,7 @@ def test_min_kappa_holds_the_judge_to_labels_that_outlive_each_baseline(suite):
     assert (finding.case_ids, "0.400" in finding.message) == (["b"], True)
 
 
-def test_run_all_opens_the_recording_and_then_the_saved_study_without_a_call(suite, server, monkeypatch):
-    monkeypatch.setattr(noise_notebook, "is_headless", lambda: False)
+def test_a_notebook_opens_the_recording_and_then_the_saved_study_without_a_call(suite, server, monkeypatch):
     monkeypatch.chdir(suite)
     recording = open_study()
     assert recording.saved.judge.model == "SmolLM2-1.7B-Instruct"
@@ -228,8 +225,53 @@ def test_run_all_opens_the_recording_and_then_the_saved_study_without_a_call(sui
     assert "This is not your judge" in recording._repr_html_()
     assert server.requests == []
     measured = open_study(traces="traces.jsonl", measure=True)
-    assert open_study(suite).saved == measured.saved
+    assert open_study().saved == measured.saved
     assert len(server.requests) == 40
+
+
+def test_a_reopened_study_goes_by_todays_rules_and_says_if_the_judge_changed(suite):
+    label(recorded_study(suite), a="pass", c="pass", d="fail")
+    assert last_study(suite).agreement["Helpfulness"].kappa == 1
+    add_settings(suite, "[rules.Helpfulness]\npass_at = 0.9\nmargin = 0.3\n")
+    study = last_study(suite)
+    noise = study.current.judges["Helpfulness"]
+    assert (noise.current_margin, noise.margin, noise.flip_rate, study.findings) == (0.3, 0.19, 0, [])
+    assert study.agreement["Helpfulness"].kappa == pytest.approx(0.4)
+    (suite / "rubrics").mkdir()
+    (suite / "rubrics/Helpfulness.md").write_text("Be strict.")
+    study = last_study(suite)
+    assert ([each.code for each in study.findings], study.current.judges["Helpfulness"].margin) == (
+        ["study_stale"],
+        None,
+    )
+
+
+def test_labelled_traces_outlive_their_study_and_are_scored_by_the_next(suite):
+    (suite / "agent.py").write_text("import uuid\ndef answer(prompt):\n    return str(uuid.uuid4())\n")
+    label(measure_noise(suite, repeats=2), a="pass", b="fail")
+    for _ in range(2):
+        study = measure_noise(suite, repeats=2)
+        assert (len(study.saved.traces), study.agreement["Helpfulness"].labels, study.findings) == (12, 4, [])
+        study.path.unlink()
+
+
+def test_an_agent_whose_draws_are_all_alike_has_no_noise(suite, server):
+    scores = itertools.cycle([0.25, 0.25, 0.5, 1, 0.75, 0, 1])
+    server.answer = lambda request: next(scores)
+    assert measure_noise(suite, repeats=2).saved.judges["Helpfulness"].agent_sd == 0
+    (suite / "traces.jsonl").write_text(traces_text(a=["One.", "Two."], b=["One.", "Two."]))
+    low, high = recorded_study(suite, repeats=2).saved.judges["Helpfulness"].agent_sd_interval
+    assert low == 0 < high
+
+
+def test_conversations_that_end_alike_have_their_own_labels(suite):
+    case = {"id": "a", "turns": ["Hi", "Bye"], "history": [{"role": "user", "content": "Hey"}], "judges": "Helpfulness"}
+    (suite / "cases.jsonl").write_text(json.dumps(case))
+    agent = "def answer(prompt, session):\n    return 'Bye' if prompt == 'Bye' else f'Hello {session.draw}'\n"
+    (suite / "agent.py").write_text(agent)
+    study = measure_noise(suite, repeats=2)
+    assert len({each.id for each in study.saved.traces}) == 2
+    assert "user: Hey\n\nuser: Hi\n\nassistant: Hello 1" in study.path.with_name("to-label.csv").read_text()
 
 
 def test_plain_papermill_measures_afresh(suite, server, tmp_path):

@@ -5,9 +5,11 @@ import pytest
 from evalkit.noise.labeller import Labeller, Labelling
 from evalkit.noise.labels import read_labels
 from evalkit.noise.measure import measure_noise
+from evalkit.noise.page import StudyPage
+from evalkit.records.errors import InputError
 from evalkit.store.suite import read_suite
-from evalkit.widgets import noise_page
-from tests.fakes.widgets import text_of
+from evalkit.views.widgets import NumberField
+from tests.fakes.widgets import click_and_wait, text_of
 
 
 @pytest.fixture
@@ -15,11 +17,20 @@ def study(support):
     return measure_noise(support, repeats=3)
 
 
-def test_one_click_applies_every_proposed_margin_and_nothing_else(study, support, monkeypatch):
-    monkeypatch.setattr(noise_page, "is_headless", lambda: False)
+def opened(suite):
+    page = StudyPage(suite)
+    page.use([], 2)
+    return page
+
+
+def is_shown(widget):
+    return widget.layout.display != "none"
+
+
+def test_one_click_applies_every_proposed_margin_and_nothing_else(study, support):
     before = read_suite(support).settings.policy
-    _, bar = noise_page.margins(study).children
-    bar.children[0].children[0].click()
+    page = opened(support)
+    page.bar.save.click()
     after = read_suite(support).settings.policy
     for name, noise in study.saved.judges.items():
         assert after.rule(name).margin == noise.margin
@@ -65,3 +76,64 @@ def test_labels_on_the_example_recording_count_but_are_not_written(study, suppor
     labeller.passes.click()
     assert "of 1 label" in text_of(labeller.agreement)
     assert not list(support.rglob("labels.jsonl"))
+
+
+def test_a_note_is_kept_without_a_label_and_a_label_can_be_taken_off(study, support):
+    labeller = Labeller(Labelling(study))
+    labeller.fails.click()
+    labeller.note.value = "not sure"
+    labeller.back.click()
+    labeller.note.value = "- wrong"
+    labeller.skip.click()
+    assert [(label.label, label.note) for label in read_labels(support / "labels.jsonl")] == [("fail", "- wrong")]
+    again = Labeller(Labelling(study))
+    assert again.note.value == "not sure"
+    again.back.click()
+    again.remove.click()
+    assert (read_labels(support / "labels.jsonl"), again.note.value) == ([], "- wrong")
+
+
+def test_the_button_makes_the_calls_that_it_announced_once(support):
+    page = opened(support)
+    assert (page.suite, is_shown(page.bar.widget)) == (None, False)
+    page.repeats.widget.value = "3"
+    announced = text_of(page.cost)
+    page.measure.click()
+    click_and_wait(page.measure)
+    assert announced == f"This makes {page.saved.cost.judge_calls} judge calls"
+    assert (page.saved.repeats, is_shown(page.bar.widget), page.labeller.labelling.study.suite is None) == (
+        3,
+        True,
+        False,
+    )
+
+
+@pytest.mark.parametrize(("text", "number"), [("2,5", 2.5), ("300%", 3), (" 2.875 ", 2.875), ("1", None), ("x", None)])
+def test_a_number_field_neither_rounds_nor_clips(text, number):
+    field = NumberField("Repeats", 10, lambda: None, low=2)
+    field.widget.value = text
+    if number:
+        assert field.read() == number
+    else:
+        with pytest.raises(InputError, match="at least 2"):
+            field.read()
+
+
+def test_margins_are_not_offered_for_a_judge_that_has_changed(study, support):
+    page = opened(support)
+    (support / "judge.py").write_text("def score(name, case, trace):\n    return 1\n")
+    page.load()
+    assert ("of another judge" in text_of(page.summary), is_shown(page.bar.widget)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("cases.jsonl", "{"),
+        ("labels.jsonl", '{"trace": "t", "judge": "J", "label": 1}\n{"trace": "t", "judge": "J", "label": 0}'),
+    ],
+)
+def test_a_broken_file_is_named_on_the_page(study, support, name, text):
+    (support / name).write_text(text)
+    page = opened(support)
+    assert f"{name}:" in text_of(page.problem.widget) + text_of(page.summary)

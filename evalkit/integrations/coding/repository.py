@@ -20,6 +20,7 @@ SUITE_NAMES = (
     FROZEN_FILE,
     ADDITIONS_FOLDER,
     "labels.jsonl",
+    "labelled.jsonl",
     "history.jsonl",
     "rubrics",
     ".evalkit",
