@@ -1,7 +1,7 @@
-"""How soon `history=` follows main, with no control: `python -m tests.benchmarks.pooling [TRIALS]`.
+"""How soon `history=` follows main: `python -m tests.benchmarks.pooling [TRIALS]`.
 
 Each trial is a new simulated suite of 12 cases. After its baseline, the first case moves on main. The table has the
-share of the next changes that are blocked, by the number of runs on main since.
+share of the next changes that are blocked, without a control and with one, by the number of runs on main since.
 """
 
 import sys
@@ -12,7 +12,7 @@ import evalkit
 from evalkit.trends.entries import entry_of
 
 rng = np.random.default_rng(1)
-RUNS = (0, 1, 2, 3, 5, 10, 20)
+RUNS = (1, 2, 3, 5, 10)
 JUDGE_SD = 0.05
 # The first case's pass rate, or its mean score, in the baseline, on main since, and in the change.
 SCENARIOS = {
@@ -27,7 +27,7 @@ SCENARIOS = {
 }
 
 
-def judge(name, case, trace):
+async def judge(name, case, trace):
     return float(np.clip(rng.normal(float(trace.output), JUDGE_SD), 0, 1))
 
 
@@ -38,21 +38,26 @@ def trial(is_judged, before, on_main, changed):
     options = {"judge": judge if is_judged else None, "concurrency": 1}
 
     def agent(first):
-        if is_judged:
-            return lambda prompt: str(first if prompt == "0" else 0.9)
-        return lambda prompt: "right" if rng.random() < (first if prompt == "0" else others[int(prompt)]) else "wrong"
+        async def answer(prompt):
+            if is_judged:
+                return str(first if prompt == "0" else 0.9)
+            return "right" if rng.random() < (first if prompt == "0" else others[int(prompt)]) else "wrong"
+
+        return answer
 
     baseline, history = evalkit.record_baseline(cases, agent(before), **options), []
     for runs in RUNS:
         while len(history) < runs:
             result = evalkit.run_gate(cases, agent(on_main), baseline=baseline, history=history, **options)
             history.append(entry_of(result, written=""))
-        yield evalkit.run_gate(cases, agent(changed), baseline=baseline, history=history, **options).status == "blocked"
+        known = {"baseline": baseline, "history": history, **options}
+        results = [evalkit.run_gate(cases, agent(changed), main=main, **known) for main in (None, agent(on_main))]
+        yield [result.status == "blocked" for result in results]
 
 
 if __name__ == "__main__":
-    trials = int(sys.argv[1]) if sys.argv[1:] else 200
+    trials = int(sys.argv[1]) if sys.argv[1:] else 100
     print(f"| Blocked, after this many runs on main | {' | '.join(map(str, RUNS))} |\n{'|---' * (len(RUNS) + 1)}|")
     for name, scenario in SCENARIOS.items():
         shares = np.mean([list(trial(*scenario)) for _ in range(trials)], axis=0)
-        print(f"| {name} | {' | '.join(f'{share:.1%}' for share in shares)} |", flush=True)
+        print(f"| {name} | {' | '.join(f'{alone:.0%} / {asked:.0%}' for alone, asked in shares)} |", flush=True)

@@ -117,7 +117,7 @@ class Rule:
         self.start(at_baseline)
 
     def agent(self, rates):
-        def answer(prompt):
+        async def answer(prompt):  # A plain function would be given a thread, which takes most of the time.
             self.calls += 1
             return "right" if self.rng.random() < rates[int(prompt)] else "wrong"
 
