@@ -45,7 +45,7 @@ class _Draw:
 
     def _on_its_thread(self, function: Callable[[], Any]) -> Any:
         # A worker with one draw has only its main thread, and a teardown must not wait for an agent that hangs.
-        if threading.current_thread() is threading.main_thread() or self._is_busy:
+        if self._is_busy or (threading.current_thread() is threading.main_thread() and not self._calls):
             return function()
         if self._is_async:
             return _on_the_loop(function)
@@ -142,7 +142,7 @@ async def _hold(manager: Any) -> tuple[object, Callable[[], Awaitable[None]]]:
         may_leave.set()
         await holding
 
-    holding = asyncio.create_task(hold())
+    holding: asyncio.Future[Any] = asyncio.create_task(hold())
     await asyncio.wait([entered, holding], return_when=asyncio.FIRST_COMPLETED)
     return entered.result() if entered.done() else holding.result(), leave
 

@@ -127,8 +127,9 @@ class _Server:
             except Exception as error:
                 self.send(number, _as_ours(error))
 
+        running: set[asyncio.Task[None]] = set()
+
         async def serve() -> None:
-            running = set()
             while True:
                 number, request = await in_thread(self._waiting.get)
                 running.add(task := _loop().create_task(answer(number, _lazily(request))))
@@ -137,7 +138,13 @@ class _Server:
         # The first request loads the user's modules, which may themselves call asyncio.run.
         number, request = self._waiting.get()
         self.send(number, _started(request))
-        _loop().run_until_complete(serve())
+        serving = _loop().create_task(serve())
+        try:
+            _loop().run_until_complete(serving)
+        finally:
+            # An async fixture's teardown runs this loop again, and none of these may go on beside it.
+            for task in (serving, *running):
+                task.cancel()
 
     def send(self, number: int, result: object) -> None:
         with self._sending:

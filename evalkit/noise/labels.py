@@ -33,7 +33,7 @@ def trace_id(case: Case, trace: Trace) -> str:
     It starts with a letter so that a spreadsheet does not make a number of it.
     """
     calls = None if trace.tool_calls is None else [_hashed_fields(call) for call in trace.tool_calls]
-    read = [case.id, case.prompt, case.rubric, case.reference, trace.output, calls, trace.files]
+    read: list[object] = [case.id, case.prompt, case.rubric, case.reference, trace.output, calls, trace.files]
     # People's label files hold the ids of one-prompt traces, so those must not change.
     if case.is_conversation or (trace.retrieved is not None and "Faithfulness" in case.judges):
         said = [[event.role, event.content] for event in trace.events if isinstance(event, Message)]

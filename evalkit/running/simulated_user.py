@@ -19,23 +19,26 @@ from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
 from evalkit.records.settings import JudgeSettings
 from evalkit.records.trace import Message, ModelCall
-from evalkit.store.redaction import redact, redacted
+from evalkit.store.redaction import redact
 
 if TYPE_CHECKING:
     from evalkit.scoring.judges.model_clients import Complete, ModelClient
 
-# This text is part of the user's fingerprint: an edit makes every suite with a simulated user record a new baseline.
+# These texts are part of the user's fingerprint: an edit makes every suite with a simulated user record a new baseline.
 INSTRUCTIONS = """\
-You play a person who is chatting with an assistant. This is who you are and what you want:
+You write the User's lines in a chat between a User and a company's Agent. The User writes in the first person, as \
+briefly as people do, and never makes up a fact.
 
+Reply with one JSON object and nothing else. Its keys are "message", the User's next line, and "done". Make "done" \
+true, with an empty message, once the User has what they wanted or clearly will not get it."""
+SCRIPT = """\
+The User was told:
 {instructions}
 
-Write only that person's next message, as briefly as people do. Never play the assistant, and never make up a fact \
-that you were not given.
+The chat so far:
+{chat}
 
-Reply with one JSON object and nothing else. Its keys are "message", what you say next, and "done". Make "done" true, \
-with an empty message, once you have what you wanted or it is clear that you will not get it."""
-OPENING = "(The chat has begun. Write your first message.)"
+What does the User say to the Agent next?"""
 REPLY_SCHEMA = {
     "type": "object",
     "properties": {"message": {"type": "string"}, "done": {"type": "boolean"}},
@@ -83,7 +86,7 @@ class SimulatedUser:
     def fingerprint(self) -> str:
         source, settings = self._source, self._settings
         if not isinstance(source, UserFunction):
-            return fingerprint([source.model, settings.temperature, settings.options, INSTRUCTIONS])
+            return fingerprint([source.model, settings.temperature, settings.options, INSTRUCTIONS, SCRIPT])
         outline = self._workers.call(outline_of, source) if self._workers else outline_of(source)
         return fingerprint(outline or source.name)
 
@@ -144,8 +147,8 @@ async def _ask_model(complete: "Complete", case: Case, messages: list[Message]) 
     from evalkit.scoring.judges.rubric import BadReply, json_value
 
     try:
-        system = redact(INSTRUCTIONS.format(instructions=case.user))
-        completion = await complete(system, [redacted(message) for message in _from_its_side(messages)], REPLY_SCHEMA)
+        script = Message(role="user", content=redact(_script(case, messages)))
+        completion = await complete(INSTRUCTIONS, [script], REPLY_SCHEMA)
     except InputRefused as refusal:
         raise Rejected(str(refusal)) from None
     try:
@@ -160,16 +163,7 @@ async def _ask_model(complete: "Complete", case: Case, messages: list[Message]) 
     return Reply(said.message.strip() or None, is_last=said.done and bool(messages), call=completion.call)
 
 
-def _from_its_side(messages: list[Message]) -> list[Message]:
-    """The model speaks as the assistant of its own chat, in which the two sides must take turns."""
-    chat = [Message(role="user", content=OPENING)]
-    for message in messages:
-        if message.role == "user":
-            said = msgspec.json.encode({"message": message.content, "done": False}).decode()
-            turn = Message(role="assistant", content=said)
-        else:
-            turn = Message(role="user", content=message.content)
-        if chat[-1].role == turn.role:
-            turn = Message(role=turn.role, content=f"{chat.pop().content}\n\n{turn.content}")
-        chat.append(turn)
-    return chat if chat[-1].role == "user" else [*chat, Message(role="user", content="(The assistant said nothing.)")]
+def _script(case: Case, messages: list[Message]) -> str:
+    """The chat as one text. A model that is given the user's turns as its own slips back into being an assistant."""
+    lines = [f"{'User' if message.role == 'user' else 'Agent'}: {message.content}" for message in messages]
+    return SCRIPT.format(instructions=case.user, chat="\n".join(lines) or "(Nothing yet.)")

@@ -38,8 +38,8 @@ class Shop:
     def state(self):
         return {"refunds": [row[0] for row in self.db.execute("select id from refunds")]}
     def close(self):
-        self.db.close()
         self.path.unlink()
+        self.db.close()
 
 def shop(case):
     made = Shop()
@@ -143,7 +143,7 @@ def test_an_outage_in_mid_conversation_starts_again_with_a_fresh_fixture(shop, g
     [
         ("shop", "crash", ""),
         ("shop", "hang", "timeout_s = 1"),
-        ("async_shop", "hang", "timeout_s = 1"),
+        ("async_shop", "hang", "timeout_s = 1\nisolate = false"),
     ],
 )
 def test_a_fixture_is_torn_down_after_a_crash_or_a_timeout(shop, gate, fixture, word, more):
@@ -152,9 +152,10 @@ def test_a_fixture_is_torn_down_after_a_crash_or_a_timeout(shop, gate, fixture, 
     assert all(trace.error and len(trace.turns) == 2 for trace in traces)
 
 
+@pytest.mark.parametrize("isolate", ["true", "false"])
 @pytest.mark.parametrize(("agent", "fixture"), [("answer", "shop"), ("async_answer", "async_shop")])
-def test_a_fixture_is_torn_down_at_ctrl_c(shop, agent, fixture):
-    suite = shop([REFUND | {"turns": [ASKS, "hang"]}], agent=agent, fixture=fixture)
+def test_a_fixture_is_torn_down_at_ctrl_c(shop, agent, fixture, isolate):
+    suite = shop([REFUND | {"turns": [ASKS, "hang"]}], f"isolate = {isolate}", agent, fixture)
     with subprocess.Popen([sys.executable, "-m", "evalkit", "gate", suite, "--no-report"]) as run:
         assert eventually((suite / "hanging").exists)
         assert list(suite.glob("*.db"))
@@ -175,17 +176,17 @@ def test_the_cap_counts_turns_and_a_resumed_run_keeps_whole_conversations(shop, 
 
 
 def playing(request):
-    if "You play a person" not in request.text:
+    if "The chat so far" not in request.text:
         return 1.0
-    message = {2: "A refund, please.", 4: "A-1"}.get(len(request.body["messages"]), "")
+    message = {0: "A refund, please.", 1: "A-1"}.get(request.text.count("\nAgent: "), "")
     return json.dumps({"message": message, "done": not message})
 
 
 def test_a_model_plays_the_user_through_baseline_gate_noise_and_dry_run(shop, gate, run_evalkit):
-    case = VAGUE | {"judges": ["GoalSuccessRate"], "context": {"tier": "goldfinch"}, "history": HISTORY}
+    case = VAGUE | {"judges": ["GoalSuccessRate"], "context": {"tier": "goldfinch"}}
     with JudgeServer(playing) as server:
         judge = server.toml(input_usd_per_million=10, output_usd_per_million=0)
-        suite = shop([case | {"history": []}, REFUND], judge, run="draws = 3")
+        suite = shop([case, REFUND], judge, run="draws = 3")
         planned = run_evalkit("baseline", suite, "--draws", 2, "--dry-run").stdout
         assert "Agent calls: 6 to 10" in planned and "at most 6" in planned and not server.requests
         assert run_evalkit("baseline", suite, "--draws", 3).returncode == 0
@@ -195,9 +196,9 @@ def test_a_model_plays_the_user_through_baseline_gate_noise_and_dry_run(shop, ga
         assert run_evalkit("noise", suite, "--no-report").returncode == 0
         for request in server.requests:
             assert "goldfinch" not in request.text
-            assert ('"name": "refund"' in request.text) == ("You play a person" not in request.text)
+            assert ('"name": "refund"' in request.text) == ("The chat so far" not in request.text)
 
-        shop([case | {"history": []}, REFUND], f'{judge}[user]\npython = "shop.py:user"')
+        shop([case, REFUND], f'{judge}[user]\npython = "shop.py:user"')
         verdict, _ = gate(suite)
     assert (verdict["status"], "user_changed" in codes(verdict)) == ("inconclusive", True)
 

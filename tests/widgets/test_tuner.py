@@ -77,7 +77,7 @@ def test_error_rates_and_the_trade_off_follow_the_last_change(open_tuner, suppor
     rates = error_rates(suite.cases, suite.baseline, tuner.tuning.policy, drop=Drop(by=0.5))
     assert f"unchanged agent {rates.false_blocks:.1%}" in text_of(tuner.forecast.tiles)
     assert f"chosen drop {rates.catches:.1%}" in text_of(tuner.forecast.tiles)
-    assert "36 agent" in text_of(tuner.forecast.tiles)
+    assert "42 agent" in text_of(tuner.forecast.tiles)
     points = {series["name"]: len(series["x"]) for series in tuner.forecast.chart.figure["data"]}
     assert points == {"evidence ratchet": 5, "strict ratchet": 1, "these rules": 1}
 
