@@ -28,6 +28,7 @@ from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, RULES_FILES
 
 _SUITE_NAMES = frozenset(
     {SETTINGS_FILE, BASELINE_FILE, FROZEN_FILE, "cases.jsonl", "labels.jsonl", "labelled.jsonl", "history.jsonl"}
+    | {"evalkit.schema.json", "case.schema.json"}
     | {"gate.ipynb", "author_cases.ipynb", "judge_noise.ipynb", "trends.ipynb", "rubrics", "baseline-additions"}
 )
 _RESULTS = ("run.json", "traces.jsonl", "report.html", "compare.json", "blame.json", "mutate.json")

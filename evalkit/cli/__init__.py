@@ -21,6 +21,7 @@ _MODULES = {
     "noise": "noise",
     "import": "importing",
     "discover": "discover",
+    "schema": "schema",
     "history": "history",
     "github": "github",
     "teardown": "teardown",

@@ -59,6 +59,27 @@ class ProxySettings(Record, frozen=True, kw_only=True):
 
 
 class AgentSettings(Record, frozen=True, kw_only=True):
+    """The `[agent]` table: how the agent is called. It names exactly one kind of agent.
+
+    Attributes:
+        python: A function or a framework's agent object, as "file.py:name" or "package.module:name".
+        command: A program and its arguments. It is started once a turn, never through a shell.
+        http: The URL that each turn is posted to.
+        preset: A coding agent, which works in a copy of the repository.
+        timeout_s: The longest that one turn may take.
+        simulated: Whether results should say that the agent is simulated.
+        isolate: Whether draws at the same time run in separate workers.
+        fixture: A generator function or context manager of the case, which is set up for each draw.
+        env: Variables for the agent and its lifecycle commands. `${NAME}` reads one of yours.
+        request: The JSON body of an HTTP request, with placeholders such as `{prompt}`.
+        answer: A JMESPath to the answer in an HTTP reply.
+        tool_calls: A JMESPath to the tool calls in an HTTP reply.
+        workspace: Whether a command works in a copy of the repository, as a coding agent does.
+        deploy: A command that deploys the agent and then ends.
+        serve: A command that serves the agent until evalkit stops it.
+        teardown: A command that runs after every run, however it ended.
+    """
+
     # The kind: exactly one.
     python: Name | None = None
     command: Command | None = None
@@ -117,7 +138,17 @@ class VariantSettings(AgentSettings, frozen=True, kw_only=True):
 
 
 class JudgeSettings(Record, frozen=True, kw_only=True):
-    """`options` are added to each request as they are. No sampling parameter is sent unless it is set here."""
+    """The `[judge]` or `[user]` table: a model or a Python function.
+
+    Attributes:
+        model: The name of the model.
+        base_url: The address of its API, if that is not the provider's own.
+        api_key_env: The environment variable that holds the key.
+        python: A function in place of a model, as "file.py:name".
+        options: Keys to add to each request. No sampling parameter is sent unless it is set.
+        max_input_chars: The longest trace that the judge is given.
+        timeout_s: The longest that one call may take.
+    """
 
     model: Name | None = None
     provider: Literal["openai", "anthropic", "bedrock", "agentcore"] = "openai"
@@ -137,6 +168,16 @@ class JudgeSettings(Record, frozen=True, kw_only=True):
 
 
 class RunSettings(Record, frozen=True, kw_only=True):
+    """The `[run]` table: how many calls are made, and how many at once.
+
+    Attributes:
+        draws: The draws for each case, or "auto" for as many as the verdict needs.
+        concurrency: How many calls the agent, and the judge, may have at once.
+        max_usd: The run stops once the calls whose cost is known have cost this much.
+        max_calls: The run stops after this many calls.
+        dask: The address of a Dask scheduler to make the draws on.
+    """
+
     draws: Draws = "auto"
     concurrency: PositiveCount = 8
     max_usd: Positive | None = None
@@ -145,7 +186,15 @@ class RunSettings(Record, frozen=True, kw_only=True):
 
 
 class GateSettings(Record, frozen=True, kw_only=True):
-    """`agent_files` are globs for the agent's prompt and rules files, which are searched for leaked cases."""
+    """The `[gate]` table: when a change counts as worse.
+
+    Attributes:
+        ratchet: "evidence" blocks on a drop that noise does not explain, and "strict" on any drop.
+        false_block_rate: How often the evidence ratchet may block an unchanged agent.
+        max_attempts: How often a pull request may run the gate before a person must look.
+        agent_files: Globs for the agent's prompt and rules files, which are searched for leaked cases.
+        held_out: The share of the cases that pull requests do not run each month.
+    """
 
     ratchet: Ratchet = "evidence"
     false_block_rate: FalseBlockRate = 0.02
@@ -155,6 +204,15 @@ class GateSettings(Record, frozen=True, kw_only=True):
 
 
 class Settings(Record, frozen=True, kw_only=True):
+    """A suite's `evalkit.toml`. Its paths are relative to that file.
+
+    Attributes:
+        cases: The case file.
+        labels: The labels file, if it is not labels.jsonl.
+        rules: A table for each judge, and for `checks`, `cost` and `latency`.
+        variants: Other agents to compare, each as the keys of `[agent]` that differ.
+    """
+
     cases: Name = "cases.jsonl"
     labels: Name | None = None
     agent: AgentSettings | None = None

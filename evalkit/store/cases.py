@@ -17,8 +17,8 @@ from evalkit.store.files import write_atomic
 from evalkit.store.parsing import convert, json_texts, parse_json, raise_problems
 from evalkit.store.patterns import compile_pattern
 
-_CASE_LISTS = ("judges", "forbidden_tools", "tags")
-_ASSERT_LISTS = ("must_match", "must_not_match", "must_call", "must_not_call", "contains", "not_contains", "python")
+CASE_LISTS = ("judges", "forbidden_tools", "tags")
+ASSERT_LISTS = ("must_match", "must_not_match", "must_call", "must_not_call", "contains", "not_contains", "python")
 
 
 def read_cases(path: Path | str) -> list[Case]:
@@ -74,7 +74,7 @@ def write_cases(path: Path | str, cases: Iterable[Case]) -> None:
 
 
 def _normalised(value: dict[str, Any]) -> dict[str, Any]:
-    table = _with_lists(value, _CASE_LISTS)
+    table = _with_lists(value, CASE_LISTS)
     if "input" in table and table.get("prompt", written(table["input"])) != written(table["input"]):
         raise InputError('"input" and "prompt" are two names for one thing; keep one')
     if isinstance(table.get("turns"), list):
@@ -82,7 +82,7 @@ def _normalised(value: dict[str, Any]) -> dict[str, Any]:
     if type(table.get("id")) is int:
         table["id"] = str(table["id"])
     if isinstance(table.get("assert"), dict):
-        asserts = table["assert"] = _with_lists(table["assert"], _ASSERT_LISTS)
+        asserts = table["assert"] = _with_lists(table["assert"], ASSERT_LISTS)
         if isinstance(asserts.get("command"), str):
             asserts["command"] = _split_command(asserts["command"])
     return table
