@@ -3,9 +3,11 @@
 rules, reference        the policy and the baseline, restated on a list of cases
 score_table             draws as arrays, and their totals for each case
 means, decision         what blocks, from those totals, for one run or thousands
+control                 what still blocks once main has been drawn beside the change
 plan                    the next calls of a live run
 reasons                 the status of one real run, with typed reasons
-explain, verdict        those reasons in words, and the verdict that holds them
+explain, explain_case   those reasons in words
+verdict                 the status, the words and the figures together
 simulation, rates       simulated runs through the same decision
 """
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from evalkit.policy.decision import Assessment, Block, comparisons
+from evalkit.policy.decision import Assessment, Block, comparisons, draws_for_a_mean
 from evalkit.policy.means import CLEAR_ERRORS, check_mean, means_of
 from evalkit.policy.reference import Reference
 from evalkit.policy.rules import CAREFUL_DRAWS
@@ -69,6 +69,12 @@ def wants_control(reference: Reference, alone: Assessment, totals: Totals) -> Fl
     return wanted
 
 
+def may_be_lifted(blocks: dict[Block, Flags]) -> Flags:
+    """Whether a rule blocks that compares with main. The others are absolute."""
+    found: Flags = np.any([flags for block, flags in blocks.items() if block.code in _LIFTABLE], axis=0)
+    return found
+
+
 def review(reference: Reference, alone: Assessment, totals: Totals, main: Totals, beside: Totals, round: int) -> Review:
     """Hold the change to main as it is now.
 
@@ -84,7 +90,7 @@ def review(reference: Reference, alone: Assessment, totals: Totals, main: Totals
     violated = alone.violated | (beside.violations > 0)
     blocks = alone.blocks | {Block("hard_rule_broken"): np.asarray(violated.any(-1))}
     absolute = np.any([flags for block, flags in blocks.items() if block.code not in _LIFTABLE], axis=0)
-    would_block = np.any([flags for block, flags in blocks.items() if block.code in _LIFTABLE], axis=0)
+    would_block = may_be_lifted(blocks)
 
     worse, crashes = sides.difference.is_worse(rate), sides.crash_difference.is_worse(rate / 4)
     main_crashed, main_unfit = sides.main_crashed(round) & would_block, sides.main_unfit & would_block
@@ -103,21 +109,15 @@ def review(reference: Reference, alone: Assessment, totals: Totals, main: Totals
     blocks[Block("new_case_failed")] = np.asarray(failed_new.any(-1))
     blocks[Block("crashes_where_main_answers")] = crashes & ~worse
 
-    means, wanted = dict(alone.means), sides.next_draws(would_block, min(round, CONTROL_ROUNDS - 1))
-    on_main, unmeasured = reference.against(main), _deltas_with_no_baseline(reference)
+    wanted = sides.next_draws(would_block, min(round, CONTROL_ROUNDS - 1))
+    unmeasured = _deltas_with_no_baseline(reference)
     for name in reference.blocking_means:
-        key, cases = Block("delta_missed", name), reference.rules.uses[name]
-        in_doubt = blocks[key] | (name in unmeasured)
-        if not in_doubt.any():
-            continue
-        check, found = check_mean(on_main, name, beside.sums[name]), means_of(on_main, name, beside.sums[name])
-        noise = CLEAR_ERRORS * np.hypot(found.paired.error, found.baseline.error)
-        compared = (found.paired_cases | ~cases | ~reference.rules.live | (main.draws > 0)).all(-1)
-        compared &= found.paired_cases.any(-1)
-        unsure = in_doubt & ((round == 0) | check.delta.close | (np.abs(check.delta.gap) < noise - TOLERANCE))
-        wanted = np.maximum(wanted, unsure[..., None] * cases * (round + 2))
-        missed = in_doubt & check.delta.missed & ~(unsure & (round < CONTROL_ROUNDS))
-        blocks[key] = np.where(stands | ~compared, blocks[key], missed)
+        key = Block("delta_missed", name)
+        if (in_doubt := blocks[key] | (name in unmeasured)).any():
+            compared, missed, unsure = _delta_on_main(reference, name, main, beside)
+            unsure = in_doubt & (unsure | (round == 0)) & (round < CONTROL_ROUNDS)
+            wanted = np.maximum(wanted, unsure[..., None] * reference.rules.uses[name] * draws_for_a_mean(round + 1))
+            blocks[key] = np.where(stands | ~compared, blocks[key], in_doubt & missed & ~unsure)
 
     wanted = np.maximum(wanted, (never_passed & (totals.draws + beside.draws < _DRAWS_TO_NEVER_PASS)) * 6)
     if round:
@@ -134,7 +134,7 @@ def review(reference: Reference, alone: Assessment, totals: Totals, main: Totals
     blocks[Block("new_case_never_passes")] = np.asarray(never_passed.any(-1))
 
     ratchet = replace(alone.ratchet, blocked=kept | worse, blame=blame)
-    assessment = Assessment(blocks, violated, failed_new, ratchet, means, wanted)
+    assessment = Assessment(blocks, violated, failed_new, ratchet, alone.means, wanted)
     lifted = would_block & ~assessment.blocked
     crashing = sides.crash_difference.blame & blocks[Block("crashes_where_main_answers")][..., None]
     return Review(
@@ -270,6 +270,15 @@ class Sides:
         ends = np.multiply.outer(total, np.append(0, weights.cumsum())) / max(weights.sum(), TOLERANCE)
         draws: Counts = np.minimum(np.diff(np.floor(ends + 0.5)), _DRAWS_OF_A_CASE[round]).astype(np.int64)
         return draws
+
+
+def _delta_on_main(reference: Reference, name: str, main: Totals, beside: Totals) -> tuple[Flags, Flags, Flags]:
+    """Whether an evaluator's means can be compared, whether they miss its delta, and whether more draws could tell."""
+    on_main, cases = reference.against(main), reference.rules.uses[name] & reference.rules.live
+    delta, means = check_mean(on_main, name, beside.sums[name]).delta, means_of(on_main, name, beside.sums[name])
+    noise = CLEAR_ERRORS * np.hypot(means.paired.error, means.baseline.error)
+    compared = ((main.draws > 0) | ~cases).all(-1) & means.paired_cases.any(-1)
+    return compared, delta.missed, delta.close | (np.abs(delta.gap) < noise - TOLERANCE)
 
 
 def _silent(totals: Totals) -> Flags:

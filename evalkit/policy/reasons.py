@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from evalkit.policy.control import Review
+from evalkit.policy.control import Review, may_be_lifted
 from evalkit.policy.decision import Block, comparisons, strict_look
 from evalkit.policy.means import (
     Comparison,
@@ -339,7 +339,7 @@ def _about_the_control(analysis: Analysis) -> Iterator[Reason]:
     if review is None:
         never_answered = (analysis.totals.crashes * analysis.totals.unknown).any()
         in_doubt = analysis.alone.blocked or analysis.alone.ratchet.suspected or never_answered
-        if (run.no_control and in_doubt) or (run.control and analysis.alone.blocked):
+        if (run.no_control and in_doubt) or (run.control and may_be_lifted(analysis.alone.blocks)):
             yield Reason("main_not_asked", "warning")
         return
     if review.main_crashed or review.main_unfit:

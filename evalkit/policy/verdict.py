@@ -6,7 +6,8 @@ from itertools import compress
 import numpy as np
 from msgspec.structs import replace
 
-from evalkit.policy.explain import case_summary, explain
+from evalkit.policy.explain import explain
+from evalkit.policy.explain_case import case_summary
 from evalkit.policy.means import Means
 from evalkit.policy.reasons import Analysis, Reason, decide_status, known_errors
 from evalkit.policy.rules import misses, rules_of_run

@@ -288,7 +288,10 @@ class ControlRunner(Runner):
         if not self._is_open:
             change = self._change
             self._stack, self._clock, self._untrusted = change._stack, change._clock, change._untrusted
-            vars(self).update({name: vars(change)[name] for name in ("_score", "_user") if name in vars(change)})
+            if self.setup.judge:
+                self._score = change._score
+            if self.setup.user:
+                self._user = change._user
             assert self.setup.agent is not None
             with self._noting_failure():
                 await self._open_agent(self.setup.agent)

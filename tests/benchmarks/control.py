@@ -1,8 +1,8 @@
 """The gate with main as its control: `python -m tests.benchmarks.control [RUNS [SEED [SUITE...]]]`.
 
-Simulated agents go through the decision that the gate ships, by way of the simulator's `play`. Every run has a new
-suite from ../shared/gate_rules.py and a new 10-draw baseline. A cell is the share of runs blocked, then the mean draws
-a case, the control's included. The suite `live` is pr12 through `evalkit.run_gate` instead.
+Simulated agents go through the decision that the gate ships, by way of the simulator's `play`. Every five runs have a
+new suite from ../shared/gate_rules.py and a new 10-draw baseline. A cell is the share of runs blocked, then the mean
+draws a case, the control's included. The suite `live` is pr12 through `evalkit.run_gate` instead.
 """
 
 import sys
@@ -16,16 +16,16 @@ from threadpoolctl import threadpool_limits
 import evalkit
 from evalkit.policy.reference import Reference
 from evalkit.policy.rules import Rules
-from evalkit.policy.score_table import ScoreTable, totals_of
 from evalkit.policy.simulation import play
 from evalkit.records.baseline import Baseline, BaselineEntry
 from evalkit.records.case import Asserts, Case
 from evalkit.records.policy import Policy
-from tests.fakes.ratchet_runs import load_scenarios
+from tests.fakes.ratchet_runs import load_scenarios, totals_of_draws
 
 SCENARIOS = load_scenarios()
 JUDGE, JUDGE_SD, DRAWS = "Helpfulness", 0.05, 10
-BASELINES, RUNS_A_BASELINE = 1 / 5, 100  # for the unluckiest baselines, the first as a share of RUNS
+RUNS_A_BASELINE = 5
+RUNS_TO_RANK = 100  # how many runs tell an unlucky baseline from the others
 
 
 class World(NamedTuple):
@@ -93,12 +93,10 @@ def simulated(cases, baseline, worlds, judged, rng, control=True):
     truth = np.array([[world.change for world in worlds], [world.main for world in worlds]])
 
     def draw(runs, draws, on_main):
-        position, case = np.divmod(np.repeat(np.arange(draws.size), draws.ravel()), draws.shape[1])
-        values = dict.fromkeys(["checks", "forbidden_tools"], np.ones(len(case)))
-        values[JUDGE if judged else "checks"] = sample(truth[int(on_main), runs[position], case], judged, rng)
-        nothing = np.zeros(len(case), bool)
-        table = ScoreTable(case, nothing, values, dict.fromkeys(values, nothing))
-        return totals_of(table, reference.rules, reference.marks, [], position, len(runs))
+        def scores(position, case):
+            return sample(truth[int(on_main), runs[position], case], judged, rng)
+
+        return totals_of_draws(reference, draws, JUDGE if judged else "checks", scores)
 
     results = np.zeros((len(worlds), 4))
     broken = np.array([world.broken or 0 for world in worlds])
@@ -139,13 +137,13 @@ def measure(suite, runs, rng):
     rows = defaultdict(list)
 
     def add(cases, baseline, worlds, is_judged=False, control=True):
-        results = gate(cases, baseline, list(worlds.values()), is_judged, rng, control)
-        for (name, world), result in zip(worlds.items(), results, strict=True):
-            rows[name + ("" if control else ", no control")].append(
-                [*result[:3], np.nan if world.broken is None else result[3]]
-            )
+        named = list(worlds.items()) * RUNS_A_BASELINE
+        results = gate(cases, baseline, [world for _, world in named], is_judged, rng, control)
+        for (name, world), result in zip(named, results, strict=True):
+            was_named = np.nan if world.broken is None else result[3]
+            rows[name + ("" if control else ", no control")].append([*result[:3], was_named])
 
-    for _ in range(runs):
+    for _ in range(runs // RUNS_A_BASELINE):
         rates = SCENARIOS.suite(suite, rng)
         first, second = rng.permutation(np.argsort(-rates)[: max(4, (rates > 0.9).sum())])[:2]
         rates[[first, second]] = 0.99
@@ -168,14 +166,14 @@ def unluckiest(suite, runs, rng):
     """The one baseline in twenty that blocks most often with no control, measured afresh with one."""
     size, kept = len(SCENARIOS.suite(suite, rng)), []
     cases = cases_of(size, False)
-    for _ in range(max(round(runs * BASELINES), 20)):
+    for _ in range(max(runs // 10, 20)):
         rates = SCENARIOS.suite(suite, rng)
-        baseline, worlds = baseline_of(cases, rates, False, rng), [World(rates, rates)] * RUNS_A_BASELINE
+        baseline, worlds = baseline_of(cases, rates, False, rng), [World(rates, rates)] * RUNS_TO_RANK
         kept.append((simulated(cases, baseline, worlds, False, rng, control=False)[:, 0].mean(), baseline, worlds))
     worst = sorted(kept, key=lambda each: -each[0])[: len(kept) // 20]
     return {
         f"The unluckiest baseline in twenty{label}": np.mean(
-            [simulated(cases, baseline, worlds, False, rng, control) for _, baseline, worlds in worst], (0, 1)
+            [simulated(cases, baseline, 2 * worlds, False, rng, control) for _, baseline, worlds in worst], (0, 1)
         )
         * [1, 1, 1, np.nan]
         for label, control in (("", True), (", no control", False))

@@ -10,10 +10,10 @@ from threadpoolctl import threadpool_limits
 
 from evalkit.policy.reference import Reference
 from evalkit.policy.rules import Rules
-from evalkit.policy.score_table import ScoreTable, totals_of
 from evalkit.policy.simulation import play
 from evalkit.records.baseline import Baseline, BaselineEntry
 from evalkit.records.policy import Policy
+from tests.fakes.ratchet_runs import totals_of_draws
 from tests.fakes.runs import case
 
 RUNS = 10
@@ -40,11 +40,7 @@ def blocked(judge, size, draws, fall, rng):
     )
 
     def draw(runs, wanted, on_main):
-        position, of = np.divmod(np.repeat(np.arange(wanted.size), wanted.ravel()), size)
-        values = dict.fromkeys(["checks", "forbidden_tools"], np.ones(len(of))) | {"Goal": scores(of, fall)}
-        nothing = np.zeros(len(of), bool)
-        table = ScoreTable(of, nothing, values, dict.fromkeys(values, nothing))
-        return totals_of(table, reference.rules, reference.marks, [], position, len(runs))
+        return totals_of_draws(reference, wanted, "Goal", lambda _, of: scores(of, fall))
 
     return sum(ended.assessment.blocked.sum() for ended in play(reference, draw, RUNS)) / RUNS
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from evalkit.policy.score_table import ScoreTable, totals_of
 from evalkit.stats.ratchet import ROUNDS, Ratchet
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
@@ -44,6 +45,15 @@ def play(ratchet, rates, rng, draws="auto"):
         if not len(going):
             return Played(blocked, blame, drawn.mean(-1), rounds)
     raise AssertionError("a run was not settled by the last round")
+
+
+def totals_of_draws(reference, draws, evaluator, scores):
+    """One round for the simulator, with `draws` shaped (runs, cases). `scores(runs, cases)` gives one score a draw."""
+    run, case = np.divmod(np.repeat(np.arange(draws.size), draws.ravel()), draws.shape[1])
+    values = dict.fromkeys(["checks", "forbidden_tools"], np.ones(len(case))) | {evaluator: scores(run, case)}
+    nothing = np.zeros(len(case), bool)
+    table = ScoreTable(case, nothing, values, dict.fromkeys(values, nothing))
+    return totals_of(table, reference.rules, reference.marks, [], run, len(draws))
 
 
 def false_block_share(true_rates, baseline_draws, rng, *, baselines, runs=1, draws="auto", false_block_rate=0.02):
