@@ -15,8 +15,7 @@ from evalkit.records.baseline import Baseline, Lowering
 from evalkit.records.case import Case
 from evalkit.records.errors import EvalkitError, InputError
 from evalkit.records.policy import Policy, reaches
-from evalkit.records.run import Run
-from evalkit.records.score import JudgeIdentity
+from evalkit.records.run import Run, RunInfo
 from evalkit.records.settings import Suite
 from evalkit.records.trace import FrozenTrace
 from evalkit.records.wording import listed
@@ -67,7 +66,7 @@ def update_baseline(
         return None
     with folder.claimed("baseline", reading=options.read_paths), prepared(suite, options, cases=cases) as setup:
         if new and suite.baseline:
-            _require_same_judges(setup.run.info.judge, suite.baseline.judge)
+            _require_comparable(setup.run.info, suite.baseline)
         measured, home = measure(setup, folder, draws=draws), Path(options.name)
         if new and suite.baseline:
             return replace(measured, folder=_add(home, measured))
@@ -159,10 +158,12 @@ def _failed_by_each_judge(run: Run, policy: Policy) -> list[tuple[str, int]]:
     return [(score.case_id, score.draw) for score in lowest.values()]
 
 
-def _require_same_judges(new: JudgeIdentity | None, old: JudgeIdentity | None) -> None:
-    if changed := changed_judges(new, old):
+def _require_comparable(new: RunInfo, old: Baseline) -> None:
+    changed = [f"the judge {name}" for name in sorted(changed_judges(new.judge, old.judge))]
+    changed += ["the simulated user"] if new.user and old.user and new.user != old.user else []
+    if changed:
         raise InputError(
-            f"the judge {min(changed)} changed since the baseline, so new entries would not match the old ones; "
+            f"{changed[0]} changed since the baseline, so new entries would not match the old ones; "
             "run evalkit baseline without --new"
         )
 

@@ -55,7 +55,10 @@ def _with_additions(path: Path) -> tuple[Baseline, dict[str, Path]]:
     baseline, sources = _read_part(path), {}
     parts = {each.parent: _read_part(each) for each in _additions(path)}
     for folder, part in sorted(parts.items(), key=lambda item: item[1].recorded):
-        judge = baseline.judge or part.judge
+        # Another branch may have changed a judge or the simulated user, and recorded the baseline again.
+        judge, user = baseline.judge or part.judge, baseline.user or part.user
+        if part.user not in (None, user):
+            continue
         marks = part.judge.fingerprints if part.judge else {}
         if judge:
             judge = replace(judge, fingerprints=marks | judge.fingerprints)
@@ -63,10 +66,9 @@ def _with_additions(path: Path) -> tuple[Baseline, dict[str, Path]]:
             case_id: entry
             for case_id, entry in part.cases.items()
             if (case_id not in baseline.cases or baseline.cases[case_id].fingerprint != entry.fingerprint)
-            # Another branch may have changed a judge and recorded the baseline again.
             and not (judge and any(judge.fingerprints.get(name) != marks.get(name) for name in entry.judges))
         }
-        baseline = replace(baseline, judge=judge, cases=baseline.cases | entries)
+        baseline = replace(baseline, judge=judge, user=user, cases=baseline.cases | entries)
         sources |= dict.fromkeys(entries, folder)
     return baseline, sources
 

@@ -48,6 +48,7 @@ def entry_of(result: Result, *, written: str, sweep: Sweep | None = None) -> Ent
         baseline_score=verdict.baseline_score,
         k=verdict.k,
         judges=judge.fingerprints if judge else {},
+        user=run.info.user,
         canary=run.canary,
         floors={rule.evaluator: rule.floor for rule in verdict.rules if rule.floor is not None},
         cost=verdict.cost,

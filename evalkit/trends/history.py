@@ -51,7 +51,7 @@ class CaseEntry(Record, frozen=True, kw_only=True, gc=False):
 
 
 class Entry(Record, frozen=True, kw_only=True):
-    """An entry is one run, as a line of `history.jsonl`. `judges` has their fingerprints."""
+    """An entry is one run, as a line of `history.jsonl`. `judges` and the simulated `user` are fingerprints."""
 
     started: str
     status: Status
@@ -62,6 +62,7 @@ class Entry(Record, frozen=True, kw_only=True):
     baseline_score: Share | None = None
     k: int | None = None
     judges: dict[str, str] = {}
+    user: str | None = None
     canary: list[CanaryGroup] = []
     floors: dict[str, Share] = {}
     cost: Cost = Cost()

@@ -18,6 +18,7 @@ from evalkit.records.case import Case
 from evalkit.records.policy import Policy
 from evalkit.records.run import Finding, Run
 from evalkit.records.score import CHECKS
+from evalkit.records.verdict import Verdict
 from evalkit.records.wording import counted, listed
 from evalkit.stats.estimates import Counts, Flags, Floats, ratio
 from evalkit.trends.history import CaseEntry, Entry
@@ -91,13 +92,22 @@ def pooled(
     return replace(known, judge=judge, cases=known.cases | entries), list(findings)
 
 
+def with_losses(verdict: Verdict) -> Verdict:
+    """The verdict with the cases that main has lost among those `failing_on_main`, if they failed here unblamed."""
+    lost = {case_id for finding in verdict.findings if finding.code == "lost_on_main" for case_id in finding.case_ids}
+    excused = (case for case in verdict.cases if case.passes < case.draws and case.change != "regressed")
+    failing = [*verdict.failing_on_main, *(case.case_id for case in excused if case.case_id in lost)]
+    return replace(verdict, failing_on_main=list(dict.fromkeys(failing)))
+
+
 def _row(entry: Entry, run: Run, judges: dict[str, str]) -> _Row:
-    """The run's draws of the very same cases, scored by the very same judges."""
+    """The run's draws of the very same cases, with the very same judges and simulated user."""
     trusted = {name for name, mark in entry.judges.items() if judges.get(name, mark) == mark} - entry.drifted
     row = _Row([], [])
     for case in run.cases:
         found = entry.cases.get(case.id)
-        if found and found.fingerprint == run.fingerprint(case) and trusted.issuperset(case.judge_names):
+        is_alike = trusted.issuperset(case.judge_names) and (not case.user or entry.user == run.info.user)
+        if found and found.fingerprint == run.fingerprint(case) and is_alike:
             row.entries.append(found.first_round or _from_means(found, case))
             # A line with no `first_round` does not say whom its gate blamed either.
             row.blamed.append(found.regressed if found.first_round else entry.status == "blocked" and not found.passes)
@@ -252,7 +262,7 @@ def _findings(runs: int, ids: list[str], gained: list[str], lost: list[str]) -> 
         yield Finding(
             code="lost_on_main",
             level="warning",
-            message=f"Main has lately done worse than its baseline on {listed(lost)}, and this run was held only to that.",
+            message=f"Main has lately done worse than its baseline on {listed(lost)}, so this run was held to less.",
             remedy="Fix main. A gate without --history, such as the nightly one, still holds it to the baseline.",
             case_ids=lost,
         )

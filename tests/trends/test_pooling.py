@@ -107,6 +107,14 @@ def test_draws_of_an_edited_case_are_left_out():
     assert pool([PASS] * 10, [run] * 5) == ([PASS] * 10, set())
 
 
+@pytest.mark.parametrize(("user", "draws"), [("same", 12), ("another", 10)])
+def test_a_conversation_is_pooled_only_with_those_of_the_same_simulated_user(user, draws):
+    info, cases = RunInfo(judge=JUDGE, user="same"), [replace(CASE, user="Ask for a refund."), *OTHERS]
+    run = Run(info=info, cases=cases, fingerprints={"a": CASE.fingerprint})
+    baseline, _ = pooled(baseline_of([PASS] * 10), [main_run(PASS, PASS, user=user)], run, Policy())
+    assert len(baseline.cases["a"].checks) == draws
+
+
 def test_a_case_with_no_entry_gets_one_from_enough_draws():
     assert pool([], [main_run(PASS, PASS, FAIL)])[0] is None
     assert pool([], [main_run(PASS, PASS, FAIL)] * 2)[0] == [PASS, PASS, FAIL] * 2
@@ -154,6 +162,7 @@ def test_a_case_that_main_lost_is_not_blamed_unless_the_history_is_missing_or_da
     before = (suite / "baseline.json").read_bytes()
     result = gate(suite, history=history)
     assert (result.status, "lost_on_main" in codes(result)) == ("pass", True)
+    assert result.verdict.failing_on_main == ["refund"]
     assert (suite / "baseline.json").read_bytes() == before
 
     history.write_text(history.read_text() + '{"format": 1, "started": "20')
