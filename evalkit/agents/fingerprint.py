@@ -24,10 +24,11 @@ from evalkit.records.settings import AgentSettings
 from evalkit.store.git import git_answer, top_level
 from evalkit.store.run_folder import is_ours
 from evalkit.store.settings import SETTINGS_FILE
-from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, RULES_FILES
+from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, REPLAY_FILE, RULES_FILES
 
 _SUITE_NAMES = frozenset(
-    {SETTINGS_FILE, BASELINE_FILE, FROZEN_FILE, "cases.jsonl", "labels.jsonl", "labelled.jsonl", "history.jsonl"}
+    {SETTINGS_FILE, BASELINE_FILE, FROZEN_FILE, REPLAY_FILE}
+    | {"cases.jsonl", "labels.jsonl", "labelled.jsonl", "history.jsonl"}
     | {"evalkit.schema.json", "case.schema.json"}
     | {"gate.ipynb", "author_cases.ipynb", "judge_noise.ipynb", "trends.ipynb", "rubrics", "baseline-additions"}
 )

@@ -259,6 +259,10 @@ class Workers:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        """End every worker. A later call gets a new one."""
         with self._lock:
             self._waiting.clear()
             for worker in self._started:

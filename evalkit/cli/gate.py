@@ -17,6 +17,8 @@ from evalkit.cli import options, say
 @click.option("--base", metavar="REF", help="Take all of the suite but [agent] from this commit.")
 @click.option("--accept-suite-change", is_flag=True, help="With --base, use the change's own suite.")
 @click.option("--history", metavar="FILE", help="Pool these recent runs of main with the baseline.")
+@click.option("--replay", metavar="FILE", help="Replay this recording of main, in place of the suite's own.")
+@click.option("--no-replay", is_flag=True, help="Draw every case live.")
 @options.tier
 @click.option("--case", "cases", multiple=True, metavar="ID", help="Run only this case, or glob. May be repeated.")
 @options.resume
@@ -28,6 +30,8 @@ def command(suite: str, *, no_report: bool, dry_run: bool, **choices: Any) -> No
     """Decide whether the agent got worse than its baseline."""
     if choices["saved"] and (choices["traces"] or choices["resume"] or dry_run):
         raise click.UsageError("--from makes no calls and reads no new traces; drop --traces, --resume and --dry-run")
+    if choices["replay"] and choices["no_replay"]:
+        raise click.UsageError("--replay and --no-replay contradict each other; drop one")
     if choices["traces"]:
         gc.set_threshold(5_000_000)  # With no agent to leave cycles behind, looking for them is a tenth of the time.
     if dry_run:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
@@ -60,6 +60,7 @@ def prepared(
     judge: Function | None = None,
     user: Function | None = None,
     fixture: Function | None = None,
+    replays: bool = False,
 ) -> Iterator[RunSetup]:
     """All that a run needs, checked before anything is paid for. Its workers and its redactor end with the block.
 
@@ -72,6 +73,7 @@ def prepared(
         judge: A function to call in place of the suite's judge.
         user: A function to call in place of the suite's simulated user.
         fixture: The fixture of a function that is given as the agent.
+        replays: Whether to replay main's model calls first, if the agent has a proxy and there is a recording.
 
     Raises:
         InputError: With everything that would stop the run.
@@ -96,6 +98,10 @@ def prepared(
         if setup.judge_names and (judge_source := judge or settings.judge):
             with setup.noting_problems():
                 setup.judge = connect_judge(judge_source, suite.folder, partial(setup.new_workers, suite.folder))
+        if setup.agent and setup.agent.proxy:
+            from evalkit.integrations.proxy.replay import Replay
+
+            setup.replay = Replay(setup, cast("Proxy", setup.agent.proxy), reads=replays)
         setup.check()
         yield setup
 

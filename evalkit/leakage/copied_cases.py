@@ -15,7 +15,7 @@ from evalkit.records.settings import Suite
 from evalkit.records.wording import counted, listed
 from evalkit.store.files import read_text
 from evalkit.store.git import top_level
-from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, RULES_FILES
+from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, REPLAY_FILE, RULES_FILES
 
 _APOSTROPHES = "'’ʼ"
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
@@ -194,7 +194,7 @@ def _files(suite: Suite, folder: Path, pattern: str) -> set[Path]:
         return set()
     paths = [path for match in matches for path in (match.rglob("*") if match.is_dir() else [match])]
     files = {path.resolve() for path in paths if path.is_file() and _NOT_THE_AGENTS.isdisjoint(path.parts[-3:])}
-    own = (suite.settings.cases, suite.settings.labels or "labels.jsonl", BASELINE_FILE, FROZEN_FILE)
+    own = (suite.settings.cases, suite.settings.labels or "labels.jsonl", BASELINE_FILE, FROZEN_FILE, REPLAY_FILE)
     return files and files - {(suite.agent_folder / name).resolve() for name in own}
 
 

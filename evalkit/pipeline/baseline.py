@@ -50,6 +50,7 @@ class Measured:
     baseline: Baseline
     frozen: list[FrozenTrace]
     run: Run
+    log: RunLog
     passes: dict[str, tuple[int, int]]
     folder: Path = Path()
 
@@ -69,10 +70,13 @@ def update_baseline(
             _require_comparable(setup.run.info, suite.baseline)
         measured, home = measure(setup, folder, draws=draws), Path(options.name)
         if new and suite.baseline:
-            return replace(measured, folder=_add(home, measured))
-        measured = replace(measured, baseline=_accepted(measured.baseline, suite, lower), folder=home)
-        write_baseline(home, measured.baseline, measured.frozen)
-        return measured
+            home = _add(home, measured)
+        else:
+            measured = replace(measured, baseline=_accepted(measured.baseline, suite, lower))
+            write_baseline(home, measured.baseline, measured.frozen)
+        if setup.replay:
+            setup.replay.save_baseline(measured.log, measured.baseline, home)
+        return replace(measured, folder=home)
 
 
 def describe(options: RunOptions, *, draws: int, new: bool) -> str:
@@ -107,6 +111,8 @@ def measure(setup: RunSetup, folder: RunFolder | None, *, draws: int) -> Measure
         candidates += labelled_traces(replace(setup.suite, cases=cases), candidates) if folder else []
         return await freeze(partial(runner.score, on_frozen=True), cases, candidates, policy)
 
+    if setup.replay and folder:
+        setup.replay.start_recording(folder.path)
     runner.check_recording()
     frozen = runner.complete(steps)
     run = runner.log.close()
@@ -120,7 +126,7 @@ def measure(setup: RunSetup, folder: RunFolder | None, *, draws: int) -> Measure
     )
     outcomes = {case_id: list(each.values()) for case_id, each in draw_outcomes(run, policy).items()}
     passes = {case_id: (each.count("pass"), len(each)) for case_id, each in outcomes.items()}
-    return Measured(baseline=baseline, frozen=frozen or [], run=run, passes=passes)
+    return Measured(baseline=baseline, frozen=frozen or [], run=run, log=runner.log, passes=passes)
 
 
 def unmeasured_cases(suite: Suite) -> list[Case]:

@@ -36,6 +36,8 @@ def gate(
     base: str | None = None,
     accept_suite_change: bool = False,
     history: Path | str | None = None,
+    replay: Path | str | None = None,
+    no_replay: bool = False,
     tier: str | None = None,
     cases: Iterable[str] = (),
     resume: bool = False,
@@ -51,6 +53,8 @@ def gate(
         base: The git ref to take the suite from, all but its agent.
         accept_suite_change: Run the change's own suite in spite of `base`.
         history: A history of runs on main, to pool with the baseline.
+        replay: A recording of main's model calls, to replay in place of the suite's `replay.jsonl`.
+        no_replay: Draw every case live.
         tier: The one tier of cases to run.
         cases: The ids of the only cases to run, which may be globs. The run is then marked as partial.
         resume: Reuse the calls that an interrupted run paid for.
@@ -65,6 +69,8 @@ def gate(
             base=base,
             accept_suite_change=accept_suite_change,
             history=history,
+            replay=replay,
+            no_replay=no_replay,
             tier=tier,
             cases=[cases] if isinstance(cases, str) else list(cases),
             resume=resume,
@@ -91,7 +97,12 @@ def describe(options: RunOptions) -> str:
 def set_up(options: RunOptions) -> Iterator[RunSetup]:
     with (
         _suite(options) as suite,
-        prepared(suite, options, cases=chosen(cases_to_run(suite, options.tier), options.cases)) as setup,
+        prepared(
+            suite,
+            options,
+            cases=chosen(cases_to_run(suite, options.tier), options.cases),
+            replays=not options.no_replay,
+        ) as setup,
     ):
         if suite.base:
             from evalkit.integrations.variant import add_control
@@ -139,6 +150,8 @@ def run_and_decide(setup: RunSetup, folder: RunFolder | None) -> GateResult:
     runner = Runner(setup, folder)
     runner.check_recording()
     runner.log.findings += agreement
+    if setup.replay and folder:
+        setup.replay.start_recording(folder.path)
     if setup.agent or setup.judge:
         runner.complete(runner.follow_policy)
     if suite.fork:
@@ -147,6 +160,8 @@ def run_and_decide(setup: RunSetup, folder: RunFolder | None) -> GateResult:
         add_data_changes(setup, runner.log.findings)
     result = conclude(suite, runner.log.close(), runner.log.traces(), folder)
     runner.log.save(result.run)
+    if setup.replay and folder:
+        setup.replay.save_run(runner.log, folder.path)
     if folder:
         write_verdict(folder, result)
     return result

@@ -94,6 +94,6 @@ def _optional_path(name: str, value: object) -> Path | None:
 
 _READERS: dict[str, Callable[[str, object], Any]] = {
     **dict.fromkeys(("traces", "cases"), texts_parameter),
-    **dict.fromkeys(("base", "history", "tier"), _optional_text),
-    **dict.fromkeys(("accept_suite_change", "resume", "no_judges"), flag_parameter),
+    **dict.fromkeys(("base", "history", "replay", "tier"), _optional_text),
+    **dict.fromkeys(("accept_suite_change", "resume", "no_judges", "no_replay"), flag_parameter),
 }

@@ -16,6 +16,10 @@ class InputError(EvalkitError):
         return "\n".join(self.problems)
 
 
+class NoKey(str):
+    """The problem that a model has no key, which does not stop a run that turns out to make no call to it."""
+
+
 class Unavailable(EvalkitError):
     """Something an agent or judge depends on failed. Raise it so that the failure is not scored.
 

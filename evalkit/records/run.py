@@ -20,6 +20,7 @@ class Finding(Record, frozen=True, kw_only=True):
         message: What was found.
         remedy: What to do about it.
         case_ids: The cases that it is about.
+        diff: How some text changed, as the lines of a diff.
     """
 
     code: str = ""
@@ -27,6 +28,7 @@ class Finding(Record, frozen=True, kw_only=True):
     message: str
     remedy: str = ""
     case_ids: list[str] = []
+    diff: str = ""
 
     @property
     def text(self) -> str:

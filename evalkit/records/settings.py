@@ -234,6 +234,10 @@ class Settings(Record, frozen=True, kw_only=True):
         return replace(judge, **msgspec.to_builtins(own))
 
     @property
+    def ignored_in_replay(self) -> list[str]:
+        return self.agent.proxy.ignore if self.agent and self.agent.proxy else []
+
+    @property
     def policy(self) -> Policy:
         return Policy(
             ratchet=self.gate.ratchet,

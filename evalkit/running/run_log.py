@@ -38,6 +38,7 @@ class RunLog:
     Attributes:
         kept: The traces that are held in memory: all of a live run's, and the recorded ones that a judge will read.
         redacted_checks: How each trace that held a secret did on its checks before that was removed.
+        replayed: The draws that were made from a recording of main's model calls, and so cost nothing.
         findings: What was found outside the policy, such as an outage or the spend cap.
         control: The log of main's draws, if the run has a control.
         no_control: Why main could not be asked, or not to the end.
@@ -49,10 +50,12 @@ class RunLog:
         self.scores: list[Score] = []
         self.kept: dict[DrawKey, SavedTrace] = {}
         self.redacted_checks: dict[DrawKey, OriginalChecks] = {}
+        self.replayed: set[DrawKey] = set()
         self.canary: list[CanaryGroup] = []
         self.findings = list(setup.run.findings)
         self.agent_calls = 0
         self.user_calls: list[list[ModelCall]] = []
+        self._replayed_calls = 0
         self.last_outage = ""
         self.minutes: dict[str, float | None] = {}
         self.control: RunLog | None = None
@@ -79,12 +82,14 @@ class RunLog:
         self.draws.sort(key=lambda draw: (order[draw.case_id], draw.draw))
         self.scores.sort(key=lambda score: (order[score.case_id], score.draw))
         sides, main = [self, self.control] if self.control else [self], self.control.run() if self.control else None
-        paid_draws = [] if self._setup.recording else [draw for side in sides for draw in side.draws]
+        paid_draws = [] if self._setup.recording else [draw for side in sides for draw in side._live_draws()]
         scores = [score for side in sides for score in side.scores] + self._canary_scores
         cost = cost_of(paid_draws, scores, agent_calls=sum(side.agent_calls for side in sides))
         cost = _with_user(cost, [call for side in sides for calls in side.user_calls for call in calls])
         if proxies := [agent.proxy for agent in (self._setup.agent, self._setup.control) if agent and agent.proxy]:
-            cost = replace(cost, model_calls=sum(proxy.model_calls for proxy in proxies))
+            cost = replace(
+                cost, model_calls=sum(proxy.model_calls for proxy in proxies), replayed_calls=self._replayed_calls
+            )
         return replace(
             self._setup.run,
             draws=list(self.draws),
@@ -127,6 +132,25 @@ class RunLog:
             self._look_once(self.folder, self.folder.traces)
             with self.folder.traces.open("ab") as file:
                 file.write(trace_line(checked.encoded, checked.bookkeeping))
+
+    def add_replayed(self, draws: Sequence[CheckedTrace]) -> None:
+        """Add replayed draws of one case as its first."""
+        adapts = (
+            self._setup.suite.settings.policy.draws == "auto" and self._setup.suite.settings.gate.ratchet != "strict"
+        )
+        for number, (trace, bookkeeping, scores, _) in enumerate(draws):
+            trace, encoded = current_redactor().record_and_json(replace(trace, draw=number))
+            scores = [replace(score, draw=number) for score in scores]
+            self.replayed.add((trace.case_id, number))
+            self._paid_traces.pop((trace.case_id, number), None)
+            bookkeeping = replace(bookkeeping, round=1 if adapts else None)
+            self.add_draw(CheckedTrace(trace, bookkeeping, scores, encoded), is_new=True)
+
+    def add_untouched(self, case_ids: list[str], replayed_calls: int) -> None:
+        """Note the cases that need no live draw. They are a result too, so the folder becomes this run's."""
+        self._setup.run, self._replayed_calls = replace(self._setup.run, untouched=case_ids), replayed_calls
+        if self.folder and len(case_ids) == len(self._setup.cases):
+            self._begin(self.folder)
 
     def add_judge_score(self, score: Score, *, on_frozen: bool, is_new: bool) -> None:
         (self._canary_scores if on_frozen else self.scores).append(score)
@@ -183,6 +207,9 @@ class RunLog:
         if self.folder and (self._is_on_disk or not self.folder.saved_run.exists()):
             suite, saved = self._setup.suite, replace(self._saved, snapshot=self._watch.look() if self._watch else None)
             self.folder.write_run(replace(saved, run=run, baseline=suite.baseline, policy=suite.settings.policy))
+
+    def _live_draws(self) -> list[Draw]:
+        return [draw for draw in self.draws if (draw.case_id, draw.draw) not in self.replayed]
 
     def _note(self, checked: CheckedTrace, *, keep: bool) -> None:
         trace = checked.trace

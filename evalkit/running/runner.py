@@ -82,6 +82,8 @@ class Runner:
 
     async def follow_policy(self) -> None:
         """Score the canary again, and make whatever calls the policy wants until it wants no more."""
+        if self.setup.replay:
+            await self.setup.replay.run(self._invoke, self.log)
         self._canary_done.clear()
         alongside: list[Awaitable[None]] = [self._check_canary()]
         if self.setup.recording:

@@ -6,17 +6,19 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from evalkit.agents.agent import Agent
-from evalkit.agents.session import resolved
+from evalkit.agents.session import Invoker, resolved
 from evalkit.agents.tree import confine, variables
 from evalkit.agents.user_code import UserFunction, load_problems
 from evalkit.agents.workers import Workers
 from evalkit.records.base import fingerprint
+from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
-from evalkit.records.errors import InputError
+from evalkit.records.errors import InputError, NoKey
 from evalkit.records.policy import COST, LATENCY
 from evalkit.records.run import Finding, Run, RunInfo
 from evalkit.records.score import CHECKS
@@ -44,6 +46,8 @@ class RunOptions:
         base: The git ref to take the suite from, all but its agent.
         accept_suite_change: Whether to run the change's own suite in spite of `base`.
         history: A history of runs on main, to pool with the baseline.
+        replay: A recording of main to replay, for the cases that it has, in place of the suite's own.
+        no_replay: Whether to draw every case live.
         tier: The one tier of cases to run.
         cases: The ids of the only cases to run, which may be globs.
         resume: Whether to reuse the calls that an interrupted run paid for.
@@ -58,6 +62,8 @@ class RunOptions:
     base: str | None = None
     accept_suite_change: bool = False
     history: Path | str | None = None
+    replay: Path | str | None = None
+    no_replay: bool = False
     tier: str | None = None
     cases: Sequence[str] = ()
     resume: bool = False
@@ -84,6 +90,17 @@ class RunOptions:
         return RunFolder(self.out or self.saved or default_out(self.name, command))
 
 
+class Replayer(Protocol):
+    """What records a run's model calls, and replays main's. `integrations.proxy.replay` describes its methods."""
+
+    has_recording: bool
+
+    def start_recording(self, folder: Path) -> None: ...
+    async def run(self, invoke: Invoker, log: Any) -> None: ...
+    def save_run(self, log: Any, folder: Path) -> None: ...
+    def save_baseline(self, log: Any, baseline: Baseline, folder: Path) -> None: ...
+
+
 class RunSetup:
     """The suite, the cases and the parts that one run uses. `integrations.connect.prepared` makes it.
 
@@ -94,6 +111,8 @@ class RunSetup:
         no_control: One sentence on why main cannot be asked, if a control was wanted and there is none.
         judge: What scores them, if any case that runs names a judge.
         user: What plays the user, if any case that runs has instructions for one.
+        replay: What records and replays the agent's model calls, if it has a proxy.
+        missing_keys: The keys that the judge and the user lack, if a replay may spare the run their calls.
         checks: The code checks of every case.
         code: What the user's checks and judge reach and read.
         run: The run before its first call.
@@ -110,6 +129,8 @@ class RunSetup:
         self.recording: Recording | None = None
         self.code = ScoringCode(suite)
         self.stack = stack
+        self.replay: Replayer | None = None
+        self.missing_keys: dict[str, list[str]] = {}
         self._problems: list[str] = []
 
     @contextmanager
@@ -156,8 +177,8 @@ class RunSetup:
                 for key, each in self.suite.functions.items()
             ]
         )
-        self._problems += self.judge.problems(self.judge_names) if self.judge else []
-        self._problems += self.user.problems() if self.user else []
+        self._problems += self._pressing("judge", self.judge.problems(self.judge_names)) if self.judge else []
+        self._problems += self._pressing("user", self.user.problems()) if self.user else []
         raise_problems(self._problems)
         if self.agent and not (self.agent.workers and self.agent.needs_opening):
             self.refuse_cases(self.agent)
@@ -168,6 +189,11 @@ class RunSetup:
             suite_changes=list(self.suite.changes),
             findings=list(self.suite.findings),
         )
+
+    def _pressing(self, role: str, problems: list[str]) -> list[str]:
+        may_wait = bool(self.replay and self.replay.has_recording)
+        self.missing_keys[role] = [problem for problem in problems if may_wait and isinstance(problem, NoKey)]
+        return [problem for problem in problems if problem not in self.missing_keys[role]]
 
     def refuse_cases(self, agent: Agent) -> None:
         """Raise `InputError` for the cases whose conversation the agent cannot hold."""

@@ -27,6 +27,7 @@ from evalkit.store.settings import SETTINGS_FILE, read_settings
 
 BASELINE_FILE = "baseline.json"
 FROZEN_FILE = "frozen.jsonl"
+REPLAY_FILE = "replay.jsonl"
 ADDITIONS_FOLDER = "baseline-additions"
 # The files and folders from which coding agents read their rules.
 RULES_FILES = (
@@ -121,7 +122,7 @@ def write_baseline(folder: Path, baseline: Baseline, frozen: Iterable[FrozenTrac
     entries = [b"    %s: %s" % (_spaced(case_id), _spaced(entry)) for case_id, entry in table.pop("cases").items()]
     head = msgspec.json.format(stamped(msgspec.json.encode(table)), indent=2).removesuffix(b"\n}")
     write_atomic(folder / BASELINE_FILE, b'%s,\n  "cases": {\n%s\n  }\n}\n' % (head, b",\n".join(entries)))
-    for path in [*_additions(folder / BASELINE_FILE), *_additions(folder / FROZEN_FILE)]:
+    for path in [path for name in (BASELINE_FILE, FROZEN_FILE, REPLAY_FILE) for path in _additions(folder / name)]:
         path.unlink()
         with suppress(OSError):  # A folder stays while it holds anything else.
             os.removedirs(path.parent)

@@ -117,6 +117,7 @@ def _agent_changes(old: Suite, new: Suite) -> Iterator[SuiteChange]:
     """The agent is the change's to edit. Its fixture is not, since that gives the state which the checks read."""
     for key, edit in _table_changes("agent", *(suite.settings.agent or AgentSettings() for suite in (old, new))):
         weakens = key == "fixture" and "fixture" in old.scoring_functions.values()
+        weakens |= key == "proxy" and not set(new.settings.ignored_in_replay) <= set(old.settings.ignored_in_replay)
         yield SuiteChange(kind="agent", description=edit, weakens=weakens)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from evalkit.records.policy import COST, LATENCY
 from evalkit.records.run import Cost, Finding, SuiteChange
 from evalkit.records.verdict import CaseResult, Result, RuleResult, Status, Verdict
-from evalkit.records.wording import counted, shorten
+from evalkit.records.wording import counted, log_line, shorten
 from evalkit.views.text import caveats
 
 HEADLINES: dict[Status, str] = {
@@ -48,6 +48,7 @@ def summary_markdown(result: Result) -> str:
         _findings("Why", verdict.findings, ("blocked", "error", "inconclusive")),
         _listing("Cases regressed and fixed", map(_case_line, changed), len(changed)),
         _listing("Failing on main too", (f"- {code(c.case_id)}: {literal(c.summary)}" for c in on_main), len(on_main)),
+        _diffs(verdict.findings),
         _rules(verdict.rules),
         _suite_changes(result.run.suite_changes),
         _findings("Warnings", verdict.findings, ("warning",)),
@@ -102,8 +103,18 @@ def _score(verdict: Verdict) -> str:
 
 
 def _findings(title: str, findings: list[Finding], levels: Sequence[str]) -> str:
-    chosen = [finding for level in levels for finding in findings if finding.level == level]
+    chosen = [finding for level in levels for finding in findings if finding.level == level and not finding.diff]
     return _listing(title, map(_finding_line, chosen), len(chosen))
+
+
+def _diffs(findings: list[Finding]) -> str:
+    """A fence is longer than any run of backticks inside it, so no text can close it."""
+    blocks = []
+    for finding in (finding for finding in findings if finding.diff):
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", finding.diff))])
+        lines = "\n".join(map(log_line, finding.diff.splitlines()))
+        blocks.append(f"{_finding_line(finding).removeprefix('- ')}\n\n{fence}diff\n{lines}\n{fence}")
+    return "\n\n".join(["### What differs from main", *blocks]) if blocks else ""
 
 
 def _finding_line(finding: Finding) -> str:

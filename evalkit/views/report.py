@@ -109,7 +109,7 @@ def _html(html: str) -> Section:
 
 def overview_html(result: Result) -> str:
     verdict = result.verdict
-    remarks = [finding for finding in verdict.findings if finding.level in ("warning", "note")]
+    remarks = [finding for finding in verdict.findings if finding.level in ("warning", "note") and not finding.diff]
     reasons = [finding for finding in verdict.findings if finding.level not in ("warning", "note")]
     return section(
         "overview.html",

@@ -82,13 +82,13 @@ def case_lines(result: Result, case_id: str) -> str:
 
 def _finding_lines(verdict: Verdict) -> Iterator[str]:
     # Notes say how far a pass can be trusted. Beside anything else they would bury the reason.
-    findings = [each for each in verdict.findings if each.level != "note" or verdict.status == "pass"]
+    findings = [each for each in verdict.findings if each.level != "note" or each.diff or verdict.status == "pass"]
     # Bad input is reported all at once, however much of it there is.
     shown = [finding for place, finding in enumerate(findings) if place < _MOST_FINDINGS or finding.level == "error"]
     for finding in shown:
         first, *rest = finding.message.split("\n")
         yield f"{finding.level}: {shorten(first, _LONGEST_ERROR if finding.level == 'error' else _LONGEST_FINDING)}"
-        yield from (f"  {shorten(line, _LONGEST_ERROR)}" for line in rest)
+        yield from (f"  {shorten(line, _LONGEST_ERROR)}" for line in [*rest, *finding.diff.splitlines()])
     if len(shown) < len(findings):
         yield f"{counted(len(findings) - len(shown), 'more finding')} in verdict.json"
     remedies = list(dict.fromkeys(finding.remedy for finding in findings if finding.remedy))
@@ -104,6 +104,8 @@ def _facts(result: Result) -> Iterator[tuple[str, str]]:
     yield "Flaky", listed(verdict.flaky)
     if verdict.cost.agent_calls or verdict.cost.judge_calls:
         yield "Calls", _calls(verdict.cost, _of_main(result.run))
+    if verdict.cost.model_calls is not None:
+        yield "Model", f"{counted(verdict.cost.model_calls, 'live call')}, {verdict.cost.replayed_calls:,} replayed"
     if verdict.cost.retried_draws:
         yield "Retried", f"{counted(verdict.cost.retried_draws, 'draw')}, because the agent was unavailable"
     yield "Status", f"{verdict.status} (exit {verdict.exit_code}). {HEADLINES[verdict.status]}"
@@ -133,6 +135,7 @@ def baseline_lines(run: Run, passes: dict[str, tuple[int, int]], folder: Path) -
         "Because": failing and _first_failure(run, failing[0]),
         "Calls": _calls(run.cost),
         "Wrote": f"{folder / 'baseline.json'} and {folder / 'frozen.jsonl'}; commit both",
+        "Recorded": run.cost.model_calls and f"the model's calls in {folder / 'replay.jsonl'}; commit that too",
     }
     findings = [f"{finding.level}: {finding.text}" for finding in run.findings]
     return "\n".join(

@@ -6,7 +6,7 @@ from typing import Any
 
 from evalkit.agents.event_loop import in_thread
 from evalkit.agents.outages import http_fault
-from evalkit.records.errors import Unavailable
+from evalkit.records.errors import NoKey, Unavailable
 from evalkit.store.files import extra_problems
 
 CONNECT_TIMEOUT_S = 5
@@ -41,7 +41,7 @@ def aws_problems(region: str | None, table: str) -> list[str]:
         if not session.region_name:
             return [f"there is no AWS region; set region in {table}, or AWS_DEFAULT_REGION"]
         if not session.get_credentials():
-            return [f"there are no AWS credentials for {table}; sign in, or set AWS_PROFILE"]
+            return [NoKey(f"there are no AWS credentials for {table}; sign in, or set AWS_PROFILE")]
     except BotoCoreError as error:
         return [f"{table} cannot use AWS: {error}; check the AWS profile"]
     return []

@@ -12,12 +12,13 @@ from evalkit.store.files import packaged
 from evalkit.store.git import git, top_level
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import SETTINGS_FILE
-from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, read_suite
+from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, REPLAY_FILE, read_suite
 
 SUITE_NAMES = (
     SETTINGS_FILE,
     BASELINE_FILE,
     FROZEN_FILE,
+    REPLAY_FILE,
     ADDITIONS_FOLDER,
     "labels.jsonl",
     "labelled.jsonl",

@@ -196,7 +196,8 @@ def with_calls(reply: Trace, calls: Sequence[Call], *, are_all: bool) -> Trace:
     fields: dict[str, Any] = asdict(reply) | {
         name: value for name, value in usage.items() if getattr(reply, name) is None
     }
-    return Trace(**fields | {"events": events})
+    fields["events"] = events
+    return Trace(**fields)
 
 
 def _read(calls: Sequence[Call]) -> tuple[list[Event], str]:

@@ -14,11 +14,12 @@ from typing import Self
 
 import aiohttp
 from aiohttp import web
+from msgspec.structs import replace
 from yarl import URL
 
 from evalkit.agents.http_client import connection_faults, open_client
 from evalkit.agents.session import Invoker, Session
-from evalkit.integrations.proxy.calls import Call, outage_among, with_calls
+from evalkit.integrations.proxy.calls import Call, outage_among, seconds_waited, with_calls
 from evalkit.integrations.proxy.tape import Replaying, Tape
 from evalkit.integrations.proxy.upstreams import PLACEHOLDER_KEY, find_upstreams, placeholder_keys
 from evalkit.records.errors import Unavailable
@@ -119,7 +120,9 @@ class Proxy:
         except Unavailable as guess:
             raise outage_among(tape.calls[before:], time.monotonic() - started) or guess from None
         calls, timed_out = tape.calls[before:], (reply.error or "").startswith("timed out")
-        if fault := outage_among(calls, time.monotonic() - started, timed_out=timed_out):
+        if isinstance(tape, Replaying):  # Its checks on latency must see the time that the model took.
+            reply = replace(reply, latency_s=(reply.latency_s or time.monotonic() - started) + seconds_waited(calls))
+        elif fault := outage_among(calls, time.monotonic() - started, timed_out=timed_out):
             raise fault
         self._answered_turns += reply.error is None
         return with_calls(reply, [call for call in calls if not call.outage()], are_all=tape.has_all)
@@ -167,8 +170,8 @@ class Proxy:
         url = self.upstreams[variable].address("/".join(["", *path]), query)
         call = Call.of(variable, request.method, url, request.headers, body)
         tape = self._tape_of(lane, request.headers, call)
-        if isinstance(tape, Replaying) and tape.play(call):
-            return web.Response(status=call.status, body=bytes(call.reply), headers={"Content-Type": call.content_type})
+        if isinstance(tape, Replaying) and (old := tape.play(call)):
+            return web.Response(status=old.status, body=bytes(old.reply), headers={"Content-Type": old.content_type})
         if isinstance(tape, Replaying) or (tape is None and lane == SHARED and self.is_replaying):
             return _refusal(400, "evalkit is replaying, and has no recording of this request")
         if tape:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from msgspec.structs import replace
+
 from evalkit.integrations.proxy.calls import Call
 from evalkit.store.patterns import without_matches
 from evalkit.store.redaction import Redactor, map_text
@@ -23,6 +25,10 @@ class Matching:
         """JSON values as a recording holds them."""
         text = self.redactor.encode(value)[0].decode()
         return json.loads(text.replace(session_id, "{session_id}"))
+
+    def stored_call(self, call: Call, session_id: str) -> Call:
+        url, headers, request = self.stored([call.url, call.headers, call.request], session_id)
+        return replace(call, url=url, headers=headers, request=request)
 
     def compared(self, stored: Any) -> Any:
         for pattern in self._ignore:
@@ -82,23 +88,20 @@ class Replaying(Tape):
         self.unplayed = {place: json.dumps(matching.request(call)) for place, call in enumerate(recorded)}
         self.played: list[int] = []
         self.miss: Future[dict[str, Any] | None] = Future()
-        self.miss.set_running_or_notify_cancel()
+        self.miss.set_running_or_notify_cancel()  # No waiter can cancel it now.
 
-    def play(self, call: Call) -> bool:
-        """Give the call its recorded reply, if it has one."""
+    def play(self, call: Call) -> Call | None:
+        """The recorded call that answers this one, if there is one."""
         request = self._matching.request(call, self._session_id)
         text = json.dumps(request)
         place = next((place for place, recorded in self.unplayed.items() if recorded == text), None)
         if place is None or self.miss.done():
             self._note_miss(request)
-            return False
+            return None
         del self.unplayed[place]
         self.played.append(place)
-        recorded = self._recorded[place]
-        call.status, call.content_type, call.reply = recorded.status, recorded.content_type, recorded.reply
-        call.is_whole, call.ended = True, call.started
-        self.calls.append(call)
-        return True
+        self.calls.append(self._recorded[place])
+        return self._recorded[place]
 
     def add_untied(self) -> None:
         self._note_miss(None)

@@ -22,7 +22,7 @@ from evalkit.agents.outages import FLAGGED_INPUT, http_fault
 from evalkit.agents.prices import price, seller
 from evalkit.agents.values import Json, as_count, as_text, at, known_sum, objects_in
 from evalkit.records.base import Record
-from evalkit.records.errors import InputError, Unavailable
+from evalkit.records.errors import InputError, NoKey, Unavailable
 from evalkit.records.settings import JudgeSettings
 from evalkit.records.trace import Message, ModelCall
 from evalkit.records.wording import shorten
@@ -182,7 +182,7 @@ class HttpModelClient(ModelClient):
             return [f"api_key_env in [{self.role}] takes the name of an environment variable, never the key itself"]
         if self._needs_key and not self._key:
             way_round = ", or run the code checks alone with --no-judges" if self.role == "judge" else ""
-            return [f"the {self.role} has no key: set {self._variable}{way_round}"]
+            return [NoKey(f"the {self.role} has no key: set {self._variable}{way_round}")]
         if not (self._key.isascii() and self._key.isprintable()):
             return [f"{self._variable} holds a line break or another character that no key has; set it again"]
         if self._address.username and self._key:
