@@ -20,6 +20,8 @@ from evalkit.stats.ratchet import Ratchet
 
 _STORED_DIGITS = 6
 _FEW_LOWS = 0.02  # as a share of the baseline's passes
+# A few touched cases get the draws of untouched ones, up to this share of the whole suite's first two draws a case.
+_LEAST_SHARE_DRAWN = 0.2
 _MOST_DRAWS_PASSED_ON = 5
 
 
@@ -94,7 +96,8 @@ class Reference:
         if self.draws_adaptively and self.ratchet:
             draws[self.compared] = self.ratchet.first_draws()
         if self.draws_adaptively and (live := self.rules.live).any():
-            draws += min(2 * (~live).sum() // live.sum(), _MOST_DRAWS_PASSED_ON)  # what the untouched cases would get
+            saved = int(_LEAST_SHARE_DRAWN * 2 * len(live)) - draws[live].sum()
+            draws += np.clip(saved // live.sum(), 0, _MOST_DRAWS_PASSED_ON)
         return draws * self.rules.live
 
     def _ratchet_on(self, passes: Counts) -> Ratchet:

@@ -279,6 +279,7 @@ class RunScores:
         # A crash fails a draw, unless the case is under a hard rule and never answered, or no case did.
         own_answers = self.answered & ((self.rounds <= ROUNDS) | (self.rounds.min(initial=ROUNDS + 1) > ROUNDS))
         silent = np.bincount(case[own_answers], minlength=len(self.rules.cases)) == 0
+        silent &= self.rules.live  # An untouched case answered in its replay.
         lost = self.unavailable | (silent & (self.rules.under_hard_rule | silent.all()))[case]
         values = {name: self._values(name, case) for name in self.rules.uses}
         failed_checks = (values[CHECKS] == 0) | (values[FORBIDDEN_TOOLS] == 0) | (crashed & ~lost)

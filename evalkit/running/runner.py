@@ -20,7 +20,7 @@ from evalkit.agents.event_loop import run_sync
 from evalkit.agents.prices import priced
 from evalkit.agents.session import Clock, Session
 from evalkit.policy import Plan, plan_next, untrusted_judges
-from evalkit.records.case import Case
+from evalkit.records.case import Case, named_judges
 from evalkit.records.errors import EvalkitError, InputError, SpendCapReached, Unavailable
 from evalkit.records.run import Finding
 from evalkit.records.score import Score
@@ -56,8 +56,7 @@ class Runner:
         self._budget = budget or Budget(self._settings.max_usd, self._settings.max_calls)
         self._caller = Caller(concurrency=self._settings.concurrency, budget=self._budget)
         self._untrusted: set[str] = set()
-        self._canary_done = asyncio.Event()
-        self._canary_done.set()
+        self._canary_is_due, self._canary_lock = False, asyncio.Lock()
         self._control = ControlRunner(self, folder) if setup.control and setup.agent and command == "gate" else None
 
     def complete(self, steps: Callable[[], Awaitable[T]], *, with_agent: bool = True) -> T | None:
@@ -81,26 +80,22 @@ class Runner:
             run_sync(self._check_recording())
 
     async def follow_policy(self) -> None:
-        """Score the canary again, and make whatever calls the policy wants until it wants no more."""
+        """Replay main's recording, and make whatever calls the policy wants until it wants no more."""
         if self.setup.replay:
             await self.setup.replay.run(self._invoke, self.log)
-        self._canary_done.clear()
-        alongside: list[Awaitable[None]] = [self._check_canary()]
+        if self.setup.judge_names and (baseline := self.setup.suite.baseline):
+            self._canary_is_due = True
+            self._untrusted |= untrusted_judges(self.log.run(), baseline)
         if self.setup.recording:
-            await self.judge_recording(alongside)
-            alongside = []
+            await self.judge_recording()
         while plan := plan_next(self.log.run(), self.setup.suite.baseline, self.policy):
             label = f"draws, round {plan.round}" if plan.round and plan.draws else "draws" if plan.draws else "repeats"
             if not (plan.control and self._control):
-                await together(self._calls(plan), label, alongside)
+                await together(self._calls(plan), label)
             elif await self._control.opened():
                 # The two sides take turns, so that whatever happens to the provider happens to both.
                 turns = zip_longest(self._control._calls(plan.control), self._calls(plan))
-                await together(filter(None, chain.from_iterable(turns)), "asking main", alongside)
-            else:
-                continue
-            alongside = []
-        await together(alongside)
+                await together(filter(None, chain.from_iterable(turns)), "asking main")
 
     def _calls(self, plan: Plan) -> list[Awaitable[object]]:
         made = Counter(draw.case_id for draw in self.log.draws)
@@ -121,12 +116,12 @@ class Runner:
         make = self._draw_and_judge if judged else self._draw
         await together([make(case, number, None) for case, number in draws], label)
 
-    async def judge_recording(self, alongside: Iterable[Awaitable[None]] = ()) -> None:
+    async def judge_recording(self) -> None:
         checks = defaultdict(list)
         for score in self.log.scores:
             checks[score.case_id, score.draw].append(score)
         calls = [self._judge(saved.trace, checks[key]) for key, saved in self.log.kept.items()]
-        await together(calls, "judging", alongside)
+        await together(calls, "judging")
 
     async def score(self, name: str, case: Case, trace: Trace, repeat: int = 0, *, on_frozen: bool = False) -> Score:
         """One judge's score of one trace. `on_frozen` marks a trace of the canary, which is not one of the run's."""
@@ -180,17 +175,17 @@ class Runner:
             self.log.findings.append(Finding(code="traces_unmatched", level="warning", message=message))
 
     async def _check_canary(self) -> None:
-        log, suite = self.log, self.setup.suite
-        try:
-            if self.setup.judge_names and suite.baseline:
-                changed = untrusted_judges(log.run(), suite.baseline)
-                names = [name for name in self.setup.judge_names if name not in changed]
-                score = partial(self.score, on_frozen=True)
-                log.canary, found = await check_canary(score, self.setup.cases, suite.frozen, self.policy, names)
-                log.findings += found
-                self._untrusted = untrusted_judges(log.run(), suite.baseline)
-        finally:
-            self._canary_done.set()
+        """Score the frozen traces again, once, before a judge's first call. A run that makes none needs no canary."""
+        async with self._canary_lock:
+            if not self._canary_is_due:
+                return
+            self._canary_is_due, log, suite = False, self.log, self.setup.suite
+            drawn = named_judges([case for case in self.setup.cases if case.id not in self.setup.run.untouched])
+            names = [name for name in self.setup.judge_names if name in drawn and name not in self._untrusted]
+            score = partial(self.score, on_frozen=True)
+            log.canary, found = await check_canary(score, self.setup.cases, suite.frozen, self.policy, names)
+            log.findings += found
+            self._untrusted |= untrusted_judges(log.run(), suite.baseline)
 
     async def _draw_and_judge(self, case: Case, number: int, round: int | None) -> None:
         checked = await self._draw(case, number, round)
@@ -250,7 +245,8 @@ class Runner:
         case = self._cases[trace.case_id]
         if not (self.setup.judge and case.judge_names) or trace.error is not None or trace.unavailable:
             return
-        await self._canary_done.wait()
+        if not all(self._reason_to_skip(name, checks) for name in case.judge_names):
+            await self._check_canary()
         calls = []
         for name in case.judge_names:
             if reason := self._reason_to_skip(name, checks):
@@ -305,6 +301,9 @@ class ControlRunner(Runner):
             with self._noting_failure():
                 await super()._draw_and_judge(case, number, round)
 
+    async def _check_canary(self) -> None:
+        await self._change._check_canary()
+
     async def _new_draw(self, case: Case, number: int, round: int | None) -> CheckedTrace:
         """Main may be unable to hold the conversation of a new case, which then counts as a crash."""
         if self.setup.agent and (refusal := self.setup.agent.refusal(case)):
@@ -321,14 +320,12 @@ class ControlRunner(Runner):
             self._change.log.no_control = because("Main's agent could not be run", findings_for(error)[0].message)
 
 
-async def together(
-    calls: Iterable[Awaitable[object]], label: str = "", alongside: Iterable[Awaitable[None]] = ()
-) -> None:
+async def together(calls: Iterable[Awaitable[object]], label: str = "") -> None:
     """Run the calls at once, under a progress bar if there is a label.
 
     At the spend cap, the calls in flight are still waited for, since they are paid for.
     """
-    tasks = [asyncio.ensure_future(call) for call in (*alongside, *calls)]
+    tasks = [asyncio.ensure_future(call) for call in calls]
     progress = asyncio.ensure_future(_show_progress(tasks, label)) if label else None
     capped = None
     try:

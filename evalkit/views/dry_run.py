@@ -28,6 +28,8 @@ def describe_gate(setup: RunSetup) -> str:
         user = plan.most_user_calls
     canary = canary_calls(setup.cases, setup.suite.frozen, policy, setup.judge_names)
     extra = [f"Canary:      {_span(*canary)} more judge calls"] if canary[1] else []
+    if setup.replay and setup.replay.has_recording:
+        extra.append("Replay:      comes first, and a case that it finds untouched needs none of these calls")
     return _describe(setup, agent, judge, user, extra)
 
 

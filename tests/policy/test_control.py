@@ -121,9 +121,9 @@ def test_untouched_cases_get_no_draws_and_no_blame(policy, control):
 
 def test_the_draws_of_untouched_cases_go_to_the_others():
     start = live(CASES, BASELINE, Policy(), None, stop_after=0)
-    usual, focused = (plan_next(replace(start, untouched=ids), BASELINE, Policy()).draws for ids in ([], NAMES[:6]))
-    assert all(focused[name] > usual[name] for name in NAMES[6:])
-    assert sum(focused.values()) <= 1.25 * sum(usual.values())
+    usual, focused = (plan_next(replace(start, untouched=ids), BASELINE, Policy()).draws for ids in ([], NAMES[:11]))
+    assert all(focused[name] > usual[name] for name in NAMES[11:])
+    assert sum(focused.values()) <= 0.25 * sum(usual.values())
 
 
 def test_a_replayed_failure_of_an_untouched_case_does_not_block():

@@ -259,8 +259,8 @@ def _recorded_user(case: Case, recorded: RecordedDraw) -> NextMessage:
     events = recorded.trace.get("events", [])
     said = iter([event["content"] for event in events if event.get("role") == "user"][len(case.inputs) :])
 
-    async def next_message(case: Case, messages: list[Message]) -> str | None:
-        return next(said, None)
+    async def next_message(case: Case, messages: list[Message]) -> tuple[str | None, bool]:
+        return next(said, None), False
 
     return next_message
 

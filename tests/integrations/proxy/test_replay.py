@@ -70,7 +70,8 @@ def git(suite, *arguments):
 
 def commit(suite, *start):
     git(suite, *start) if start else None
-    git(suite, "add", "--", ".", ":!__pycache__")
+    (suite / ".gitignore").write_text("__pycache__")
+    git(suite, "add", ".")
     git(suite, "commit", "-qm", "change")
 
 
