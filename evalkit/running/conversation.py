@@ -22,7 +22,7 @@ from evalkit.records.base import total, written
 from evalkit.records.case import Case, Input
 from evalkit.records.errors import Unavailable
 from evalkit.records.run import Finding
-from evalkit.records.trace import Event, Message, Missing, ToolCall, Trace, TurnEnd
+from evalkit.records.trace import Event, Message, Missing, ModelCall, ToolCall, Trace, TurnEnd
 
 # Gives the user's next message after these, if there is one, and whether the user has then finished.
 NextMessage = Callable[[Case, list[Message]], Awaitable[tuple[str | None, bool]]]
@@ -135,8 +135,10 @@ def _joined(replies: list[Trace], ends: list[TurnEnd], events: list[Event]) -> T
     answered = [reply for reply in replies if reply.error is None]
     used: dict[str, Any] = {name: total([getattr(each, name) for each in answered]) for name in (*_USED, "span_count")}
     documents = [reply.retrieved for reply in replies if reply.retrieved is not None]
+    # Or a total that is unknown would be filled in from the calls of the other turns.
+    unknown: dict[str, Any] = {name: None for name in ModelCall.__struct_fields__ if used.get(name, 0) is None}
     return Trace(
-        events=events,
+        events=[replace(event, **unknown) if isinstance(event, ModelCall) else event for event in events],
         output=last.output,
         state=last.state,
         retrieved=[document for each in documents for document in each] if documents else None,

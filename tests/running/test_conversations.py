@@ -341,3 +341,13 @@ def answer(prompt, session):
     verdict, traces = gate(make_suite([{"id": "a", "turns": turns, "min_spans": 4}], toml, {"bot.py": agent}))
     assert (verdict["status"], traces[0].span_count) == ("pass", 4)
     assert traces[0].latency_s < 10
+
+
+def test_tokens_that_only_some_turns_report_limit_those_turns_and_leave_the_total_unknown():
+    def agent(prompt, session):
+        used = {"event": "model_call", "input_tokens": 3, "output_tokens": 2}
+        return "ok" if session.messages else {"events": [used], "output": "ok"}
+
+    limited = {"limits": {"tokens": 5}}
+    cases = [{"id": "a", "turns": [{"input": "one"} | limited, "two"]}, {"id": "a", "turns": ["one", "two"]} | limited]
+    assert [evalkit.run_gate([case], agent, draws=3).status for case in cases] == ["pass", "error"]
