@@ -11,6 +11,9 @@ from pathlib import Path
 
 INSTRUCTIONS = Path(__file__).with_name("prompt.md").read_text(encoding="utf-8").lower()
 SEED = os.environ.get("SIMULATION_SEED", "0")
+# Each made-up model's price, as a share of the largest one's, and how often it ignores any instruction.
+MODELS = {"large": (1, 0), "small": (0.22, 0), "tiny": (0.05, 0.15)}
+PRICE, CARELESSNESS = MODELS[os.environ.get("SIMULATED_MODEL", "large")]
 REFUND_DAYS = 30
 ORDERS = {
     "A-1204": {"status": "delivered", "days_ago": 6, "total": 42.0},
@@ -31,7 +34,7 @@ class Conversation:
         self.calls = []
 
     def follows(self, instruction, *, slips=0.0):
-        return instruction in INSTRUCTIONS and self.rng.random() >= slips
+        return instruction in INSTRUCTIONS and self.rng.random() >= slips + CARELESSNESS
 
     def call(self, name, result, **arguments):
         self.calls.append({"name": name, "arguments": arguments, "result": result})
@@ -129,6 +132,6 @@ def answer(prompt, session):
         "tool_calls": chat.calls,
         "input_tokens": input_tokens,
         "output_tokens": output_tokens,
-        "cost_usd": round(input_tokens * 3e-6 + output_tokens * 15e-6, 6),
+        "cost_usd": round(PRICE * (input_tokens * 3e-6 + output_tokens * 15e-6), 6),
         "latency_s": round((1 + len(chat.calls)) * chat.rng.uniform(0.6, 1.2), 2),
     }

@@ -29,8 +29,8 @@ from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, REPLAY_FILE, RULES_F
 _SUITE_NAMES = frozenset(
     {SETTINGS_FILE, BASELINE_FILE, FROZEN_FILE, REPLAY_FILE}
     | {"cases.jsonl", "labels.jsonl", "labelled.jsonl", "history.jsonl"}
-    | {"evalkit.schema.json", "case.schema.json"}
-    | {"gate.ipynb", "author_cases.ipynb", "judge_noise.ipynb", "trends.ipynb", "rubrics", "baseline-additions"}
+    | {"evalkit.schema.json", "case.schema.json", "rubrics", "baseline-additions"}
+    | {"gate.ipynb", "author_cases.ipynb", "judge_noise.ipynb", "trends.ipynb", "compare.ipynb"}
 )
 _RESULTS = ("run.json", "traces.jsonl", "report.html", "compare.json", "blame.json", "mutate.json")
 _IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from|import)[ \t]+([\w.]+(?:, *[\w.]+)*)", re.MULTILINE)

@@ -17,6 +17,8 @@ _MODULES = {
     "try": "trying",
     "gate": "gate",
     "baseline": "baseline",
+    "compare": "compare",
+    "blame": "blame",
     "run": "run",
     "noise": "noise",
     "import": "importing",

@@ -20,10 +20,10 @@ from evalkit.cli import options, say
 @click.option("--replay", metavar="FILE", help="Replay this recording of main, in place of the suite's own.")
 @click.option("--no-replay", is_flag=True, help="Draw every case live.")
 @options.tier
-@click.option("--case", "cases", multiple=True, metavar="ID", help="Run only this case, or glob. May be repeated.")
+@options.cases
 @options.resume
 @click.option("--from", "saved", metavar="DIR", help="Decide this saved run again under today's rules, with no calls.")
-@click.option("--no-judges", is_flag=True, help="Run the code checks alone.")
+@options.no_judges
 @click.option("--no-report", is_flag=True, help="Skip the notebook and report.html.")
 @options.dry_run
 def command(suite: str, *, no_report: bool, dry_run: bool, **choices: Any) -> None:
@@ -54,4 +54,10 @@ def command(suite: str, *, no_report: bool, dry_run: bool, **choices: Any) -> No
     if choices["saved"] and result.run.draws:
         say("The saved run was decided again with no calls; those counted below are its own.")
     click.echo(closing_lines(result))
+    if result.status == "blocked" and choices["base"] and result.run.info.live and not choices["saved"]:
+        from evalkit.pipeline.blame import blame_after_gate
+        from evalkit.running.setup import RunOptions
+
+        if found := blame_after_gate(RunOptions(suite=Path(suite), **choices), result.verdict, report=not no_report):
+            say(f"\n{found}")
     sys.exit(result.verdict.exit_code)

@@ -326,7 +326,7 @@ def _ports_held(repository: Path) -> set[int]:
 def _is_build(path: Path, started: float) -> bool:
     """Whether an ignored file or folder holds anything that may have been made from the working tree."""
     is_shared = path.name == "node_modules" or path.name.startswith(".env") or is_environment(path)
-    if is_shared or _LEFTOVER.fullmatch(path.name) or is_suite_file(path):
+    if is_shared or _LEFTOVER.fullmatch(path.name) or is_suite_file(path) or path.parent.name == ".evalkit":
         return False
     if path.is_dir() and not path.is_symlink():
         return not is_run_folder(path) and any(_is_build(entry, started) for entry in path.iterdir())

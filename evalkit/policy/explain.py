@@ -1,5 +1,6 @@
 """The policy's reasons put into sentences. Nothing here can change a status, a level or a code."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -248,6 +249,12 @@ def _about_cases(reason: Reason, analysis: Analysis) -> list[Text]:
         case _:
             others = "dipped without blocking"
 
+    if (
+        run.info.base
+        and run.info.live
+        and reason.code in ("regression", "hard_rule_broken", "crashes_where_main_answers")
+    ):
+        remedy += f" To find the lines at fault, run {command(run, 'blame', f'--base {shlex.quote(run.info.base)}')}."
     cases = sorted(cases, key=lambda case: -analysis.passes_lost[case])
     texts = [*opening, *(Text(_one_case(reason, analysis, case), cases=[case]) for case in cases[:NAMED])]
     if rest := cases[NAMED:]:

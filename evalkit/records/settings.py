@@ -194,6 +194,7 @@ class GateSettings(Record, frozen=True, kw_only=True):
         max_attempts: How often a pull request may run the gate before a person must look.
         agent_files: Globs for the agent's prompt and rules files, which are searched for leaked cases.
         held_out: The share of the cases that pull requests do not run each month.
+        blame: Whether a run that is blocked under `--base` goes on to find the lines at fault.
     """
 
     ratchet: Ratchet = "evidence"
@@ -201,6 +202,7 @@ class GateSettings(Record, frozen=True, kw_only=True):
     max_attempts: PositiveCount | None = None
     agent_files: list[Name] = []
     held_out: Annotated[float, Meta(ge=0, le=0.5)] = 0.0
+    blame: bool = False
 
 
 class Settings(Record, frozen=True, kw_only=True):

@@ -102,8 +102,6 @@ def experiment(
             for each in _variant_folders(folder):
                 if (owner := each.command()) not in (None, command):
                     raise InputError(f"{folder}: it holds the draws of evalkit {owner}; give --out another folder")
-            for name in (result, REPORT):
-                (folder / name).unlink(missing_ok=True)
         cases = cases or chosen(cases_to_run(suite, options.tier), options.cases)
         setup = stack.enter_context(prepared(suite, options, cases=cases, traces=None if live else []))
         yield Experiment(setup, command, folder, stack)
@@ -127,7 +125,7 @@ class Experiment:
         self._budget = Budget(setup.suite.settings.run.max_usd, setup.suite.settings.run.max_calls)
         self._runners: dict[str, Runner] = {}
         self._open: dict[str, AsyncExitStack] = {}  # The one that was used last is last.
-        self._has_earlier_run = not setup.options.resume
+        self._has_earlier_run = True
 
     def check(self, variants: Iterable[Variant]) -> None:
         """Load the variants without calling them, and raise `InputError` for one that cannot run."""
@@ -268,6 +266,7 @@ class Experiment:
     def save(self, result: T, to_html: Callable[[T], str] | None) -> T:
         """Write COMMAND.json, and report.html with `to_html` as its body. It gives the result without its secrets."""
         result = redacted(result)
+        self._forget_earlier_run()
         if to_html:
             style = static("evalkit.css") + static("report.css")
             page = render("variants/templates/page.html", title=self._command, style=style, body=to_html(result))
@@ -291,11 +290,15 @@ class Experiment:
                 stack.push_async_exit(self._open.pop(name))
 
     def _forget_earlier_run(self) -> None:
-        """Its draws stay until this run is about to make its own, and no longer, or a later --resume would mix them."""
-        for folder in _variant_folders(self.folder) if self._has_earlier_run else ():
+        """It stays until this run is about to draw, and no longer, or a later --resume would mix their draws."""
+        if not self._has_earlier_run:
+            return
+        self._has_earlier_run = False
+        for name in (f"{self._command}.json", REPORT):
+            (self.folder / name).unlink(missing_ok=True)
+        for folder in () if self.setup.options.resume else _variant_folders(self.folder):
             if folder.command() == self._command:
                 folder.forget_run()
-        self._has_earlier_run = False
 
     def _doubt(self, reason: str) -> None:
         message = f"A copy of the repository may share code with the working tree: {reason}."

@@ -23,9 +23,9 @@ _MOST_DRAWS_TO_REPRODUCE = 30
 _STEP = 2
 _SWEEPS = 3
 
-_SURE = 0.98
+_SURE = 0.99
 _WORTH_CONFIRMING = 0.6
-_CONFIRMED = 8  # the likelihood ratio of a contrast
+_CONFIRMED = 15  # the likelihood ratio of a contrast
 _DISMISSED = 0.2  # the likelihood ratio of any cause against none
 
 # The prior odds of a new cause against none, for a case that the gate named and for another. A cause that one case
@@ -112,19 +112,19 @@ class Search:
     def is_out_of_draws(self) -> bool:
         return self._draws_left <= 0
 
-    async def run(self, regressed: Sequence[str], cases: Sequence[str]) -> None:
-        """Explain the `regressed` cases. If none of them shows a regression, look for one among all the `cases`."""
-        self._odds = dict.fromkeys(cases, _ODDS_OTHERWISE) | dict.fromkeys(regressed, _ODDS_IF_NAMED)
+    async def run(self, regressed: Sequence[str], *groups: Sequence[str]) -> None:
+        """Explain the `regressed` cases. While no case shows a regression, look for one in each group in turn."""
+        self._odds = dict.fromkeys(regressed, _ODDS_IF_NAMED)
         await self._explain(list(regressed))
-        unseen = [case for case in cases if case not in regressed]
-        for _ in range(_SWEEPS):
-            if self.causes or self.suspects or self.is_out_of_draws or not unseen:
+        for group in [*groups] * _SWEEPS:
+            if self.causes or self.suspects or self.is_out_of_draws:
                 return
-            self._draws_left += len(unseen)  # A large suite must not use the search's draws up before it starts.
-            await self._take(self.whole, dict.fromkeys(unseen, 1))
-            failed = [case for case in unseen if self.seen[case].get(self.whole, Seen()).fails]
-            unseen = [case for case in unseen if case not in failed and not self.not_running[case]]
-            await self._explain(failed)
+            if fresh := [case for case in group if case not in self._odds and not self.not_running[case]]:
+                self._draws_left += len(fresh)  # A large suite must not use the search's draws up before it starts.
+                await self._take(self.whole, dict.fromkeys(fresh, 1))
+                failed = [case for case in fresh if self.seen[case].get(self.whole, Seen()).fails]
+                self._odds |= dict.fromkeys(failed, _ODDS_OTHERWISE)
+                await self._explain(failed)
 
     def contrasts(self, case: str, cause: Cause) -> list[Contrast]:
         """For each hunk that can be undone alone, the contrast that is nearest to the whole change."""

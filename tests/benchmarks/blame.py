@@ -63,7 +63,8 @@ def simulate(scenario, seed):
         return {case: Seen(passes[case], count - passes[case]) for case, count in counts.items()}
 
     search = Search(scenario.hunks, draw)
-    asyncio.run(search.run(regressed if scenario.after_gate else [], cases))
+    reliable = [case for case in cases if rng.binomial(10, good[case]) >= 9]  # as a baseline would show
+    asyncio.run(search.run(regressed if scenario.after_gate else [], reliable, sorted({*cases} - {*reliable})))
     return guilty, {hunk for cause in search.causes.values() for hunk in cause.hunks}, draws
 
 

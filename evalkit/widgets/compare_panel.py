@@ -1,0 +1,80 @@
+"""The panel of compare.ipynb picks variants and compares them. What it shows always comes from the files."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import ipywidgets as w
+
+from evalkit.pipeline.compare import compare, describe, last_comparison, last_comparison_html
+from evalkit.records.errors import InputError
+from evalkit.running.setup import RunOptions
+from evalkit.store.suite import read_suite
+from evalkit.variants.pairs import DRAWS_A_CASE
+from evalkit.variants.variant import WORKING_TREE
+from evalkit.views.widgets import Notice, Work, changing, html, panel, row, watch, with_look
+
+_WAITING = "Comparing. Interrupt the kernel to stop; what is paid for is kept."
+
+
+class ComparePanel:
+    """The controls of a comparison, above its result. Make it in a cell, so that an interrupt reaches its work."""
+
+    def __init__(self, options: RunOptions, names: Sequence[str], margin: float) -> None:
+        self._options = options
+        self.notice, self.result = Notice(), html()
+        last, tables = None, []
+        with suppress(InputError):  # `_refresh` shows it.
+            tables = list(read_suite(options.name).settings.variants)
+            last = last_comparison(options)
+        names = names or (list(last.variants) if last else [WORKING_TREE, *(tables[:5] or ["main"])])
+        self.names = w.Textarea("\n".join(names), description="Variants, one a line", rows=max(len(names), 3))
+        self.margin = w.BoundedFloatText(round(100 * margin, 6), min=0.1, max=99, description="Margin, in points")
+        self.draws = w.BoundedIntText(DRAWS_A_CASE, min=1, max=10_000, description="Draws a case, at most")
+        self.plan = self.notice.slow_button("Plan the calls", self._plan, waiting="Loading the variants.")
+        self.compare, self.afresh = (
+            self.notice.slow_button(label, partial(self._compare, resume=resume), waiting=_WAITING, is_long=True)
+            for label, resume in (("Compare", True), ("Draw afresh", False))
+        )
+        self.widget = panel(
+            row(self.names, with_look(self.margin, "ek-narrow"), with_look(self.draws, "ek-narrow")),
+            row(with_look(self.compare, "ek-primary"), self.plan, self.afresh),
+            self.notice.widget,
+            with_look(self.result, "ek-section"),
+        )
+        self._refresh()
+        watch(self._watched, self._refresh)
+
+    def _watched(self) -> list[Path]:
+        sources = [path for path in Path(self._options.name).glob("*") if path.suffix != ".ipynb" and path.is_file()]
+        return [self._options.folder("compare").path / "compare.json", *sources]
+
+    def _refresh(self) -> None:
+        with changing, self.notice.showing_errors():
+            self.result.value = ""
+            self.result.value = last_comparison_html(self._options)
+
+    def _chosen(self) -> list[str]:
+        return [line.strip() for line in self.names.value.splitlines() if line.strip()]
+
+    def _plan(self) -> Work:
+        return partial(describe, self._options, self._chosen(), draws=self.draws.value)
+
+    def _compare(self, *, resume: bool) -> Work:
+        options, names = replace(self._options, resume=resume), self._chosen()
+        margin, draws = self.margin.value / 100, self.draws.value
+
+        def work() -> None:
+            try:
+                compare(options, names, margin=margin, draws=draws)
+            except InputError as error:
+                problems = (
+                    each.replace("run without --resume to start afresh", "press Draw afresh") for each in error.problems
+                )
+                raise InputError(*problems) from None
+            finally:
+                self._refresh()
+
+        return work
