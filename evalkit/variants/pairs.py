@@ -47,7 +47,8 @@ class Tally(NamedTuple):
     @property
     def gaps(self) -> Counts:
         """The draws that could have gone either way. Only answers that look right are judged, so these lean one way."""
-        return np.maximum(self.unscored, self.known == 0)
+        gaps: Counts = np.maximum(self.unscored, self.known == 0)
+        return gaps
 
 
 class Gap(NamedTuple):

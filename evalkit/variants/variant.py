@@ -142,7 +142,7 @@ def _copy_of(variant: Variant, suite: Suite) -> Iterator[Tree]:
         root, commit = Path(os.path.commonpath([folder, *(path.parent.resolve() for path in files)])), ""
         own = listed_files(root)
     with exported(root, commit) as tree:
-        contents = {path: path if os.path.lexists(path) else None for path in own}
+        contents: dict[Path, Content] = {path: path if os.path.lexists(path) else None for path in own}
         contents |= {path.parent.resolve() / path.name: content for path, content in files.items()}
         # Deletions come first, since a folder may have taken the place of a file.
         for path in sorted(contents, key=lambda path: contents[path] is not None):

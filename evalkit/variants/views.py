@@ -55,7 +55,7 @@ def comparison_lines(result: Comparison, folder: Path) -> str:
 
 
 def blame_lines(result: Blame, folder: Path) -> str:
-    lines = []
+    lines: list[str] = []
     for hunk in result.hunks:
         lines += [*([""] if lines else []), f"{hunk.place} {_effect(hunk)}", *(f"  {line}" for line in _clipped(hunk))]
     return _closed(lines, result, folder / "blame.json")
