@@ -14,6 +14,7 @@ from evalkit.store.cases import case_line, parse_case
 CaseKeys = dict[str, Any]
 
 _DEFAULTS = {field.encode_name: field.default for field in fields(Case)}
+_IN_PLACE_OF = {"input": "turns", "turns": "input"}
 _DECODER = json.JSONDecoder()
 _COLON = re.compile(r"\s*:\s*")
 _REST_OF_LINE = re.compile(r"\A[ \t,]*\r?\n?")
@@ -94,6 +95,8 @@ def _edited_table(text: str, old: CaseKeys, new: CaseKeys, spellings: Mapping[st
             members.append(member)
         elif key in new:
             members.append(member[:start] + _edited_value(member[start:], old.get(key), new[key]))
+        elif spellings and (other := _IN_PLACE_OF.get(key, "")) in added.keys() - old.keys():
+            members.append(f"{_written(other)}: {_written(added.pop(other))}")
         else:
             members.append(None)
     return layout.with_commas(members, [f"{_written(key)}: {_written(value)}" for key, value in added.items()])

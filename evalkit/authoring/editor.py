@@ -1,6 +1,7 @@
 """These are the widgets for browsing, editing and trying cases, and for making cases of finds."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -199,17 +200,17 @@ class CaseEditor:
 
     def follow_files(self) -> None:
         """From now on, show any change that another program makes to the suite."""
-        watch(lambda: [self.book.path], self.read_cases)
-        watch(lambda: self.authoring.trace_files, self.read_traces)
-        watch(lambda: self.authoring.code_files(self.draft.case), self.refresh)
+        watch(lambda: [self.book.path], self.read_cases, self.files)
+        watch(lambda: self.authoring.trace_files, self.read_traces, self.files)
+        watch(lambda: self.authoring.code_files(self.draft.case), self.refresh, self.files)
 
     def read_cases(self) -> None:
         if self.book.unreadable or self.book.is_behind():
-            self.notice.run(self.book.reload)
-            self.notice.say(
-                None if self.book.unreadable else f"{self.book.path.name} changed on disk, and was read again."
-            )
-            self.refresh()
+            self.notice.say(None)
+            with suppress(InputError):  # the page lists it among the files that cannot be read
+                self.book.reload()
+                self.notice.say(f"{self.book.path.name} changed on disk, and was read again.")
+            self.read_traces()
 
     def read_traces(self) -> None:
         self.authoring.read_traces()

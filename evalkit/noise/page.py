@@ -61,8 +61,8 @@ class StudyPage(NoiseStudy):
 
     def follow_files(self) -> None:
         """From now on, show any change that another program makes to the study, the suite or its labels."""
-        watch(self._sources, self.load)
-        watch(lambda: [labels_path(self.suite)] if self.suite else [], self._show_labels)
+        watch(self._sources, self.load, self.problem)
+        watch(lambda: [labels_path(self.suite)] if self.suite else [], self._show_labels, self.problem)
 
     def load(self) -> None:
         self.problem.run(self._load)

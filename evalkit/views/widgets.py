@@ -59,13 +59,13 @@ def stamps(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
     return found
 
 
-def watch(paths: Callable[[], Iterable[Path]], on_change: Callable[[], object]) -> None:
-    """Call `on_change`, for as long as the kernel lives, whenever one of the files changes. It shows its own errors."""
+def watch(paths: Callable[[], Iterable[Path]], on_change: Callable[[], object], notice: "Notice") -> None:
+    """Call `on_change`, for as long as the kernel lives, whenever one of the files changes. `notice` shows its errors."""
 
     def follow(seen: object) -> None:
         while True:
             time.sleep(WATCH_EVERY_S)
-            with changing:
+            with changing, notice.showing_errors():
                 if (now := stamps(paths())) != seen:
                     seen = now
                     on_change()

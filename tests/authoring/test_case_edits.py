@@ -33,6 +33,11 @@ def test_an_edited_prompt_keeps_its_key_and_a_numeric_id_stays_a_number():
     assert text == A.replace("Caf\\u00e9 {?}", "Tea") + "\n" + B.replace("false", "true") + "\n"
 
 
+def test_turns_take_the_place_of_the_prompt():
+    talk = {"turns": ["C", "D"], "id": "c", "judges": "Refusal"}
+    assert edit_cases(C, {"c": parse_case(talk)}, []) == json.dumps(talk)
+
+
 def test_changing_1_to_true_is_an_edit():
     line = '{"id": "a", "input": "A", "assertions": [{"tool": "t", "equals": 1}]}'
     edited = case(line, assertions=[Assertion(tool="t", equals=True)])

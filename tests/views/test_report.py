@@ -9,6 +9,7 @@ from evalkit.records.policy import Policy, Rule
 from evalkit.records.run import CanaryGroup, Cost, Finding, RunInfo, SuiteChange
 from evalkit.records.score import JudgeIdentity, Score
 from evalkit.records.trace import FrozenTrace, Message, Missing, ToolCall, Trace
+from evalkit.store.cases import parse_case
 from evalkit.views import report
 from evalkit.views.figures import distribution_figure
 from evalkit.views.markdown import summary_markdown
@@ -150,6 +151,17 @@ def test_a_conversation_is_shown_in_order_with_its_end_state():
     assert text.startswith(
         " User, turn 1 Hi. Agent Which one? User, turn 2 A-1 pay Agent Paid. End state { &#34;refunds&#34;: 1 }"
     )
+
+
+def test_a_cases_history_and_turns_are_shown_and_a_miss_is_at_its_turn():
+    turns = [{"input": "Hi.", "assert": {"contains": "name"}}, "A-1"]
+    case = parse_case({"id": "greet", "turns": turns, "history": [{"role": "user", "content": "<b>Hey"}]})
+    events = [said("Hi.", "user"), said("Which one?"), said("A-1", "user"), said("Paid.")]
+    given, _, ran = text_of(case_list_html(result_of([case], [Trace(case_id="greet", events=events)]))).partition(
+        "This run"
+    )
+    assert "User &lt;b&gt;Hey Turn 1 Hi. Turn 2 A-1" in given
+    assert ran.index("Which one?") < ran.index("in turn 1") < ran.index("User, turn 2")
 
 
 def test_an_only_reply_is_the_answer_and_does_not_repeat_the_prompt():

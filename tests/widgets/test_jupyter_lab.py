@@ -10,7 +10,7 @@ from evalkit.noise.labels import read_labels
 from evalkit.noise.measure import measure_noise
 from evalkit.store.cases import read_cases
 from evalkit.store.files import packaged
-from tests.fakes.jupyter_lab import PATIENCE_MS, jupyter_lab
+from tests.fakes.jupyter_lab import button
 from tests.fakes.widgets import AWKWARD
 
 JUDGE = "<b>$1 and $2"
@@ -37,14 +37,6 @@ floor = 0.78  # just under the mean
 delta = 0.125
 """
 
-expect.set_options(timeout=PATIENCE_MS)
-
-
-@pytest.fixture(scope="module")
-def lab(browser, tmp_path_factory):
-    with jupyter_lab(tmp_path_factory.mktemp("lab")) as lab:
-        yield lab
-
 
 @pytest.fixture
 def suite(lab, run_evalkit, request):
@@ -57,10 +49,6 @@ def suite(lab, run_evalkit, request):
     (folder / "evalkit.toml").write_text(SETTINGS)
     assert run_evalkit("baseline", folder).returncode == 0
     return folder
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def assert_text_is_text(page):

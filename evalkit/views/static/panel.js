@@ -10,7 +10,7 @@ function render({ model, el }) {
   const panel = () => el.closest(".ek-panel");
   const listen = (type, handle) => {
     const inPanel = (event) => panel()?.contains(event.target) && handle(event);
-    document.addEventListener(type, inPanel, { capture: true, signal: ended.signal });
+    window.addEventListener(type, inPanel, { capture: true, signal: ended.signal });
   };
 
   // The kernel takes messages in order, so once it answers this one it has dealt with all before it.
@@ -50,10 +50,13 @@ function render({ model, el }) {
     await caughtUp();
     button.ariaBusy = null;
   });
-  listen("keydown", (event) => event.repeat && event.key === "Enter" && event.target.matches("button") && event.preventDefault());
 
-  // Otherwise JupyterLab takes the arrow keys of a list, and "x" cuts the cell.
-  listen("focusin", () => panel().setAttribute("data-lm-suppress-shortcuts", "true"));
+  listen("keydown", (event) => {
+    // Otherwise JupyterLab takes the arrow keys of a list, and "x" cuts the cell.
+    const isForJupyter = event.ctrlKey || event.metaKey || event.key === "Escape";
+    event.target.toggleAttribute("data-lm-suppress-shortcuts", !isForJupyter);
+    if (event.repeat && event.key === "Enter" && event.target.matches("button")) event.preventDefault();
+  });
 
   return () => ended.abort();
 }
