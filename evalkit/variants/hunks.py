@@ -231,6 +231,8 @@ def blamed(trial: Experiment, change: Change, regressed: Sequence[str], *, base:
         conclusion = f"Not found: no file of the agent differs from {base}."
     elif unexplained:
         conclusion = f"Not found: {listed(unexplained)} regressed, but no hunk was shown to be the cause."
+    elif any(each.level == "error" or each.code in ("spend_cap", "out_of_draws") for each in findings):
+        conclusion = "Not found: the search was cut short."
     else:
         conclusion = f"Not found: no case was shown to do worse with the change than at {base}."
     return Blame(

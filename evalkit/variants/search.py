@@ -6,6 +6,7 @@ posterior only proposes. A hunk is named once two partial changes that differ in
 
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import combinations
 from math import comb
 from typing import NamedTuple
@@ -23,10 +24,11 @@ _MOST_DRAWS_TO_REPRODUCE = 30
 _STEP = 2
 _SWEEPS = 3
 
-_SURE = 0.99
+_SURE, _NEARLY_SURE, _SUSPECTED = 0.99, 0.93, 0.15
 _WORTH_CONFIRMING = 0.6
 _CONFIRMED = 15  # the likelihood ratio of a contrast
 _DISMISSED = 0.2  # the likelihood ratio of any cause against none
+_PATIENCE_IF_NAMED = 2.5  # The gate had evidence of its own, so its cases are given up more slowly.
 
 # The prior odds of a new cause against none, for a case that the gate named and for another. A cause that one case
 # has shown is likelier for the next.
@@ -173,21 +175,30 @@ class Search:
         contrasts = self.contrasts(case, best)
         doubted = [each for each in contrasts if not _is_confirmed(seen, each)]
         self.suspects.pop(case, None)
-        if posterior.chances[0] >= _SURE and len(contrasts) == len(best.hunks) and not doubted:
+        chances = posterior.of_hunks(self._count)
+        # If a guilty hunk cannot run without another, no draw can rule out that the other has a part in the cause.
+        is_sure = chances[list(best.hunks)].min() >= _SURE and posterior.chances[0] >= (
+            _NEARLY_SURE if broken else _SURE
+        )
+        if is_sure and len(contrasts) == len(best.hunks) and not doubted:
             self.causes[case] = best
             return None
         if posterior.no_cause < 1 - _SURE:
-            self.suspects[case] = np.flatnonzero(posterior.of_hunks(self._count) >= 0.15).tolist()
-        is_elusive = posterior.no_cause > 0.5 and self._spent[case] >= _MOST_DRAWS_TO_REPRODUCE
+            self.suspects[case] = np.flatnonzero(chances >= _SUSPECTED).tolist()
+        patience = _PATIENCE_IF_NAMED if self._odds[case] == _ODDS_IF_NAMED and not self.causes else 1
+        is_dismissed = posterior.likelihood_ratio < _DISMISSED / patience**2
+        is_elusive = posterior.no_cause > 0.5 and self._spent[case] >= _MOST_DRAWS_TO_REPRODUCE * patience
         is_spent = self._spent[case] >= _MOST_DRAWS_OF_A_CASE or len(broken) >= _MOST_STEPS_THAT_DO_NOT_RUN
-        if posterior.likelihood_ratio < _DISMISSED or is_elusive or is_spent or broken & {self.whole, frozenset()}:
+        if is_dismissed or is_elusive or is_spent or broken & {self.whole, frozenset()}:
             return None
 
         def least_drawn(*choices: Applied) -> Applied:
             return min(choices, key=lambda applied: sum(seen.get(applied, ())))
 
         share = posterior.chances[0] / posterior.chances.sum()
-        if contrasts and ((doubted and share >= _WORTH_CONFIRMING) or (share > _SURE > posterior.chances[0])):
+        if contrasts and (
+            (doubted and share >= _WORTH_CONFIRMING) or (share > _NEARLY_SURE and posterior.no_cause > 1 - _SURE)
+        ):
             return least_drawn(*(side for each in doubted or contrasts for side in (each.kept, each.undone)))
         if posterior.no_cause > 0.3:
             return least_drawn(self.whole, frozenset())
@@ -203,23 +214,24 @@ class Search:
             with_cause = _has_cause(applied, hunks, together).T @ counts
             return _log_likelihood(total - with_cause, with_cause, _DIFFERENT) - none
 
-        alone = np.repeat(np.arange(self._count)[:, None], 3, axis=1)
-        likeliest = np.argsort(-log_ratios(alone, np.ones(self._count, dtype=bool)), kind="stable").tolist()
-        priors: dict[Cause, float] = {}
-        for size, is_together, prior, among in _KINDS:
-            for members in combinations(sorted(likeliest[:among]), size):
-                priors[Cause(members, is_together)] = prior / comb(self._count, size)
-        priors |= dict.fromkeys(self.causes.values(), _TIMES_LIKELIER_IF_SHOWN)
-        hunks = np.array([(cause.hunks * 3)[:3] for cause in priors])
-        together, weights = np.array([cause.together for cause in priors]), np.array(list(priors.values()))
-        odds = weights * np.exp(np.minimum(log_ratios(hunks, together), 600))
-        kept = np.argsort(-odds, kind="stable")[:_LIKELIEST_CAUSES]
-        whole = 1 / self._odds[case] + odds.sum()
-        no_cause, likelihood_ratio = 1 / self._odds[case] / whole, odds.sum() / weights.sum()
+        alone = _subsets(self._count, 1)
+        likeliest = np.argsort(-log_ratios(alone, np.ones(self._count, dtype=bool)), kind="stable")
+        kinds = [np.sort(likeliest[:among])[_subsets(len(likeliest[:among]), size)] for size, _, _, among in _KINDS]
+        hunks, sizes = np.concatenate(kinds), [len(kind) for kind in kinds]
+        together = np.repeat([is_together for _, is_together, _, _ in _KINDS], sizes)
+        weights = np.repeat([prior / max(comb(self._count, size), 1) for size, _, prior, _ in _KINDS], sizes)
+        is_new = np.ones(len(hunks), dtype=bool)
+        for cause in set(self.causes.values()):
+            is_new &= (hunks != (cause.hunks * 3)[:3]).any(1) | (together != cause.together)
+        weights[~is_new] = _TIMES_LIKELIER_IF_SHOWN
+
+        odds = weights * np.exp(np.clip(log_ratios(hunks, together), -600, 600))
+        kept, whole = np.argsort(-odds, kind="stable")[:_LIKELIEST_CAUSES], 1 / self._odds[case] + odds.sum()
         # A cause that another case has shown may be refuted while a new one is still open.
-        is_new = weights < _TIMES_LIKELIER_IF_SHOWN
-        likelihood_ratio = max(likelihood_ratio, odds[is_new].sum() / weights[is_new].sum())
-        return _Posterior(hunks[kept], together[kept], odds[kept] / whole, no_cause, likelihood_ratio)
+        likelihood_ratio = max(odds.sum() / weights.sum(), odds[is_new].sum() / max(weights[is_new].sum(), 1e-9))
+        return _Posterior(
+            hunks[kept], together[kept], odds[kept] / whole, 1 / self._odds[case] / whole, likelihood_ratio
+        )
 
     def _most_telling(self, case: str, posterior: _Posterior) -> Applied | None:
         candidates = list(dict.fromkeys(self._candidates(case, posterior)))
@@ -261,9 +273,16 @@ class Search:
         return rows
 
 
+@cache
+def _subsets(count: int, size: int) -> Counts:
+    """Every choice of so many hunks, as rows that are padded to three by repeating them."""
+    return np.array([(chosen * 3)[:3] for chosen in combinations(range(count), size)], dtype=np.int64).reshape(-1, 3)
+
+
 def _has_cause(changes: Flags, hunks: Counts, together: Flags) -> Flags:
     """Whether each partial change holds each cause."""
-    return np.where(together, changes[:, hunks].all(-1), changes[:, hunks].any(-1))
+    first, second, third = (changes[:, column] for column in hunks.T)
+    return np.where(together, first & second & third, first | second | third)
 
 
 def _log_likelihood(without: Floats, with_cause: Floats, prior: Floats) -> Floats:

@@ -121,7 +121,7 @@ def set_up(variant: Variant, base: RunSetup, warn: Callable[[str], None]) -> Ite
 
 def changed_paths(repository: Path, commit: str) -> list[Path]:
     """Where the working tree differs from the commit, untracked files included. Keys and results are left out."""
-    changed = git_paths(repository, "diff-index", "--name-only", "--no-renames", "--ignore-submodules", commit, "--")
+    changed = git_paths(repository, "diff", "--name-only", "--no-renames", "--ignore-submodules", commit, "--")
     untracked = git_paths(repository, "ls-files", "--others", "--exclude-standard")
     is_result = {folder: is_run_folder(folder) for folder in {path.parent for path in untracked}}
     return sorted({*changed, *(path for path in untracked if _is_source(path) and not is_result[path.parent])})

@@ -68,7 +68,7 @@ def simulate(scenario, seed):
     return guilty, {hunk for cause in search.causes.values() for hunk in cause.hunks}, draws
 
 
-def main(runs=500, first_seed=1_000_000):
+def main(runs=500, first_seed=2_000_000):
     print(
         "| Scenario | Exactly right | An innocent hunk named | Median draws | 90th percentile |\n|---|---|---|---|---|"
     )

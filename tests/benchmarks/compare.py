@@ -52,7 +52,7 @@ def fixed_draws(suite, losers, seed):
     raise ValueError("the fixed test never gets there")
 
 
-def main(runs=500, first_seed=1_000_000):
+def main(runs=500, first_seed=2_000_000):
     seeds = range(first_seed, first_seed + runs)
     print("| Equal variants called different | 2 variants | 3 | 6 |\n|---|---|---|---|")
     for suite in SUITES:
