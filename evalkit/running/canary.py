@@ -1,21 +1,24 @@
-"""The canary: frozen traces, scored when the baseline is recorded and again at the start of each gate."""
+"""The canary: frozen traces, scored when the baseline is recorded and again before a gate's first call to a judge."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle, islice
+from statistics import fmean
 from typing import Literal
 
 from msgspec.structs import replace
 
 from evalkit.agents.event_loop import finish_all
+from evalkit.records.base import fingerprint
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
 from evalkit.records.policy import Policy, reaches
 from evalkit.records.run import CanaryGroup, Finding
 from evalkit.records.trace import FrozenTrace
 from evalkit.scoring.judges.judge import Scorer
-from evalkit.stats.noise import FEWEST_FROZEN_CALLS, MOST_CALLS, DriftTest
+from evalkit.stats.noise import FEWEST_FROZEN_CALLS, MOST_CALLS, SURE, DriftTest
 from evalkit.store.redaction import current_redactor
 
 MOST_TRACES = 12
@@ -49,6 +52,22 @@ class _Group:
 
     def repeats_for(self, calls: int) -> int:
         return math.ceil(calls / len(self.members))
+
+    def batches(self, test: DriftTest) -> list[int]:
+        """The calls of the first pass between its looks. The first look sees at least half of the traces."""
+        first = max(test.first_calls, math.ceil(len(self.members) / 2), min(len(self.members), 2))
+        step = math.ceil(first / 3)
+        return [first, *[step] * math.ceil((test.most_first_calls - first) / step)]
+
+    def in_turn(self) -> Iterator[_Watched]:
+        """Its traces without end. Leniency shows most on the lowest failing ones, and others come in no set pattern."""
+        mixed = sorted(self.members, key=lambda each: fingerprint([each.case.id, each.trace.draw]))
+        return cycle(mixed if self.name == "passing" else sorted(mixed, key=lambda each: min(each.before)))
+
+    def scores(self) -> tuple[list[list[float]], list[list[float]]]:
+        """Then and now, of the traces that have been scored again."""
+        scored = [each for each in self.members if each.after]
+        return [each.before for each in scored], [each.after for each in scored]
 
 
 async def freeze(
@@ -96,11 +115,11 @@ def canary_calls(
 ) -> tuple[int, int]:
     """The least and the most calls that `check_canary` makes, retries aside."""
     groups = _watched_groups(cases, frozen, names)
-    first = second = 0
+    least = most = 0
     for group, test in zip(groups, _tests(groups, policy), strict=True):
-        first += len(group.members) * group.repeats_for(test.first_calls)
-        second += len(group.members) * group.repeats_for(test.second_calls)
-    return first, first + second
+        least += group.batches(test)[0]
+        most += sum(group.batches(test)) + len(group.members) * group.repeats_for(test.second_calls)
+    return least, most
 
 
 def current_frozen(cases: Sequence[Case], frozen: Iterable[FrozenTrace]) -> list[tuple[Case, FrozenTrace]]:
@@ -162,37 +181,54 @@ async def _top_up(score: Scorer, watched: _Watched, repeats: int) -> None:
 
 async def _check(score: Scorer, group: _Group, test: DriftTest) -> CanaryGroup | None:
     """None if the judge could score none of the group."""
-    before, after = await _one_pass(score, group, test.first_calls)
-    suspected = bool(after) and test.suspects(before, after)
+    suspected = await _first_pass(score, group, test)
     if suspected:
-        before, after = await _one_pass(score, group, test.second_calls)
+        used = max(each.calls for each in group.members)
+        for each in group.members:
+            each.after, each.calls = [], used
+        await _score_again(score, dict.fromkeys(group.members, group.repeats_for(test.second_calls)))
+    before, after = group.scores()
     if not after:
         return None
     shift = test.measure(before, after)
+    # Both means are stated for the whole group, so that runs which stopped at different traces can be compared.
+    whole = fmean(fmean(each.before) for each in group.members)
     return CanaryGroup(
         judge=group.judge,
         group=group.name,
         traces=len(after),
-        before=shift.before,
-        after=shift.after,
+        before=whole,
+        after=min(1.0, max(0.0, shift.after + (whole - shift.before))),
         standard_error=shift.standard_error,
         margin=test.margin,
         drifted=suspected and test.confirms(shift),
     )
 
 
-async def _one_pass(score: Scorer, group: _Group, calls: int) -> tuple[list[list[float]], list[list[float]]]:
-    """The scores then and now, of the traces that the judge could score."""
-    passes = await finish_all(each.rescore(score, group.repeats_for(calls)) for each in group.members)
-    for each, scores in zip(group.members, passes, strict=True):
-        each.after = scores
-    scored = [each for each in group.members if each.after]
-    return [each.before for each in scored], [each.after for each in scored]
+async def _first_pass(score: Scorer, group: _Group, test: DriftTest) -> bool:
+    """Whether the judge is suspected. It stops as soon as it is sure either way."""
+    traces, ratio = group.in_turn(), 0.0
+    for calls in group.batches(test):
+        await _score_again(score, Counter(islice(traces, calls)))
+        if any(each.fault for each in group.members):  # The finding says how many traces are beyond the judge.
+            await _score_again(score, {each: 1 for each in group.members if not each.calls})
+        before, after = group.scores()
+        if not after:
+            return False
+        if not -math.log(SURE) < (ratio := test.likelihood_ratio(before, after)) < 2 * math.log(SURE):
+            break
+    return ratio > 0
+
+
+async def _score_again(score: Scorer, repeats: Mapping[_Watched, int]) -> None:
+    scores = await finish_all(each.rescore(score, count) for each, count in repeats.items())
+    for each, new in zip(repeats, scores, strict=True):
+        each.after += new
 
 
 def _outages(members: Mapping[str, list[_Watched]], policy: Policy) -> Iterator[Finding]:
     for name, own in members.items():
-        if unscored := [each for each in own if not each.after]:
+        if unscored := [each for each in own if each.calls and not each.after]:
             yield Finding(
                 code="canary_unscored",
                 level="warning" if policy.rule(name).on_miss == "warn" else "error",

@@ -70,8 +70,10 @@ def _chi_square_ratio(z: float, freedom: float) -> float:
 
 
 FALSE_ALARM_RATE = 0.006
-# In standard errors: how far a shift of twice the margin stays clear of each pass's threshold.
+# In standard errors: how far a shift of twice the margin stays clear of the second pass's threshold.
 CLEARANCE = 2.3
+# The likelihood ratio that clears a judge. Suspicion costs a second pass, so it takes the square of this.
+SURE = 13
 FEWEST_FROZEN_CALLS = 40
 FEWEST_SECOND_CALLS = 20
 MOST_CALLS = 240
@@ -90,8 +92,9 @@ class Shift:
 class DriftTest:
     """A test of whether one judge's scores on one group of traces have shifted.
 
-    A quick first pass raises suspicion, and a larger second pass decides alone. Both are sized from the judge's own
-    noise to catch a shift of twice the margin. `groups` is how many such tests share the false-alarm rate.
+    The first pass is a sequential likelihood-ratio test, which ends as soon as it clears the judge. If it does not, a
+    second pass decides alone. Both are sized from the judge's own noise to catch a shift of twice the margin. `groups`
+    is how many such tests share the false-alarm rate.
     """
 
     margin: float
@@ -119,20 +122,27 @@ class DriftTest:
 
     @property
     def frozen_calls(self) -> int:
-        return max(FEWEST_FROZEN_CALLS, self._calls)
+        """They are paid for once, and the less noise they leave, the sooner every gate is sure."""
+        return max(FEWEST_FROZEN_CALLS, min(MOST_CALLS, 2 * self._calls))
 
     @property
     def first_calls(self) -> int:
-        return math.ceil(self._calls / 3)
+        """About the fewest that can clear the judge."""
+        return math.ceil(self._calls / 9)
+
+    @property
+    def most_first_calls(self) -> int:
+        return math.ceil(self._calls * 3 / 4)
 
     @property
     def second_calls(self) -> int:
         return max(FEWEST_SECOND_CALLS, self._calls)
 
-    def suspects(self, before: Repeats, after: Repeats) -> bool:
+    def likelihood_ratio(self, before: Repeats, after: Repeats) -> float:
+        """The log of how much likelier the scores are with a shift of `catches` than with none."""
         shift = _shift(before, after, self._shifted_variance)
-        threshold = min(self.catches / 2, self.catches - CLEARANCE * shift.standard_error)
-        return abs(shift.after - shift.before) > max(0.0, threshold) + TOLERANCE
+        excess = abs(shift.after - shift.before) - self.catches / 2 - TOLERANCE
+        return excess * self.catches / max(shift.standard_error, TOLERANCE / 100) ** 2
 
     def measure(self, before: Repeats, after: Repeats) -> Shift:
         return _shift(before, after, pooled_variance([*before, *after]) or 0.0)

@@ -43,13 +43,17 @@ def test_false_alarms_stay_within_1_percent_and_95_percent_of_doubled_margins_ar
     assert rates.caught >= 0.95
 
 
-def test_a_steady_judge_costs_one_call_for_each_frozen_trace():
+def test_a_healthy_noisy_judge_costs_about_half_of_a_fixed_first_pass():
+    assert simulate(continuous(0.10), runs=200).gate_calls < 0.55 * 53
+
+
+def test_a_steady_judge_is_cleared_by_half_of_the_frozen_traces():
     judge = NoisyJudge(steady)
     groups, findings = check(judge)
-    assert (judge.calls, findings) == (16, [])
+    assert (judge.calls, findings) == (8, [])
     assert [(each.traces, each.before, each.drifted) for each in groups.values()] == [
-        (12, pytest.approx(0.8), False),
-        (4, pytest.approx(0.2), False),
+        (6, pytest.approx(0.8), False),
+        (2, pytest.approx(0.2), False),
     ]
 
 
@@ -75,7 +79,7 @@ def test_the_planned_calls_are_those_of_a_quiet_and_of_a_drifted_run():
     quiet, drifted = judge_with(), judge_with(good=0.5, bad=0.5)
     check(quiet)
     check(drifted)
-    assert canary_calls(CASES, FROZEN, Policy(), NAMES) == (quiet.calls, drifted.calls) == (16, 60)
+    assert canary_calls(CASES, FROZEN, Policy(), NAMES) == (quiet.calls, drifted.calls) == (8, 52)
 
 
 def test_a_large_suite_pays_for_a_sample():
@@ -83,14 +87,14 @@ def test_a_large_suite_pays_for_a_sample():
     first, later = NoisyJudge(), NoisyJudge()
     frozen = run_sync(freeze(first, cases, candidates))
     check(later, cases, frozen)
-    assert (len(frozen), first.calls, later.calls) == (504, 504 + 12 * 3 + 4 * 9, 16)
+    assert (len(frozen), first.calls, later.calls) == (504, 504 + 12 * 3 + 4 * 9, 8)
 
 
 def test_a_very_noisy_judge_has_a_bounded_cost_and_says_what_it_could_miss():
     coin = NoisyJudge(stepped(1), {"good": 0.5, "bad": 0.5})
     frozen = run_sync(freeze(coin, CASES, CANDIDATES))
     assert coin.calls == 2 * 240
-    assert canary_calls(CASES, frozen, Policy(), NAMES)[1] <= 2 * (84 + 240)
+    assert canary_calls(CASES, frozen, Policy(), NAMES)[1] <= 2 * (189 + 240)
     (note,) = check(coin, frozen=frozen)[1]
     assert "noisy for its margin of 0.05" in note.message
 
