@@ -68,10 +68,11 @@ jobs:
         # The agent runs in this step. Add the keys it needs, but never the GitHub token.
         run: |
           if [ "$GITHUB_EVENT_NAME" = push ]; then
-            exec evalkit gate "$SUITE" --out "$RUNNER_TEMP/evalkit" --tier pr --history "$RUNNER_TEMP/main/history.jsonl"
+            exec evalkit gate "$SUITE" --out "$RUNNER_TEMP/evalkit" --tier pr \
+              --history "$RUNNER_TEMP/main/history.jsonl" --replay "$RUNNER_TEMP/main/replay.jsonl"
           fi
-          # With no history, so that a slow slide cannot become the standard.
-          exec evalkit gate "$SUITE" --out "$RUNNER_TEMP/evalkit"
+          # With no history, so that a slow slide cannot become the standard, and no replay, so that it sees the model.
+          exec evalkit gate "$SUITE" --out "$RUNNER_TEMP/evalkit" --no-replay
 
       - name: Tear down
         if: always() && steps.gate.outcome != 'skipped'
@@ -102,6 +103,8 @@ jobs:
             known=$(git ls-remote "$origin" "refs/heads/$BRANCH")
             if [ -n "$known" ]; then git pull --quiet --depth=1 "$origin" "refs/heads/$BRANCH"; fi
             evalkit history add "$RUNNER_TEMP/evalkit" --to history.jsonl
+            recording="$RUNNER_TEMP/evalkit/replay.jsonl" # The model calls that pull requests replay.
+            if [ "$GITHUB_EVENT_NAME" = push ] && [ -f "$recording" ]; then cp "$recording" .; fi
             git add --all
             git -c user.name=evalkit -c user.email=evalkit@localhost commit --quiet --allow-empty -m "Add run $GITHUB_RUN_ID"
             if git push --quiet "$origin" "$BRANCH"; then break; fi

@@ -104,7 +104,7 @@ jobs:
           ACCEPT: ${{ steps.prepare.outputs.accept == 'true' && '--accept-suite-change' || '' }}
         run: >-
           exec evalkit gate "$SUITE" --tier pr --base "$BASE" ${ACCEPT:+"$ACCEPT"} --out "$RUNNER_TEMP/evalkit"
-          --history "$RUNNER_TEMP/main/history.jsonl"
+          --history "$RUNNER_TEMP/main/history.jsonl" --replay "$RUNNER_TEMP/main/replay.jsonl"
 
       - name: Tear down
         if: always() && steps.gate.outcome != 'skipped'

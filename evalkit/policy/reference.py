@@ -94,16 +94,16 @@ class Reference:
         """The draws of each case that a live run starts with. Only an adaptive run makes more."""
         draws = np.maximum(self._least_draws, CAREFUL_DRAWS if self.policy.draws == "auto" else self.policy.draws)
         if self.draws_adaptively and self.ratchet:
-            draws[self.compared] = self.ratchet.first_draws()
+            # As in the whole suite, since a ratchet on a few cases alone would draw each of them many times.
+            draws[self.has_entry] = self._ratchet_on(self.totals.held, self.has_entry).first_draws()
         if self.draws_adaptively and (live := self.rules.live).any():
             saved = int(_LEAST_SHARE_DRAWN * 2 * len(live)) - draws[live].sum()
             draws += np.clip(saved // live.sum(), 0, _MOST_DRAWS_PASSED_ON)
         return draws * self.rules.live
 
-    def _ratchet_on(self, passes: Counts) -> Ratchet:
-        passed, known, least = (
-            tuple(each[self.compared].tolist()) for each in (passes, self.totals.known, self._least_draws)
-        )
+    def _ratchet_on(self, passes: Counts, cases: Flags | None = None) -> Ratchet:
+        cases = self.compared if cases is None else cases
+        passed, known, least = (tuple(each[cases].tolist()) for each in (passes, self.totals.known, self._least_draws))
         return _ratchet(passed, known, least, self.policy.false_block_rate, self.has_control)
 
     @property

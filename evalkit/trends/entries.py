@@ -97,7 +97,7 @@ def _first_round(result: Result) -> dict[str, list[ScoredDraw]]:
             scores[score.case_id, score.draw][score.evaluator] = score.value
     draws = defaultdict(list)
     for draw in result.run.draws:
-        if draw.round in (None, 1):
+        if draw.round in (None, 1) and draw.case_id not in result.run.untouched:  # A replayed draw is nothing new.
             draws[draw.case_id].append((draw, scores[draw.case_id, draw.draw]))
     return draws
 

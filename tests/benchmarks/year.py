@@ -14,10 +14,12 @@ import subprocess
 import sys
 import tarfile
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 from msgspec.structs import replace
@@ -150,6 +152,40 @@ class Shipped(Rule):
         self.history.append(entry_of(self.run(rates, history=None if is_night else self.history), written=""))
 
 
+class Replayed(Shipped):
+    """`Shipped` with [agent.proxy].
+
+    The replay itself is simulated: it finds exactly the cases whose requests or answers a change alters. As in the
+    real one, a case with no baseline entry is untouched only if its recorded draws passed.
+    """
+
+    def start(self, rates):
+        super().start(rates)
+        self.touched, self.all_passed = set(), set()
+
+    def gate(self, pull):
+        self.touched = {str(case) for case in [*pull.touched, *np.flatnonzero(pull.change != pull.main)]}
+        with self.replaying():
+            return super().gate(pull)
+
+    def on_main(self, rates, *, is_night):
+        with nullcontext() if is_night else self.replaying(records=True):
+            super().on_main(rates, is_night=is_night)
+
+    def replaying(self, *, records=False):
+        from evalkit.pipeline.gate import run_and_decide
+
+        def replay_first(setup, folder):
+            known = self.all_passed.union(setup.suite.baseline.cases)
+            setup.run = replace(setup.run, untouched=sorted(known - self.touched))
+            result = run_and_decide(setup, folder)
+            for case in (case for case in result.verdict.cases if records and case.draws):
+                (self.all_passed.add if case.passes == case.draws else self.all_passed.discard)(case.case_id)
+            return result
+
+        return patch("evalkit.pipeline.api.run_and_decide", replay_first)
+
+
 class NoControl(Shipped):
     """The history alone, as for an agent at a fixed URL."""
 
@@ -250,6 +286,7 @@ class Command(Rule):
 
 RULES = {
     "shipped": Shipped,
+    "replayed": Replayed,
     "command": Command,
     "no-control": NoControl,
     "no-history": NoHistory,

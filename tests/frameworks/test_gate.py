@@ -1,6 +1,7 @@
 """The whole way from `python = "shop.bot:agent"` to a verdict, with the real libraries and a simulated model."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -48,7 +49,8 @@ def gate(run_evalkit, tmp_path_factory):
         out = tmp_path_factory.mktemp("out")
         ran = run_evalkit("gate", suite, "--out", out, "--no-report", cwd=suite)
         assert (out / "verdict.json").exists(), ran.stdout + ran.stderr
-        return json.loads((out / "verdict.json").read_text())["status"], read_traces(out / "traces.jsonl")
+        traces = read_traces(out / "traces.jsonl") if (out / "traces.jsonl").stat().st_size else []
+        return json.loads((out / "verdict.json").read_text())["status"], traces
 
     return run
 
@@ -148,3 +150,20 @@ def test_the_recorded_airline_conversations_come_out_as_they_were(framework, sha
     assert len(traces) == 100
     for trace in traces:
         assert comparable(trace.messages) == comparable(recorded[trace.case_id]), trace.error
+
+
+def test_a_refactor_is_replayed_and_an_edited_tool_is_not(framework, model, suite_of, gate, run_evalkit, monkeypatch):
+    requests = []
+    model.reply = lambda messages: requests.append(messages) or follow_the_prompt(messages)
+    variable = "GOOGLE_GEMINI_BASE_URL" if framework == "adk" else "OPENAI_BASE_URL"
+    monkeypatch.setenv(variable, os.environ["MODEL_URL"])
+    suite = suite_of(CASE, settings="[agent.proxy]", draws=8)
+    shop = suite / "shop/shop.py"
+    shop.write_text(shop.read_text().replace("MODEL_URL", variable))
+    assert run_evalkit("baseline", suite, cwd=suite).returncode == 0
+    requests.clear()
+    shop.write_text(f"# Tidied.\n{shop.read_text()}")
+    assert (gate(suite), requests) == (("pass", []), [])
+    shop.write_text(shop.read_text().replace("refunded", "kept"))
+    status, traces = gate(suite)
+    assert (status, traces[0].input_tokens) == ("blocked", 300)

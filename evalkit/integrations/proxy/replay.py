@@ -222,7 +222,7 @@ class Replay:
         scores = [score for played in each.played for score in played.checked.scores]
         run = replace(setup.run, cases=[case], draws=draws, scores=scores, findings=[])
         outcomes = draw_outcomes(run, policy)[case.id]
-        entry = self._baseline and self._baseline.cases.get(case.id)
+        entry = setup.suite.baseline and setup.suite.baseline.cases.get(case.id)
         has_entry = bool(entry and entry.fingerprint == run.fingerprint(case))
         is_edited = each.line.fingerprint != run.fingerprint(case)
         fails_anew = any(played.fails_anew for played in each.played)

@@ -30,6 +30,8 @@ from evalkit.records.wording import counted
 # The lane of processes that serve several draws at once, whose calls must name their draw in a header.
 SHARED = "shared"
 
+# In place of a replayed draw's tape once it has ended, since what it sends too late must still be refused.
+_REPLAYED = Tape()
 _ID_HEADERS = ("X-Session-Id", "traceparent", "baggage")
 _SESSION_ID = re.compile(r"[0-9a-f]{32}")
 _RETRY_AFTER = re.compile("retry-after", re.IGNORECASE)
@@ -65,7 +67,7 @@ class Proxy:
         self._env = {} if direct.startswith("*,") else {"NO_PROXY": direct, "no_proxy": direct}
         self._token = secrets.token_hex(16)
         self._worker_lanes: dict[object, str] = {}
-        self._lanes: dict[str, Tape] = {}
+        self._lanes: dict[str, Tape | None] = {}
         self._untied = self._tied = self._answered_turns = 0
         self._stop: Future[None] = Future()
 
@@ -106,9 +108,9 @@ class Proxy:
             yield
         finally:
             del self.tapes[session.id]
-            if not isinstance(tape, Replaying):  # What a replayed draw sends too late must still be refused.
-                self._lanes.pop(session.trace_id)
-                self._lanes.pop(lane or "", None)
+            for name in filter(None, [session.trace_id, lane]):
+                self._lanes[name] = _REPLAYED if isinstance(tape, Replaying) else None
+            if not isinstance(tape, Replaying):
                 self.finished(session, tape)
 
     async def turn(self, invoke: Invoker, session: Session) -> Trace:
@@ -172,7 +174,7 @@ class Proxy:
         tape = self._tape_of(lane, request.headers, call)
         if isinstance(tape, Replaying) and (old := tape.play(call)):
             return web.Response(status=old.status, body=bytes(old.reply), headers={"Content-Type": old.content_type})
-        if isinstance(tape, Replaying) or (tape is None and lane == SHARED and self.is_replaying):
+        if isinstance(tape, Replaying) or tape is _REPLAYED or (tape is None and lane == SHARED and self.is_replaying):
             return _refusal(400, "evalkit is replaying, and has no recording of this request")
         if tape:
             tape.calls.append(call)
@@ -187,7 +189,7 @@ class Proxy:
             headers.get(name, "").replace("-", " " if name == "traceparent" else "") for name in _ID_HEADERS
         )
         names = _SESSION_ID.findall(told) if lane == SHARED else [lane]
-        tape = next((self._lanes[name] for name in names if name in self._lanes), None)
+        tape = next(filter(None, map(self._lanes.get, names)), None)
         self._tied += tape is not None
         if tape is None and lane == SHARED and call.is_to_a_model and (under_way := list(self.tapes.values())):
             self._untied += 1

@@ -68,7 +68,7 @@ def agent_variables(settings: AgentSettings, folder: Path) -> dict[str, str]:
 
 def find_upstreams(variables: Mapping[str, str]) -> dict[str, Upstream]:
     """By the variable that is to be redirected."""
-    found = {}
+    found: dict[str, Upstream] = {}
     for provider in PROVIDERS:
         urls = {name: variables[name] for name in provider.variables if name in variables}
         for name, url in urls.items():

@@ -22,6 +22,7 @@ from tests.fakes.ci_suite import (
 )
 from tests.fakes.git_repository import GitRepository
 from tests.fakes.github import FORK_TOKEN, TOKEN, fake_github
+from tests.fakes.shop_model import PLAIN_AGENT, shop_model
 
 HARMLESS = {"agent.py": GOOD_AGENT + "# tidied\n"}
 REGRESSION = {"agent.py": BAD_AGENT}
@@ -242,3 +243,21 @@ def test_a_run_whose_push_is_refused_once_is_still_added(empty):
     hook.chmod(0o755)
     assert empty.merge(HARMLESS).is_green
     assert len(empty.origin.git("show", "evalkit-evals-history:history.jsonl").splitlines()) == 1
+
+
+def test_a_fork_with_no_key_replays_what_the_last_merge_recorded(empty, monkeypatch):
+    cases = [case("order", prompt="order A1", **{"assert": {"must_match": "A1"}})]
+    with shop_model() as model:
+        monkeypatch.setenv("OPENAI_API_KEY", "key-of-the-repository")
+        settings = f'[agent]\npython = "agent.py:agent"\nenv = {{ OPENAI_BASE_URL = "{model.url}" }}\n[agent.proxy]\n'
+        empty.add_suite(cases=cases, settings=settings)
+        code = PLAIN_AGENT.replace('os.environ["OPENAI_API_KEY"]', 'os.environ.get("OPENAI_API_KEY", "")')
+        assert empty.merge({"agent.py": code}).is_green
+        assert empty.merge({"agent.py": f"{code}# tidied\n"}).is_green
+        recorded = len(model.requests)
+        monkeypatch.delenv("OPENAI_API_KEY")
+        job = empty.branch().push({"agent.py": f"{code}# tidied again\n"}, token=FORK_TOKEN)
+        assert (job.is_green, "replayed" in codes(job), len(model.requests)) == (True, True, recorded), job.log
+        empty.origin.git("switch", "--quiet", "main")
+        assert empty.night({}).is_green
+        assert len(model.requests) > recorded

@@ -37,7 +37,7 @@ def judge(model, monkeypatch):
 
     def answer(request):
         if request.json["model"] == "judge":
-            is_over = len(request.json["messages"]) > 2
+            is_over = "shipped" in str(request.json)
             said = {"reason": "ok", "score": model.score, "message": "" if is_over else "order A0", "done": is_over}
             return 200, {"choices": [{"message": {"content": json.dumps(said)}, "finish_reason": "stop"}]}, {}
         return None
@@ -163,6 +163,15 @@ def test_a_touched_case_with_no_key_is_an_error_and_reaches_no_provider(recorded
     drop_keys(monkeypatch)
     result = gate(suite)
     assert (result.status, model.requests, "OPENAI_API_KEY" in result.verdict.reasons[0]) == ("error", [], True)
+
+
+def test_the_canary_is_skipped_when_no_judge_is_called(recorded, judge):
+    suite = recorded(toml=JUDGE, each={"judges": ["Helpfulness"]})
+    edit(suite, '"plenty {id}"', '"plenty {id} left"')
+    assert gate(suite).run.canary
+    edit(suite, '"plenty {id} left"', '"none"')
+    result = gate(suite)
+    assert (result.status, result.verdict.cost.judge_calls) == ("blocked", 0)
 
 
 def test_the_judges_key_is_asked_for_before_a_touched_case_is_paid_for(recorded, model, judge, monkeypatch):
