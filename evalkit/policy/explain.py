@@ -204,14 +204,14 @@ def _about_the_suite(reason: Reason, analysis: Analysis) -> Text | None:
             gone = sorted(reference.baseline.cases.keys() - analysis.rules.ids)
             return Text(f"In the baseline but not in this run: {listed(gone)}.")
         case "blind_spot":
-            return Text(_blind_spot(reference, analysis.totals))
+            return Text(_blind_spot(reference, analysis.totals, ~analysis.failing_on_main))
     return None
 
 
-def _blind_spot(reference: Reference, totals: Totals) -> str:
+def _blind_spot(reference: Reference, totals: Totals, among: Flags) -> str:
     """What size of drop a pass does not rule out."""
     if reference.ratchet and reference.totals.passes.any():
-        spot = reference.ratchet.blind_spot(totals.held[reference.compared], totals.known[reference.compared])
+        spot = reference.ratchet.blind_spot(*(each[reference.compared] for each in (totals.held, totals.known, among)))
         return (
             f"This run could have missed a drop of up to {spot.one_case:.0%} in one case's pass rate, "
             f"or up to {spot.every_case:.0%} in every case's."

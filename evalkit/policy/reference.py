@@ -15,7 +15,7 @@ from evalkit.records.case import Case, named_judges
 from evalkit.records.policy import COST, LATENCY, Policy
 from evalkit.records.run import Run
 from evalkit.records.score import CHECKS
-from evalkit.stats.estimates import Counts, Flags
+from evalkit.stats.estimates import Counts, Flags, Floats
 from evalkit.stats.ratchet import Ratchet
 
 _STORED_DIGITS = 6
@@ -128,20 +128,28 @@ def baseline_table(entries: Sequence[BaselineEntry | None], rules: Rules) -> Sco
     """The entries' draws, one entry or None for each of the rules' cases."""
     present = [entry for entry in entries if entry]
     case = np.repeat(np.arange(len(entries)), [len(entry.checks) if entry else 0 for entry in entries])
-    values = {name: np.array([v for entry in present for v in _column(entry, name)], float) for name in rules.uses}
+    values = {name: _values(present, name, len(case)) for name in rules.uses}
     missing = {name: np.zeros(len(case), dtype=bool) for name in rules.uses}
     for name in rules.judges:
         missing[name] = np.isnan(values[name]) & rules.uses[name][case] & (values[CHECKS] == 1)
     return ScoreTable(case, np.zeros(len(case), dtype=bool), values, missing)
 
 
+def _values(entries: Sequence[BaselineEntry], evaluator: str, draws: int) -> Floats:
+    columns = [_column(entry, evaluator) for entry in entries]
+    if not any(columns):
+        return np.full(draws, np.nan)
+    padded = (column or [None] * len(entry.checks) for column, entry in zip(columns, entries, strict=True))
+    return np.array([value for column in padded for value in column], float)
+
+
 def _column(entry: BaselineEntry, evaluator: str) -> Sequence[float | None]:
-    """One value for each draw, whatever the length of the list that was stored."""
+    """No value, or one for each draw, whatever the length of the list that was stored."""
     if evaluator == CHECKS:
         return entry.checks
     usage = {COST: entry.cost_usd, LATENCY: entry.latency_s}
     stored = usage[evaluator] if evaluator in usage else entry.judges.get(evaluator, [])
-    return stored[: len(entry.checks)] + [None] * (len(entry.checks) - len(stored))
+    return stored and stored[: len(entry.checks)] + [None] * (len(entry.checks) - len(stored))
 
 
 def baseline_entries(run: Run) -> dict[str, BaselineEntry]:

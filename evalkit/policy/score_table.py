@@ -144,7 +144,7 @@ def score_marks(table: ScoreTable, rules: Rules) -> Marks:
     marks, cases = {}, len(rules.cases)
     for name in rules.failing_judges if rules.policy.ratchet == "evidence" else ():
         rule, rows = rules.policy.rule(name), np.flatnonzero(table.values[name] >= rules.pass_thresholds[name])
-        rows = rows[np.lexsort((table.values[name][rows], table.case[rows]))]
+        rows = rows[np.argsort(2 * table.case[rows] + table.values[name][rows])]  # by case, then by score
         case, scores = table.case[rows], table.values[name][rows]
         count = np.bincount(case, minlength=cases)
         if not (enough := count >= _FEWEST_SCORES_FOR_A_MARK).any():

@@ -213,13 +213,13 @@ class Ratchet:
         """The fewest fixed draws a case with which `can_block` holds, or None if no number will do."""
         return next((draws for draws in range(1, _MOST_DRAWS_NEEDED + 1) if self.can_block(failing, draws)), None)
 
-    def blind_spot(self, passes: ArrayLike, draws: ArrayLike) -> BlindSpot:
-        """The smallest drops that one run rules out, by being ten times likelier without them."""
+    def blind_spot(self, passes: ArrayLike, draws: ArrayLike, among: ArrayLike = True) -> BlindSpot:
+        """The smallest drops in the marked cases that one run rules out, by being ten times likelier without them."""
         model, (passes, draws) = self._model, _counts(passes, draws)
-        if not self._passes.any():
+        if not (cases := np.logical_and(among, self._passes > 0)).any():
             return BlindSpot(0.0, 0.0)
         shape = (len(model.sizes), draws.max() + 1, draws.max() + 1)
-        keys = np.ravel_multi_index((model.group, passes, draws), shape)[self._passes > 0]
+        keys = np.ravel_multi_index((model.group, passes, draws), shape)[cases]
         states, sizes = np.unique(keys, return_counts=True)
         group, passes, draws = np.unravel_index(states, shape)
         chances, posteriors = likelihood(passes, draws), model.posteriors[group]
