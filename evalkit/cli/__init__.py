@@ -19,6 +19,7 @@ _MODULES = {
     "baseline": "baseline",
     "compare": "compare",
     "blame": "blame",
+    "mutate": "mutate",
     "run": "run",
     "noise": "noise",
     "import": "importing",

@@ -81,6 +81,7 @@ def experiment(
     suite: Suite | None = None,
     cases: list[Case] | None = None,
     live: bool = True,
+    budget: Budget | None = None,
 ) -> Iterator["Experiment"]:
     """Check the suite, and become the only writer of the command's folder.
 
@@ -91,6 +92,7 @@ def experiment(
         suite: The suite, if it has been read.
         cases: The cases, if not those that the options pick.
         live: False if every variant is a saved run, so that no agent is needed.
+        budget: The spend cap, if some of it is already spent.
     """
     folder, result = options.folder(command).path, f"{command}.json"
     with redacting(options.name), ExitStack() as stack:
@@ -104,7 +106,7 @@ def experiment(
                     raise InputError(f"{folder}: it holds the draws of evalkit {owner}; give --out another folder")
         cases = cases or chosen(cases_to_run(suite, options.tier), options.cases)
         setup = stack.enter_context(prepared(suite, options, cases=cases, traces=None if live else []))
-        yield Experiment(setup, command, folder, stack)
+        yield Experiment(setup, command, folder, stack, budget)
 
 
 class Experiment:
@@ -116,13 +118,13 @@ class Experiment:
         findings: What the user should know. One at the level `error` means that the command could not run.
     """
 
-    def __init__(self, setup: RunSetup, command: str, folder: Path, stack: ExitStack) -> None:
+    def __init__(self, setup: RunSetup, command: str, folder: Path, stack: ExitStack, budget: Budget | None) -> None:
         self.setup, self.folder = setup, folder
         self.not_running: dict[str, str] = {}
         self.findings: list[Finding] = []
         self._command, self._stack = command, stack
         self._cases = {case.id: case for case in setup.cases}
-        self._budget = Budget(setup.suite.settings.run.max_usd, setup.suite.settings.run.max_calls)
+        self._budget = budget or Budget(setup.suite.settings.run.max_usd, setup.suite.settings.run.max_calls)
         self._runners: dict[str, Runner] = {}
         self._open: dict[str, AsyncExitStack] = {}  # The one that was used last is last.
         self._has_earlier_run = True
@@ -187,12 +189,15 @@ class Experiment:
         if not any(runner.log.draws for runner in self._runners.values()):
             raise_problems([finding.text for finding in self.findings if finding.level == "error"])
 
-    async def draw(self, variant: Variant, counts: Mapping[str, int]) -> list[Drawn]:
-        """Draw each of these cases so many times more, and give those draws. A variant that does not run gives none."""
+    async def draw(self, variant: Variant, counts: Mapping[str, int], first: Counter[str] | None = None) -> list[Drawn]:
+        """Draw each of these cases so many times more, and give those draws. A variant that does not run gives none.
+
+        `first` is the number of each case's next draw, if it does not follow the variant's own last.
+        """
         if not (runner := await self.start(variant)):
             return []
         self._forget_earlier_run()
-        made = Counter(draw.case_id for draw in runner.log.draws)
+        made = first or Counter(draw.case_id for draw in runner.log.draws)
         wanted = [(self._cases[case], made[case] + index) for case, count in counts.items() for index in range(count)]
         await runner.draw_each(wanted, label=variant.name)
         return [each for each in self.drawn(variant) if each.draw.draw >= made[each.draw.case_id]]

@@ -10,6 +10,7 @@ from evalkit.records.wording import amount, counted, listed, log_line, shorten
 from evalkit.store.run_folder import REPORT
 from evalkit.variants.comparison import Comparison, Pair, to_know
 from evalkit.variants.hunks import Blame, Hunk
+from evalkit.variants.mutation import Mutation
 from evalkit.views.html import section, static
 from evalkit.views.markdown import code, literal
 
@@ -51,14 +52,14 @@ def comparison_lines(result: Comparison, folder: Path) -> str:
         "",
         *(f"{pair.b} against {pair.a}: {pair.outcome}, {_gap(pair)}" for pair in result.pairs),
     ]
-    return _closed(lines, result, folder / "compare.json")
+    return closed(lines, result, folder / "compare.json")
 
 
 def blame_lines(result: Blame, folder: Path) -> str:
     lines: list[str] = []
     for hunk in result.hunks:
         lines += [*([""] if lines else []), f"{hunk.place} {_effect(hunk)}", *(f"  {line}" for line in _clipped(hunk))]
-    return _closed(lines, result, folder / "blame.json")
+    return closed(lines, result, folder / "blame.json")
 
 
 def blame_markdown(result: Blame) -> str:
@@ -76,19 +77,19 @@ def comparison_html(result: Comparison) -> str:
         _chart(result, "Seconds a draw", LATENCY, "latency_s"),
     ]
     values = {"charts": [chart for chart in charts if chart.points], "gap": _gap}
-    return _page("compare", result, **values)
+    return page("compare", result, **values)
 
 
 def blame_html(result: Blame) -> str:
-    return _page("blame", result, effect=_effect)
+    return page("blame", result, effect=_effect)
 
 
-def _page(name: str, result: Comparison | Blame, **values: object) -> str:
+def page(name: str, result: Comparison | Blame | Mutation, **values: object) -> str:
     html = section(f"variants/templates/{name}.html", result=result, spent=_spent(result.cost), **values)
     return f"<style>{static('variants.css')}</style>{html}"
 
 
-def _closed(lines: list[str], result: Comparison | Blame, path: Path) -> str:
+def closed(lines: list[str], result: Comparison | Blame | Mutation, path: Path) -> str:
     """The conclusion comes last, where a terminal leaves it in view."""
     report = path.with_name(REPORT)
     closing = [*result.caveats, f"Calls:  {_spent(result.cost)}"]

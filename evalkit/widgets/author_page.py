@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from evalkit.agents.terminal import is_headless
+from evalkit.authoring.marked_rules import MarkedRules
 from evalkit.authoring.suggestions import kind_coverage, tool_coverage
 from evalkit.authoring.workbench import Authoring, case_fields
 from evalkit.running.notebook import check_parameters, find_suite, text_parameter, texts_parameter
@@ -65,15 +66,18 @@ class AuthorPage:
         return None
 
     def coverage(self) -> "w.Widget | None":
-        """The tools and kinds of case that the suite covers. It follows the edits, saved or not."""
+        """The tools, kinds of case and rules that the suite covers. It follows the edits, saved or not."""
         if not self._editor:
-            show_html(styled(self._coverage_html()))
+            show_html(
+                styled(self._coverage_html() + MarkedRules(self.authoring.folder).html(self.authoring.book.cases))
+            )
             return None
+        from evalkit.authoring.gap_picker import gap_picker
         from evalkit.views.widgets import html, panel
 
         view = html(self._coverage_html())
         self._editor.listeners.append(lambda: view.set_trait("value", self._coverage_html()))
-        return panel(view)
+        return panel(view, gap_picker(self._editor).widget)
 
     def _coverage_html(self) -> str:
         cases = self.authoring.book.cases
