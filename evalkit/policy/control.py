@@ -278,7 +278,7 @@ def _delta_on_main(reference: Reference, name: str, main: Totals, beside: Totals
     delta, means = check_mean(on_main, name, beside.sums[name]).delta, means_of(on_main, name, beside.sums[name])
     noise = CLEAR_ERRORS * np.hypot(means.paired.error, means.baseline.error)
     compared = ((main.draws > 0) | ~cases).all(-1) & means.paired_cases.any(-1)
-    return compared, delta.missed, delta.close | (np.abs(delta.gap) < noise - TOLERANCE)
+    return np.asarray(compared), delta.missed, delta.close | (np.abs(delta.gap) < noise - TOLERANCE)
 
 
 def _silent(totals: Totals) -> Flags:
