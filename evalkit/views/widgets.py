@@ -60,7 +60,7 @@ def stamps(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
 
 
 def watch(paths: Callable[[], Iterable[Path]], on_change: Callable[[], object], notice: "Notice") -> None:
-    """Call `on_change`, for as long as the kernel lives, whenever one of the files changes. `notice` shows its errors."""
+    """Until the kernel ends, call `on_change` whenever one of the files changes. `notice` shows its errors."""
 
     def follow(seen: object) -> None:
         while True:
