@@ -110,12 +110,12 @@ class Comparer:
 
     def _gap(self, a: Tally, b: Tally, threshold: float) -> Gap:
         weights, draws_a, draws_b = self._weights, a.known + a.gaps, b.known + b.gaps
+        unseen = _UNSEEN / _size(weights, np.minimum(draws_a, draws_b))
 
         def bounds(passes_a: Counts, passes_b: Counts) -> tuple[float, float]:
             draws = draws_a + draws_b
             pooled = (passes_a + passes_b) / draws
             variances = pooled * (1 - pooled) * draws / (draws - 1) * (1 / draws_a + 1 / draws_b)
-            unseen = _UNSEEN / _size(weights, np.minimum(draws_a, draws_b))
             half = max(threshold * math.sqrt(weights**2 @ variances), unseen)
             centre = float(weights @ (passes_b / draws_b - passes_a / draws_a))
             return centre - half, centre + half
@@ -136,7 +136,8 @@ class Comparer:
         room = max(centre, self._margin - centre, self._margin / 2) - missing
         if room <= 0 and missing > noise / 2:
             return Gap("unclear", difference, interval)
-        factor = (noise / (room if room > 0 else self._margin)) ** 2
+        # While the draws all agree, the interval shrinks with their number, and otherwise with its root.
+        factor = (noise / (room if room > 0 else self._margin)) ** (1 if math.isclose(noise, unseen) else 2)
         return Gap("unclear", difference, interval, max(math.ceil((factor - 1) * (draws_a + draws_b).sum()), 2))
 
 

@@ -95,6 +95,7 @@ def test_a_capped_comparison_says_what_it_would_cost_to_know_and_resumes(tmp_pat
     suite = suite_of(tmp_path, "[run]\nmax_calls = 100\n")
     capped = compare(RunOptions(suite=suite), [".", "small"], report=False)
     assert (capped.pairs[0].outcome, len(calls.read_text())) == ("unclear", 100)
+    assert capped.pairs[0].more_draws == pytest.approx(2 * 3.7 / 0.05 - 100, abs=1)
     assert capped.pairs[0].more_usd == pytest.approx(capped.pairs[0].more_draws * 0.0061)
     assert not (suite / ".evalkit/compare/report.html").exists()
     resumed = compare(RunOptions(suite=suite, resume=True), [".", "small"], report=False)
