@@ -133,9 +133,11 @@ def _chart(result: Comparison, title: str, unit: str, field: str) -> Chart:
     ]
     right = 1.25 * max((value for _, _, value, _, _ in known), default=0) or 1
     bottom = min([0.8, *(interval[0] for *_, interval in known)]) * 10 // 2 / 5
-    points = [
-        Point(number, name, value / right, *((y - bottom) / (1 - bottom) for y in (score, *interval)))
-        for number, name, value, score, interval in known
-    ]
+    points: list[Point] = []
+    for number, name, value, score, interval in known:
+        x, (y, low, high) = value / right, ((each - bottom) / (1 - bottom) for each in (score, *interval))
+        while any(abs(x - other.x) < 0.03 and abs(y - other.y) < 0.06 for other in points):
+            x += 0.01  # Or one marker would hide the other.
+        points.append(Point(number, name, x, y, low, high))
     x_labels = [amount(right * share, unit) for share in (0, 0.5, 1)]
     return Chart(title, points, x_labels, [f"{y:.0%}" for y in (bottom, (1 + bottom) / 2, 1)])

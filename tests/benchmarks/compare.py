@@ -54,10 +54,10 @@ def fixed_draws(suite, losers, seed):
 
 def main(runs=500, first_seed=2_000_000):
     seeds = range(first_seed, first_seed + runs)
-    print("| Equal variants called different | 2 variants | 3 | 6 |\n|---|---|---|---|")
-    for suite in SUITES:
-        shares = [np.mean([simulate(suite, 0, seed, count)[0] != 0 for seed in seeds]) for count in (2, 3, 6)]
-        print(f"| {suite} | {' | '.join(f'{share:.1%}' for share in shares)} |", flush=True)
+    print("| Suite | Equal variants | Any pair called different |\n|---|---|---|")
+    for suite, count in [*((suite, 2) for suite in SUITES), ("all at 0.8", 6)]:
+        share = np.mean([simulate(suite, 0, seed, count)[0] != 0 for seed in seeds])
+        print(f"| {suite} | {count} | {share:.1%} |", flush=True)
     print("\n| Suite | The gap lies in | Found | Fixed test's draws | Mean draws | Median |\n|---|---|---|---|---|---|")
     for suite in SUITES:
         for losers in (6, 10, CASES):
