@@ -42,7 +42,7 @@ class GapPicker:
         self.refresh()
 
     def follow_files(self) -> None:
-        watch(lambda: self._marked.files, self._read)
+        watch(lambda: self._marked.files, self._read, self.notice)
 
     def refresh(self) -> None:
         authoring, result = self._editor.authoring, self._marked.result

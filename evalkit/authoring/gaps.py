@@ -52,7 +52,7 @@ that can only be served by calling that tool.
 Reply with one JSON object and nothing else. Its key "cases" lists up to {MOST_DRAFTS} different cases. Each has \
 "input", the user's message, and at least one check: "must_call" and "must_not_call" list names of tools, "contains" \
 and "not_contains" list short literal texts of the reply, and "rubric" is one sentence for a judge, or empty."""
-_FIELDS = {"input": {"type": "string"}, "rubric": {"type": "string"}}
+_FIELDS: dict[str, Any] = {"input": {"type": "string"}, "rubric": {"type": "string"}}
 _FIELDS |= {key: {"type": "array", "items": {"type": "string"}} for key in _CHECKS}
 
 

@@ -20,7 +20,7 @@ from evalkit.variants.mutation_views import mutation_lines
 @click.option(
     "--max-draws",
     type=click.IntRange(min=1),
-    help="When to stop.  [default: 20 a rule or 40 a case, and at least 300]",
+    help="When to stop.  [default: rules times cases, counting at least 40 and 20]",
 )
 @options.tier
 @options.cases

@@ -16,7 +16,7 @@ def mutate(options: RunOptions, path: Path, *, max_draws: int | None = None, rep
     Args:
         options: The suite, and how to run it.
         path: The file, from the working directory or else from the suite's folder.
-        max_draws: The most draws of the search. By default 20 a rule or 40 a case, and at least 300.
+        max_draws: The most draws of the search. By default rules times cases, counting at least 40 and 20.
         report: Also write `report.html`.
     """
     file = _file(options, path)

@@ -53,7 +53,8 @@ Drawer = Callable[[Deleted, Mapping[str, int]], Awaitable[Mapping[str, Tally]]]
 
 
 def default_draws(rules: int, cases: int) -> int:
-    return max(300, 20 * rules, 40 * cases)
+    """A third of what three draws of each case for each rule would take. A small search needs a larger share."""
+    return max(rules, 40) * max(cases, 20)
 
 
 def is_worse(changed: Tally, intact: Tally) -> bool:
@@ -178,7 +179,8 @@ class Screening:
         found = [rule for each in self.cases.values() for rule in (*each.needs, *each.crashes_without)]
         shares = np.bincount(np.array(found, dtype=int), minlength=self._rules) / (len(self.cases) + 4)
         chances = np.minimum(_RULES_A_CASE / (self._rules + 3) + shares, 0.5)
-        return np.log(chances / (1 - chances))
+        odds: Floats = np.log(chances / (1 - chances))
+        return odds
 
     def _next(self) -> tuple[Deleted, dict[str, int]] | None:
         """Every rule is decided before draws go to finding further cases for those that are caught."""
