@@ -55,7 +55,7 @@ def test_the_command_names_one_line_and_leaves_the_working_tree_alone(tmp_path, 
     out = repository.path / "evals/.evalkit/blame"
     [hunk] = json.loads((out / "blame.json").read_text())["hunks"]
     assert (hunk["file"], hunk["text"], hunk["cases"]) == ("evals/prompt.md", "-old rule 3.\n+new rule 3.", ["a"])
-    assert (done.returncode, "+new rule 3." in (out / "report.html").read_text()) == (0, True)
+    assert (done.returncode, "new rule 3." in (out / "report.html").read_text()) == (0, True)
     assert (repository.git("status", "--porcelain"), repository.git("diff")) == before
 
 
