@@ -101,7 +101,7 @@ class GapPicker:
                     self.refresh()
             if not refusals:
                 return "The model wrote no usable case."
-            return "No draft protects the rule, so the agent may not need it." if all(refusals) else None
+            return "No draft was shown to protect the rule." if all(refusals) else None
 
         return work
 

@@ -247,7 +247,8 @@ class Mutator:
         search, setup = self._search, self._trial.setup
         if failing := [case for case in search.cases if case not in search.usable]:
             message = f"Left out, for failing most draws even with the whole file: {listed(failing)}."
-            yield Finding(code="fails_anyway", level="warning", message=message, case_ids=failing)
+            remedy = "Once fixed, such a case may protect a rule that is marked as missed."
+            yield Finding(code="fails_anyway", level="warning", message=message, remedy=remedy, case_ids=failing)
         has_scores = any(case.seen[INTACT].passes or case.seen[INTACT].fails for case in search.cases.values())
         if not (has_scores or search.is_out_of_draws or "spend_cap" in [each.code for each in self._trial.findings]):
             error = self._drawer.last_errors.get(self._file.variant(INTACT).name)

@@ -22,7 +22,8 @@ FIRST_DRAWS = 3
 _MOST_FIRST_DRAWS = 12
 _MOST_DRAWS_ALONE = 20
 _MOST_DRAWS_LOST = 6
-_SIGNIFICANT = 0.03
+# A case that gives mixed results is looked at again and again, so chance has more openings.
+_SIGNIFICANT, _SIGNIFICANT_IF_MIXED = 0.03, 0.008
 _CLEARED = log(30)  # the likelihood ratio against a case needing a rule
 _SUSPECTED, _SURE = log(1 / 2), log(100)  # the odds at which a rule is deleted alone, and at which it may be caught
 _RULES_A_CASE = 2  # how many a case needs, by the prior
@@ -30,7 +31,7 @@ _HARMLESS = 0.6  # the chance that a group holds nothing that the case needs
 _WORTH_JOINING = 0.95  # of what a case would learn from a group of its own
 _SWEEPS = 3
 # Beta priors of a pass rate, with all that the case needs and without.
-_GOOD, _BAD = np.array([7, 0.7]), np.array([0.7, 2.8])
+_GOOD, _BAD = np.array([7, 0.7]), np.array([0.8, 3.8])
 
 
 class Tally(NamedTuple):
@@ -62,7 +63,8 @@ def is_worse(changed: Tally, intact: Tally) -> bool:
     draws, total = changed.passes + changed.fails, changed.passes + changed.fails + sum(intact)
     passes = changed.passes + intact.passes
     ways = sum(comb(passes, count) * comb(total - passes, draws - count) for count in range(changed.passes + 1))
-    return ways <= _SIGNIFICANT * comb(total, draws)
+    is_mixed = changed.passes > 0 or intact.passes < sum(intact)
+    return ways <= (_SIGNIFICANT_IF_MIXED if is_mixed else _SIGNIFICANT) * comb(total, draws)
 
 
 class CaseEvidence:

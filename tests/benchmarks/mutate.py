@@ -29,6 +29,7 @@ class Scenario(NamedTuple):
     failing: int = 0
     fatal: int = 0
     exceptions: int = 0
+    max_draws: int = 0
 
 
 SCENARIOS = {
@@ -38,6 +39,7 @@ SCENARIOS = {
         protected=10, flaky=4, failing=2, fatal=1, exceptions=2
     ),
     "20 protected; every case passes 85%, and 25% without its rule": Scenario(good=(0.85, 0.85), bad=(0.25, 0.25)),
+    "... with --max-draws 1600": Scenario(good=(0.85, 0.85), bad=(0.25, 0.25), max_draws=1600),
 }
 
 
@@ -68,7 +70,8 @@ def simulate(scenario, seed):
         return tallies
 
     cases = [str(case) for case in range(scenario.cases)]
-    search = Screening(scenario.rules, cases, draw, default_draws(scenario.rules, scenario.cases))
+    max_draws = scenario.max_draws or default_draws(scenario.rules, scenario.cases)
+    search = Screening(scenario.rules, cases, draw, max_draws)
     asyncio.run(search.run())
     right = ["caught" if rule in protected else "unclear" if rule in fatal else "missed" for rule in range(len(order))]
     marks = [search.outcome(rule) for rule in range(scenario.rules)]
