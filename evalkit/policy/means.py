@@ -12,6 +12,7 @@ from evalkit.records.score import CHECKS
 from evalkit.stats.estimates import Counts, Estimate, Flags, Floats, Sums, draw_variances, estimate, mean_of, ratio
 
 CLEAR_ERRORS = 2.33  # standard errors between a mean and its threshold; chance alone goes that far in 1% of runs
+SHORT_BASELINE = 40  # with fewer draws than this, a flaky agent too often shows no failure by luck
 _FLAKINESS_ERRORS = 3.0  # the same for counts of failed draws, which are skewed and so need more
 
 
@@ -148,7 +149,8 @@ class FailuresAsZero:
         self._baseline_with_zeros = mean_of(self._before, self._weights)
         self._judged_share = np.nan_to_num(mean_of(judged, self._weights), nan=1.0)
         variances = np.where(draws >= 2, judged.variances, (self._judged_share * (1 - self._judged_share))[..., None])
-        unseen = 1 / (draws.sum(-1, keepdims=True) + 2)  # Laplace's rule: the chance of what no draw has shown
+        seen = draws.sum(-1, keepdims=True)
+        unseen = (seen < SHORT_BASELINE) / (seen + 2)  # Laplace's rule: the chance of what no draw has shown
         variances = np.maximum(variances, unseen * (1 - unseen))
         errors = (estimate(side, self._weights, variances).error for side in (judged, self._sums))
         self._flakiness = _FLAKINESS_ERRORS * self.baseline_mean * np.hypot(*errors)

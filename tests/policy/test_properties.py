@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from evalkit.policy import decide, plan_next
+from evalkit.policy.means import SHORT_BASELINE
 from evalkit.records.policy import Policy, Rule
 from evalkit.records.verdict import Verdict
 from tests.fakes.runs import baseline_of, case, live, recorded
@@ -107,6 +108,13 @@ class Ladder:
         self.levels = {one.id: rng.choice([1, 1, 0.9, 0.8, 0.6, 0.3, 0]) for one in self.cases}
         self.baseline = baseline_of(*self._arguments(self._draws(rng.choice([3, 10]))))
 
+    @property
+    def is_well_measured(self):
+        entries = self.baseline.cases.values()
+        ruled = [name for name in ("Goal", "Tone") if self.policy.rule(name) != Rule()]
+        draws = [sum(len(entry.judges.get(name, ())) for entry in entries) for name in ruled]
+        return all(not count or count >= SHORT_BASELINE for count in draws)
+
     def statuses(self, *, fail_draws):
         draws = self._draws(self.rng.choice([3, 6]))
         for _ in range(8):
@@ -144,11 +152,12 @@ class Ladder:
 
 @pytest.mark.parametrize(("flaky", "fail_draws"), [(False, True), (True, False)])
 def test_a_worse_result_keeps_a_block(flaky, fail_draws):
-    ladders = [list(Ladder(seed, flaky=flaky).statuses(fail_draws=fail_draws)) for seed in range(150)]
+    suites = (Ladder(seed, flaky=flaky) for seed in range(600 if fail_draws else 150))
+    # Against a shorter baseline a failed draw may be luck, and test_control.py holds that to the false-block rate.
+    ladders = [list(each.statuses(fail_draws=fail_draws)) for each in suites if not fail_draws or each.is_well_measured]
     after_a_block = [statuses[statuses.index("blocked") :] for statuses in ladders if "blocked" in statuses]
     assert sum(len(statuses) < 8 for statuses in after_a_block) > 30
-    # No baseline rules out that main fails a draw now and then, so a few failures are allowed for.
-    assert sum("pass" in statuses for statuses in after_a_block) <= (0.02 * len(after_a_block) if fail_draws else 0)
+    assert [statuses for statuses in after_a_block if "pass" in statuses] == []
 
 
 def test_lower_scores_and_failed_checks_keep_a_block_against_a_flaky_baseline():
