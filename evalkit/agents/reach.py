@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from evalkit.agents import syntax
-from evalkit.agents.fingerprint import file_lines, listed_files, printable
+from evalkit.agents.fingerprint import listed_files, printable
 from evalkit.agents.syntax import Definition, Dotted, Function
 from evalkit.agents.worker_main import Origin, Reads
 from evalkit.records.errors import InputError
@@ -26,8 +26,7 @@ from evalkit.store.git import top_level
 _READS_FILES = re.compile(r"\b(open|read_\w+|__file__|Path|os\.path|listdir|glob|connect)\b")
 _FILE_NAME = re.compile(r"['\"]([\w./-]*\w)/?['\"]")
 _REMEMBERS = re.compile(r"cache|\bglobal ", re.IGNORECASE)
-_STARTS_EMPTY = re.compile(r"= (\[]|\{}|[\w.]*(list|dict|set|deque|Counter|Queue)\((list|set|int)?\))$|:memory:|Mock\(")
-_MAY_CHANGE = re.compile(r"^(?!def |async |class |@)[^=]*= (?!re\.|frozenset|[\w.]*Path|os\.)[\w.]*[\[{(]")
+_SETS_ENVIRONMENT = re.compile(r"environ(\[.*] \S?= |\.(update|setdefault|pop))|putenv")
 
 
 class _Import(NamedTuple):
@@ -56,12 +55,16 @@ class _Statement:
     def uses(self) -> set[Dotted]:
         return syntax.names_used_by(self.node)
 
-    def mutations(self, mutators: syntax.Mutators) -> Iterator[tuple["Variable", str]]:
-        """The module-level variables that it changes, and the mutator through which, if any."""
+    @cached_property
+    def variables(self) -> set["Variable"]:
+        return {variable for name in self.uses for variable in self.module.resolve(name)}
+
+    def mutations(self, mutators: syntax.Mutators) -> Iterator["Variable"]:
+        """The module-level variables that it changes."""
         outer = {name[0] for name in self.uses}
-        for name, verb in syntax.mutations(self.node, mutators):
+        for name in syntax.mutations(self.node, mutators):
             if name[0] in outer:
-                yield from ((each, verb) for variable in self.module.resolve(name) for each in variable.handed_out())
+                yield from (each for variable in self.module.resolve(name) for each in variable.handed_out())
 
 
 class Variable(NamedTuple):
@@ -74,13 +77,9 @@ class Variable(NamedTuple):
     def statements(self) -> list[_Statement]:
         return self.module.setters.get(self.name, [])
 
-    def starts_empty(self) -> bool:
-        """An empty list is no constant: whoever is handed it will fill it."""
-        if len(self.statements) != 1 or self in self.module.effects:
-            return False
-        return not isinstance(self.statements[0].node, Definition) and bool(
-            _STARTS_EMPTY.search(self.statements[0].text)
-        )
+    @property
+    def kinds(self) -> set[syntax.Kind]:
+        return {syntax.kind_of(each.node) for each in self.statements if not isinstance(each.node, ast.Expr)}
 
     def handed_out(self) -> list["Variable"]:
         """Itself. A function stands for the variables that it returns, unless it keeps its own result."""
@@ -134,11 +133,15 @@ class _Module:
             for callee in node.decorator_list if isinstance(node, Definition) else calls:
                 for variable in self.resolve(syntax.dotted(callee)):
                     functions = [each for each in variable.statements if isinstance(each.node, Function)]
-                    for changed in (
-                        [v for each in functions for v, _ in each.mutations({})] if functions else [variable]
-                    ):
+                    for changed in [v for each in functions for v in each.mutations({})] if functions else [variable]:
                         found[changed].append(statement)
         return found
+
+    @cached_property
+    def hooks(self) -> dict[_Statement, set[syntax.Dotted]]:
+        """The statements that hand its objects to other code as it loads, such as a spy or a log handler."""
+        given = {each: syntax.handed_over(each.node) for each in self.statements if not each.is_main}
+        return {each: own for each, names in given.items() if (own := {n for n in names if n[0] in self.setters})}
 
     @cached_property
     def plug_ins(self) -> list["_Module"]:
@@ -162,14 +165,18 @@ class Reach:
 
     @cached_property
     def parts(self) -> dict[str, list[str]]:
-        """By file, the reached code without layout, comments, docstrings and hints, and the data read by name."""
+        """By file, the reached code without layout, comments, docstrings and hints."""
         parts = defaultdict(list)
         for module, each in sorted(self.imports, key=lambda pair: pair[1][:3]):
             parts[module.path].append(f"import {'.' * each.level}{'.'.join(each.source)} as {each.name}")
         for statement in sorted(self.statements, key=lambda each: each.lines.start):
             parts[statement.module.path].append(statement.text)
-        data = {path: file_lines(path) for path in self.named_paths() if path.suffix and path.is_file()}
-        return {self.name_of(path): lines for path, lines in (data | parts).items()}
+        return {self.name_of(path): lines for path, lines in parts.items()}
+
+    @cached_property
+    def named_files(self) -> set[Path]:
+        """The data that it reads by name, perhaps in a way that no worker can see."""
+        return {path for path in self.named_paths() if path.suffix and path.is_file()}
 
     @cached_property
     def reads_files(self) -> bool:
@@ -211,47 +218,65 @@ class Reach:
                 found.add(path)
                 if path.suffix == ".py":  # It was imported by a computed name, so all that it loads counts too.
                     waiting += [each for origin in list(reads) if origin[0] == str(path) for each in reads[origin]]
+                    waiting += [str(module.path) for module in self.code.reach(str(path)).loaded]
         return {path for path in found if path.suffix == ".py" or path.is_relative_to(self.code.top)}
 
-    def shares_objects(self, agent: "Reach") -> bool:
-        """Whether both use an object that the agent might change, in some way that `state_of` cannot see."""
-        shared = self.variables & agent.variables
-        return any(_MAY_CHANGE.match(each.text) for variable in shared for each in variable.statements)
-
-    def state_of(self, agent: "Reach | None", others: Collection[_Statement] = ()) -> list[str]:
-        """The variables that this code reads and the agent changes as it runs.
+    def state_of(self, agent: "Reach", others: Collection[_Statement] = (), *, may_call: bool = False) -> list[str]:
+        """What this code could observe the agent by: all that both can get at, unless it is plainly constant.
 
         Args:
-            agent: The agent's code. If it is unknown, it is taken to be the rest of the modules that this code uses.
+            agent: The agent's code. If it has no entries, it is taken to be the other modules that this code uses.
             others: Statements that belong to checks, and so are not the agent's.
+            may_call: Whether to allow an object that this code only calls with arguments, as one does a client.
         """
-        theirs = agent.statements if agent else {each for module in self.modules for each in module.statements}
-        if not any(each.module in self.modules for each in theirs):
-            return []
-        mutators = self.code.mutators(frozenset(each.module for each in theirs) | self.modules)
-        # A client that counts its calls is changed by whoever uses it.
-        own_uses = {pair for each in self.statements for pair in each.mutations(mutators) if pair[1]}
-        state = set()
-        for statement in theirs.difference(self.statements, others):
-            if isinstance(statement.node, Definition) or statement.is_main or statement.module not in self.modules:
-                state |= {pair[0] for pair in statement.mutations(mutators) if pair not in own_uses}
-            used = {variable for name in statement.uses for variable in statement.module.resolve(name)}
-            state |= {each for each in used if each.starts_empty()}
-        if agent is None:
-            filled = {pair[0] for each in {*self.statements, *others} for pair in each.mutations(mutators)}
-            own = {module for module, _ in self.entries}
-            state |= {each for each in self.variables - filled if each.module not in own and each.starts_empty()}
-        for module, name in agent.entries if agent else ():
-            if "self" in mutators.get(name[-1] if name[1:] else "__call__", ()):
-                state.update(module.resolve(name))
-        return sorted(f"{each.name} of {self.name_of(each.module.path)}" for each in state & self.variables)
+        own = {module for module, _ in self.entries}
+        modules = agent.loaded if agent.entries else self.modules - own
+        theirs = {each for module in modules for each in module.statements}.difference(self.statements, others)
+        theirs |= agent.statements if all(name for _, name in agent.entries) else set()
+        hooks = [(module, name) for module in self.modules for names in module.hooks.values() for name in names]
+        hooked = self.code.follow(hooks)
+        shared = hooked.variables.union(*(each.variables for each in theirs), self.code.agent_objects)
+        running = [each for each in theirs | hooked.statements if isinstance(each.node, Definition) or each.is_main]
+        running += (each for each in theirs if each.module not in self.modules)
+        mutators = self.code.mutators(frozenset(modules | self.modules))
+        changed = {variable for each in running for variable in each.mutations(mutators)}
+        text = "\n".join(each.text for each in self.statements)
+
+        def is_state(variable: Variable) -> bool:
+            name, module, kinds = re.escape(variable.name), variable.module, variable.kinds
+            is_cache = re.search(rf"\b{name}(\[.*] = |\.(setdefault|append|add|update)\()", text)
+            if variable not in shared and (module not in modules or is_cache):
+                return False
+            is_helper = not agent.entries and module.path.is_relative_to(self.code.folder)
+            is_client = (may_call or is_helper) and not re.search(rf"\b{name}\b(?! = |[\w.]*\([^)])", text)
+            if "object" in kinds and "empty" not in kinds:
+                return not is_client and (variable in shared or module not in own)
+            return "empty" in kinds or variable in changed
+
+        state = [f"{each.name} of {self.name_of(each.module.path)}" for each in filter(is_state, self.variables)]
+        if re.search(r"environ|getenv", text) and not may_call:
+            functions = (each for each in theirs if isinstance(each.node, Definition))
+            state += ["os.environ"] * any(_SETS_ENVIRONMENT.search(each.text) for each in functions)
+        return sorted(state + ["sys.modules"] * ("sys.modules" in text))
+
+    @cached_property
+    def loaded(self) -> set[_Module]:
+        """Its modules, and all of the project's that they import."""
+        found, waiting = set[_Module](), set(self.modules)
+        while waiting := waiting - found:
+            found.add(module := waiting.pop())
+            waiting.update(other for _, places in module.sources(()) for other, _ in places)
+        return found
 
 
 class Code:
-    """The Python code around a suite's folder, in one copy of the repository. Each file is read once."""
+    """The Python code around a suite's folder, in one copy of the repository. Each file is read once.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.resolve()
+    `agent` is the reference of a Python agent. That is the thing under test, so nothing else reaches into its code.
+    """
+
+    def __init__(self, folder: Path, agent: str | None = None) -> None:
+        self.folder, self._agent = folder.resolve(), agent
         self.top = top_level(self.folder) or self.folder
         self._modules: dict[Path, _Module] = {}
         self._found: dict[object, list[tuple[_Module, Dotted]]] = {}
@@ -262,8 +287,17 @@ class Code:
         """What these reach together. Each is "file.py:function", "module:function", or a whole file or module."""
         if references not in self._reaches:
             entries = [entry for reference in references for entry in self._entries(reference)]
-            self._reaches[references] = self._follow(Reach(self, entries=entries))
+            self._reaches[references] = self.follow(entries, into_agent=self._agent in references)
         return self._reaches[references]
+
+    @cached_property
+    def agent_objects(self) -> set[Variable]:
+        """What the agent's reference names, and the objects to which that hands its prompt."""
+        named = {each for module, name in self._entries(self._agent or "") for each in module.resolve(name)}
+        places = [(each.module, each.node) for variable in named for each in variable.statements]
+        inner = {each for module, node in places for name in syntax.delegates(node) for each in module.resolve(name)}
+        objects = {each for each in inner if each.kinds == {"object"}}
+        return named | {each for each in objects if not isinstance(each.statements[0].node, Definition)}
 
     def parts(self, reference: str) -> dict[str, list[str]]:
         """What must be equal for two versions of a function to be the same code."""
@@ -303,11 +337,15 @@ class Code:
                 return [(module, name) for module, rest in found if not rest]
         return []
 
-    def _follow(self, reach: Reach) -> Reach:
-        waiting, seen = list(reach.entries), set()
+    def follow(self, entries: list[tuple[_Module, Dotted]], *, into_agent: bool = False) -> Reach:
+        reach, waiting, seen = Reach(self, entries=entries), list(entries), set()
+        named = {variable for module, name in entries for variable in module.resolve(name)}
+        tested = set() if into_agent else {each for agent in self.agent_objects - named for each in agent.statements}
+        # A spy is a part of the check whose file installs it, unless the agent lives there too.
+        own = {module for module, _ in entries} - {each.module for each in self.agent_objects}
 
         def add(statements: Iterable[_Statement]) -> None:
-            for statement in set(statements) - reach.statements:
+            for statement in set(statements) - reach.statements - tested:
                 reach.statements.add(statement)
                 waiting.extend((statement.module, used) for used in statement.uses)
 
@@ -323,7 +361,12 @@ class Code:
                     reach.imports.add((module, each))
                     waiting += found
             for loaded in () if waiting else reach.modules | plug_ins:
-                add(each for variable in reach.variables & loaded.effects.keys() for each in loaded.effects[variable])
+                filled = (reach.variables & loaded.effects.keys()) - (set() if into_agent else self.agent_objects)
+                add(each for variable in filled for each in loaded.effects[variable])
+                for hook, names in loaded.hooks.items() if loaded in own else ():
+                    given = {Variable(loaded, name[0]) for name in names}
+                    given = given.union(*(each.variables for variable in given for each in variable.statements))
+                    add([hook] if any(each.kinds & {"empty", "object"} for each in given & reach.variables) else [])
         return reach
 
     def _under(self, name: Dotted, roots: list[Path]) -> list[tuple[_Module, Dotted]]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from evalkit.agents import redirect
-from evalkit.agents.fingerprint import git_paths, is_suite_file
+from evalkit.agents.fingerprint import git_paths, is_suite_file, modified_at
 from evalkit.agents.workers import Workers
 from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.settings import Tree
@@ -116,6 +116,22 @@ def lend_untracked(tree: Tree) -> None:
     for path in git_paths(tree.repository, "ls-files", "--others", "--directory"):
         if path.name not in ("__pycache__", "rubrics") and not is_suite_file(path):
             lend(tree, path)
+
+
+def lend_written(tree: Tree, since: float) -> None:
+    """Let the copy see what the agent has written in the working tree, over its own version of a tracked file."""
+    lend_untracked(tree)
+    for path in git_paths(tree.repository, "ls-files", "--modified"):
+        place = tree.root / path.relative_to(tree.repository)
+        if modified_at(path) >= since and path.suffix != ".py" and not (is_suite_file(path) or place.is_symlink()):
+            with suppress(OSError), tempfile.TemporaryDirectory(dir=tree.root.parent) as scratch:
+                Path(scratch, "link").symlink_to(path)
+                Path(scratch, "link").replace(place)  # Another check may be reading it.
+
+
+def edited_paths(tree: Tree, *commit: str) -> set[Path]:
+    """The paths of the working tree at which it, or else the commit, differs from the copy's commit."""
+    return set(git_paths(tree.repository, "diff", "--name-only", "--no-renames", tree.commit, *commit, "--"))
 
 
 def lend(tree: Tree, path: Path) -> None:

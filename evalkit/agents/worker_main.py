@@ -7,11 +7,13 @@ to stop, whether the run ended, a call timed out or the parent was killed.
 
 import _thread
 import atexit
+import importlib
 import inspect
 import io
 import json
 import os
 import pickle
+import re
 import signal
 import sys
 import threading
@@ -45,7 +47,10 @@ if TYPE_CHECKING:
 MARK = b"\0evalkit:"
 # In place of a request's number: a line that was typed for the debugger, or something sent to the pool's listener.
 UNASKED = -1
+# The variable that marks a worker and all that it starts, even a daemon that has left its family and its group.
+WORKER_ID = "EVALKIT_WORKER_ID"
 _INTERRUPT_WAIT_S = 1.0
+_DOTENV = re.compile(r"\.env([._-].*)?|.*\.env")
 _SPAWNING_EVENTS = frozenset({"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.spawn", "os.system"})
 _READING_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect", "subprocess.Popen"})
 
@@ -53,6 +58,8 @@ _READING_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connec
 Origin = tuple[str, int, bool]
 # The files and folders that were opened for each origin.
 Reads = dict[Origin, set[str]]
+# Where there may be keys: variables with their values, and the paths of dotenv files, which have none.
+Variables = dict[str, str | None]
 
 # What must still run if the worker is stopped in the middle of a draw, such as a fixture's teardown.
 cleanups: dict[str, Callable[[], Task[object]]] = {}
@@ -63,6 +70,7 @@ def main(*, is_shared: bool) -> NoReturn:
     server = _server()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _ProjectFinder())
+    importlib.import_module = _import_module
     try:
         server.serve_together() if is_shared else server.serve_in_turn()
     finally:
@@ -86,6 +94,16 @@ def watched_call(
         del _server().watchers[id(opened)]
 
 
+def kill_marked(worker_id: str) -> None:
+    """Kill every other process that has this worker's mark."""
+    import psutil
+
+    for process in psutil.process_iter(["environ"]):
+        if (process.info["environ"] or {}).get(WORKER_ID) == worker_id and process.pid != os.getpid():
+            with suppress(psutil.Error):
+                process.kill()
+
+
 class _Server:
     def __init__(self) -> None:
         pipes, self._output = (os.dup(0), os.dup(1)), os.dup(2)
@@ -93,7 +111,8 @@ class _Server:
         self._waiting: SimpleQueue[tuple[int, bytes]] = SimpleQueue()
         self._typed: SimpleQueue[bytes] = SimpleQueue()
         self._sending, self._stopping = threading.Lock(), threading.Lock()
-        self._variables: dict[str, str] = {}
+        self._variables: Variables = {}
+        self._id = os.environ[WORKER_ID]
         self._has_spawned = False
         self._opened: list[tuple[Origin, str]] = []
         self.watchers: dict[int, list[tuple[Origin, str]]] = {}
@@ -168,6 +187,7 @@ class _Server:
                 for descendant in psutil.Process().children(recursive=True):
                     with suppress(psutil.Error):
                         descendant.kill()
+                kill_marked(self._id)
         finally:
             if hasattr(os, "killpg"):
                 os.killpg(0, signal.SIGKILL)
@@ -191,11 +211,13 @@ class _Server:
         self.stop()
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """A key that the user's code puts in the environment must be known to the parent before it can be printed."""
+        """A key that the user's code sets, or reads from a file, must be known to the parent before it is printed."""
         if event == "os.putenv":
             name, value = map(os.fsdecode, arguments)
-            self._variables[name] = value
-            self._tell_parent({name: value})
+            self._report({name: value})
+        elif event == "open" and isinstance(arguments[0], str | bytes | os.PathLike):
+            if _DOTENV.fullmatch((path := Path(os.fsdecode(arguments[0]))).name):
+                self._report({str(path.absolute()): None})
         elif event in _SPAWNING_EVENTS:
             self._has_spawned = True
         if event in _READING_EVENTS:
@@ -204,16 +226,31 @@ class _Server:
                 for opened in (self._opened, *self.watchers.values()):
                     opened += found
 
+    def _report(self, variables: Variables) -> None:
+        """The output and the replies are read apart, so it goes ahead of both."""
+        self._variables |= variables
+        self._tell_parent(variables)
+
     def _ask_for_a_line(self) -> str:
         self._tell_parent(None)
         return self._typed.get().decode()
 
-    def _tell_parent(self, variables: dict[str, str] | None) -> None:
+    def _tell_parent(self, variables: Variables | None) -> None:
         with suppress(OSError):
             os.write(self._output, MARK + json.dumps(variables).encode() + b"\n")
 
 
 _server = cache(_Server)
+
+
+def _import_module(
+    name: str, package: str | None = None, original: Callable[..., ModuleType] = importlib.import_module
+) -> ModuleType:
+    """A module that is imported by a computed name counts as read, even if the agent had already loaded it."""
+    module = original(name, package)
+    if isinstance(file := getattr(module, "__file__", None), str):
+        sys.audit("open", file, "r", os.O_RDONLY)
+    return module
 
 
 def _reads_in(event: str, arguments: tuple[Any, ...], frame: FrameType) -> Iterator[tuple[Origin, str]]:

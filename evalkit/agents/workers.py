@@ -4,6 +4,7 @@ import asyncio
 import json
 import pickle
 import re
+import secrets
 import subprocess
 import sys
 import threading
@@ -19,7 +20,7 @@ from typing import IO, Any, Protocol, Self, TypeVar, cast
 from evalkit.agents import terminal
 from evalkit.agents.process import ending, environment, kill_tree, with_tail
 from evalkit.agents.user_code import Task, UserFunction, drive, load_problems
-from evalkit.agents.worker_main import MARK, UNASKED, Reads
+from evalkit.agents.worker_main import MARK, UNASKED, WORKER_ID, Reads, Variables, kill_marked
 from evalkit.records.errors import EvalkitError, InputError, Unavailable
 from evalkit.store.redaction import current_redactor
 
@@ -74,14 +75,14 @@ class Worker:
 
     def __init__(self, pool: "Workers") -> None:
         launch = _LAUNCH.format([str(entry) for entry in sys.path], pool.path, pool.is_shared)
-        pipe = subprocess.PIPE
+        pipe, self._id = subprocess.PIPE, secrets.token_hex(8)
         self._process = subprocess.Popen(
             [sys.executable, "-u", "-c", launch],
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,
             cwd=pool.cwd,
-            env=environment(pool.cwd, {**pool.env, **pool.env_for(self)}),
+            env=environment(pool.cwd, {**pool.env, **pool.env_for(self), WORKER_ID: self._id}),
             start_new_session=True,
         )
         self.pid = self._process.pid
@@ -122,8 +123,16 @@ class Worker:
         """Wait for it to end, and kill it if it will not."""
         self._reader.join(TEARDOWN_LIMIT_S)
         if self._reader.is_alive():
-            kill_tree(self.pid)
+            self._kill()
             self._reader.join()
+
+    def _kill(self) -> None:
+        kill_tree(self.pid)
+        kill_marked(self._id)
+
+    def _learn(self, variables: Variables) -> None:
+        for name, value in variables.items():
+            self.pool.redactor.learn_dotenv(Path(name)) if value is None else self.pool.redactor.learn({name: value})
 
     def _request(self, task: Callable[..., object], arguments: tuple[object, ...]) -> tuple[int, Future[Any]]:
         number, reply, request = next(self._numbers), Future[Any](), pickle.dumps((task, arguments))
@@ -156,8 +165,7 @@ class Worker:
                 number, result, variables, opened = pickle.load(replies)
                 for origin, path in opened:
                     self.pool.reads.setdefault(origin, set()).add(path)
-                if variables:
-                    self.pool.redactor.learn(variables)
+                self._learn(variables)
                 self.pool.listener(result) if number == UNASKED else self._settle(number, result)
         self._mourn(was_stopped=not self.is_alive)
 
@@ -168,7 +176,7 @@ class Worker:
             with suppress(subprocess.TimeoutExpired):  # It may have become another program.
                 self._process.wait(1)
             exit_code = self._process.returncode
-            kill_tree(self.pid)
+            self._kill()
         self._process.wait()
         self._printer.join(1)
         fault: EvalkitError = Unavailable("the worker was stopped, for the sake of another draw")
@@ -191,7 +199,7 @@ class Worker:
                 pieces = _FOR_THE_PARENT.split(unfinished + chunk)
                 notes = [json.loads(note) for note in pieces[1::2]]
                 for variables in filter(None, notes):
-                    self.pool.redactor.learn(variables)
+                    self._learn(variables)
                 lines, newline, unfinished = b"".join(pieces[::2]).rpartition(b"\n")
                 self._print(lines + newline)
                 if None in notes:

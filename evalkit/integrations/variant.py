@@ -24,6 +24,7 @@ from evalkit.agents.reach import Code
 from evalkit.agents.redirect import is_environment
 from evalkit.agents.session import RUN_ID, Clock, Invoker, expand_variables, resolved
 from evalkit.agents.tree import confine, exported, installed_copies, lend, moved, moved_text, variables
+from evalkit.agents.user_code import UserFunction
 from evalkit.agents.workers import Workers
 from evalkit.integrations.connect import connect_agent
 from evalkit.records.base import fingerprint
@@ -31,6 +32,7 @@ from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.run import Finding
 from evalkit.records.settings import AgentSettings, Suite, Tree
 from evalkit.records.wording import listed
+from evalkit.running.checking import ScoringCode
 from evalkit.running.setup import RunSetup
 from evalkit.store.git import git_answer
 from evalkit.store.redaction import current_redactor, map_text
@@ -136,6 +138,11 @@ def variant(
     if workers:
         confine(workers, tree)
         workers.folder = folder
+        # A check may watch the agent from the moment that it is imported, so it is loaded before the first draw.
+        code = ScoringCode(suite)
+        for name, role in suite.scoring_functions.items():
+            if role == "check" and code.is_same(name, suite.folder, folder) and code.at(folder).reach(name).statements:
+                workers.functions.append(UserFunction(name, "check", folder))
     identity = partial(fingerprint, [tree.commit, settings])
     return dataclasses.replace(agent, workers=workers, fingerprint=identity, open=partial(_open, agent, copy))
 

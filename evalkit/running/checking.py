@@ -1,9 +1,10 @@
 """Running a suite's code checks on its traces: the built-in ones here, and the user's own in workers."""
 
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from evalkit.agents.agent import Agent
 from evalkit.agents.event_loop import in_thread
 from evalkit.agents.fingerprint import agent_words, digest, function_fingerprint, is_suite_file, modified_at
 from evalkit.agents.reach import Code, Reach
-from evalkit.agents.tree import lend_untracked
+from evalkit.agents.tree import edited_paths, lend_written
 from evalkit.agents.user_code import Outcome, Role, UserFunction, call
 from evalkit.agents.worker_main import Origin, Reads, watched_call
 from evalkit.agents.workers import Host, ThisProcess, TimedOut, Worker, WorkerDied, Workers
@@ -21,7 +22,7 @@ from evalkit.records.base import fingerprint
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.score import CHECKS, Score
-from evalkit.records.settings import AgentSettings, Suite
+from evalkit.records.settings import AgentSettings, Suite, Tree
 from evalkit.records.trace import NO_BOOKKEEPING, Bookkeeping, OriginalChecks, Trace
 from evalkit.records.wording import listed
 from evalkit.scoring.checks import CannotCheck, Checker, outcome_key, turn_of
@@ -31,6 +32,7 @@ from evalkit.store.redaction import Redactor, current_redactor, map_text
 CHECK_LIMIT_S = 60.0
 _STALE = "a secret was redacted from this trace before its checks were edited; run the agent again"
 _RETURN_STATE = "have the agent return it as `state`, or give it from a fixture's `state()`, and read `trace.state`"
+_MERGE_MAIN = "main has changed it or its data since this branch left, so merge main"
 
 Opened = list[tuple[Origin, str]]
 
@@ -58,6 +60,7 @@ class ScoringCode:
     Attributes:
         reads: What all of the run's workers have opened.
         recalled: For each function, what it opened for the results that the run reuses.
+        written: The files that the run which this one resumes wrote.
     """
 
     def __init__(self, suite: Suite) -> None:
@@ -66,44 +69,61 @@ class ScoringCode:
         self.recalled: dict[str, set[str]] = defaultdict(set)
         self._suite = suite
         self._roles = suite.scoring_functions
-        self.at = cache(Code)
+        self.written: set[Path] = set()
+        self._edited = {tree: edited_paths(tree) for tree in {each.tree for each in (suite.base, suite.fork) if each}}
+        self._committed = cache(lambda tree: edited_paths(tree, "HEAD"))
+        self.at = cache(lambda folder: Code(folder, self._agent_settings(folder).python))
         self._all_checks = cache(self._reach_of_checks)
         self.state_of = cache(self._state_of)
         self.fingerprint = cache(lambda reference, folder: fingerprint(ascii(sorted(self._parts(reference, folder)))))
 
-    def files_read(self, reference: str, folder: Path, during: Opened | None = None) -> set[str]:
-        """What the function opened, as paths from the suite's folder. What the run itself wrote is left out."""
+    def files_read(
+        self, reference: str, folder: Path, during: Opened | None = None, *, with_output: bool = False
+    ) -> set[str]:
+        """What the function opened or names, as paths from the suite's folder, less what the run itself wrote."""
         reach = self.at(folder).reach(reference)
-        paths = reach.files_read(self.reads, during)
+        paths = reach.files_read(self.reads, during) | reach.named_files
         if during is not None and reach.remembers:
             paths |= self._all_checks(folder).files_read(self.reads)
-        return {reach.name_of(path) for path in paths if not (is_suite_file(path) or self._is_output(path))}
+        kept = (path for path in paths if with_output or not self.is_output(path))
+        return {reach.name_of(path) for path in kept if not is_suite_file(path)}
 
-    def all_read(self) -> dict[str, list[str]]:
+    def all_read(self, *, with_output: bool = False) -> dict[str, list[str]]:
         folders = {self._suite.folder, self._suite.agent_folder}
         read = {
-            reference: self.recalled[reference].union(*(self.files_read(reference, folder) for folder in folders))
-            for reference in self._roles
+            name: self.recalled[name].union(*(self.files_read(name, each, with_output=with_output) for each in folders))
+            for name in self._roles
         }
         return {reference: sorted(names) for reference, names in read.items() if names}
 
-    def needs_agent(self, reference: str, folder: Path) -> bool:
-        """Whether the check might read something that only the agent's own process has."""
-        reach = self.at(folder).reach(reference)
-        if not reach.variables:
-            return False
-        agent = self._agent(folder, with_fixture=True)
-        return bool(self.state_of(reference, folder, True) or (agent and reach.shares_objects(agent)))
+    def edited(self, tree: Tree) -> set[Path]:
+        """Where the working tree differed from the copy when the run began.
+
+        An uncommitted difference in a file that this run writes too is taken for what an earlier run left there.
+        """
+        return {path for path in self._edited[tree] if not self.is_output(path) or path in self._committed(tree)}
+
+    def is_edited(self, name: str, tree: Tree) -> bool:
+        """Whether a path from the suite's folder, or anything below it, was so edited."""
+        path = Path(os.path.normpath(self._suite.agent_folder.resolve() / name))
+        return path in self._edited[tree] or (
+            path.is_dir() and any(path in each.parents for each in self._edited[tree])
+        )
+
+    def is_output(self, path: Path) -> bool:
+        return path.is_file() and (modified_at(path) >= self.started or path.resolve() in self.written)
 
     def is_same(self, reference: str, first: Path, second: Path) -> bool:
         return self._parts(reference, first) == self._parts(reference, second)
 
-    def refusals(self, function: UserFunction, *, is_with_fixture: bool = False) -> Iterator[str]:
+    def refusals(
+        self, function: UserFunction, *, is_with_fixture: bool = False, advice: str = _RETURN_STATE
+    ) -> Iterator[str]:
         """Why the function cannot run apart from the agent, where it would read a copy that nothing has touched."""
-        if state := self.state_of(function.name, function.folder, not is_with_fixture):
+        if state := self.state_of(function.name, function.folder, is_with_fixture):
             yield (
-                f'{function.place}"{function.name}" reads {listed(state)}, which the agent changes as it runs, '
-                f"but in this run the {function.role} is in another process; {_RETURN_STATE}"
+                f'{function.place}"{function.name}" reads {listed(state)}, which the agent may change as it runs, '
+                f"but in this run the {function.role} is in another process; {advice}"
             )
 
     def refusals_of_given(self, function: Callable[..., object], role: Role) -> Iterator[str]:
@@ -114,34 +134,34 @@ class ScoringCode:
     def _parts(self, reference: str, folder: Path) -> Collection[tuple[str, list[str]]]:
         return self.at(folder).reach(reference).parts.items()
 
-    def _is_output(self, path: Path) -> bool:
-        return path.is_file() and modified_at(path) >= self.started
-
     def _reach_of_checks(self, folder: Path) -> Reach:
         return self.at(folder).reach(*(reference for reference, role in self._roles.items() if role != "fixture"))
 
-    def _agent(self, folder: Path, *, with_fixture: bool) -> Reach | None:
-        base = self._suite.base
-        settings = (base.suite if base and folder == base.suite.folder else self._suite).settings.agent
-        settings = settings or AgentSettings()
+    def _agent_settings(self, folder: Path) -> AgentSettings:
+        versions = (each.suite for each in (self._suite.base, self._suite.fork) if each)
+        suite = next((each for each in versions if each.folder.resolve() == folder.resolve()), self._suite)
+        return suite.settings.agent or AgentSettings()
+
+    def _state_of(self, reference: str, folder: Path, is_with_fixture: bool = False) -> list[str]:
+        code, settings = self.at(folder), self._agent_settings(folder)
         words = [word for each in agent_words(settings) for word in dict.fromkeys([each, *each.split()])]
         # A server's routes are not reached from the name of its app.
-        words = [word if word == settings.python else word.partition(":")[0] for word in words]
-        reach = self.at(folder).reach(*words, *filter(None, [settings.fixture if with_fixture else None]))
-        return reach if reach.entries else None
-
-    def _state_of(self, reference: str, folder: Path, with_fixture: bool) -> list[str]:
-        agent = self._agent(folder, with_fixture=with_fixture)
-        is_whole = agent is None or not all(name for _, name in agent.entries)
-        others = self._all_checks(folder).statements if is_whole else ()
-        return self.at(folder).reach(reference).state_of(agent, others)
+        agent = code.reach(*(word if word == settings.python else word.partition(":")[0] for word in words))
+        reach, fixture = code.reach(reference), code.reach(*filter(None, [settings.fixture]))
+        sides = [agent, fixture] if fixture.entries and not is_with_fixture else [agent]
+        others, is_judge = self._all_checks(folder).statements, self._roles.get(reference) == "judge"
+        state = {name for side in sides for name in reach.state_of(side, others, may_call=is_judge)}
+        return sorted(
+            state - set(reach.state_of(fixture)) if is_with_fixture and fixture.entries and not agent.entries else state
+        )
 
 
 class Checks:
     """The code checks of a run's cases.
 
     A Python check runs in the worker that made the draw, before that worker makes another, so it sees the state that
-    the agent left. It has workers of its own where the agent has none, or comes from another copy of the repository.
+    the agent left. It has workers of its own where the agent has none. Under `--base` it runs apart, in the base's
+    copy, if its code or its data differ there.
     """
 
     def __init__(
@@ -163,6 +183,8 @@ class Checks:
         self._functions: dict[str, list[UserFunction]] = {}
         self._pools = {suite.agent_folder: self._agent_workers} if self._agent_workers else {}
         self._digest = cache(digest)
+        self._in_base = cache(lambda: self._pools.get(suite.folder) or new_workers(suite.folder))
+        self._is_blocked = any(finding.code == "suite_weakened" for finding in suite.findings)
         for case in cases:
             for turn, part in case.parts.items():
                 for name in part.asserts.python if part.asserts else ():
@@ -174,8 +196,10 @@ class Checks:
             yield from self._code.refusals_of_given(given, "check")
         for function in {each.name: each for functions in self._functions.values() for each in functions}.values():
             is_beside = self._pools[function.folder] is self._agent_workers
-            if not (is_beside and self._has_agent):
+            if not self._has_agent:
                 yield from self._code.refusals(function, is_with_fixture=is_beside)
+            elif not (is_beside or self._is_blocked):
+                yield from self._code.refusals(function, advice=f"{_MERGE_MAIN}, or {_RETURN_STATE}")
 
     @property
     def pools(self) -> list[Workers]:
@@ -183,6 +207,10 @@ class Checks:
 
     def has_python(self, case_id: str) -> bool:
         return case_id in self._python
+
+    def reads_only_the_trace(self, case_id: str) -> bool:
+        """Whether the case's checks would find the same at any time after the draw."""
+        return not any(map(self._may_observe, self._functions.get(case_id, ())))
 
     async def score(
         self,
@@ -206,6 +234,8 @@ class Checks:
             scores = [replace(score, case_id=case.id, draw=trace.draw) for score in original.scores]
             return CheckedTrace(shown, bookkeeping, scores, encoded)
 
+        if host and self._suite.base and (judge := self._suite.settings.judge) and judge.python:
+            await self._lend(UserFunction(judge.python, "judge", self._suite.folder))
         opened: Opened = []
         outcomes = await self._python_outcomes(trace, host, opened) if case.id in self._python else None
         scores = self.checkers[case.id](trace, shown, outcomes)
@@ -234,6 +264,9 @@ class Checks:
                     runner, placed = await self._place(function, host)
                     outcome, more = await runner.run(watched_call, placed, arguments, case, timeout_s=CHECK_LIMIT_S)
                     opened += more
+                    if placed is function and (apart := self._with_bases_data(function, case, more)):
+                        await self._lend(apart)
+                        outcome = await self._in_base().run(call, apart, arguments, case, timeout_s=CHECK_LIMIT_S)
                 else:
                     outcome = await ThisProcess().run(call, function, arguments, case, timeout_s=CHECK_LIMIT_S)
             except CannotCheck:
@@ -248,23 +281,49 @@ class Checks:
 
     async def _place(self, function: UserFunction, host: Host | None) -> tuple[Host, UserFunction]:
         """Where the check runs for a draw of this host, and which copy of it."""
-        pool, code, base = self._pools[function.folder], self._code, self._suite.base
+        pool, code = self._pools[function.folder], self._code
         if isinstance(host, Worker) and host.pool is pool:
             return host, function
-        reads_files = code.at(function.folder).reach(function.name).reads_files
         if host is None:
             raise_problems(list(code.refusals(function)))
         elif isinstance(host, Worker) and host.pool is not self._agent_workers:
             # A variant drew this, so only its own copy has the state and the files that it left.
             folder = host.pool.folder or function.folder
-            is_same = code.is_same(function.name, function.folder, folder)
-            if is_same and (reads_files or code.needs_agent(function.name, function.folder)):
+            if code.is_same(function.name, function.folder, folder):
                 return host, function._replace(folder=folder)
-            if reads_files or code.state_of(function.name, function.folder, True):
+            if self._may_observe(function):
                 raise Unavailable("it reads what the agent left, and that version of the agent has another check")
-        if base and function.folder == base.suite.folder and reads_files:
-            await in_thread(lend_untracked, base.tree)  # The agent may have just written what the check looks for.
+        await self._lend(function)
         return pool, function
+
+    def _may_observe(self, function: UserFunction) -> bool:
+        reads_files = self._code.at(function.folder).reach(function.name).reads_files
+        return reads_files or bool(self._code.state_of(function.name, function.folder))
+
+    async def _lend(self, function: UserFunction) -> None:
+        """The agent may have just written what a function in the base's copy looks for."""
+        base, reach = self._suite.base, self._code.at(function.folder).reach(function.name)
+        if base and function.folder == base.suite.folder and reach.reads_files:
+            await in_thread(partial(lend_written, base.tree, self._code.started))
+
+    def _with_bases_data(self, function: UserFunction, case: Case, opened: Opened) -> UserFunction | None:
+        """The base's copy of a check that has just read, beside the agent, something that the base has otherwise."""
+        suite, code = self._suite, self._code
+        if not (suite.base and suite.fork) or function.folder == suite.folder or case.id in suite.added:
+            return None
+        names = [
+            name
+            for name in code.files_read(function.name, function.folder, opened)
+            if code.is_edited(name, suite.base.tree)
+            and self._digest(function.folder / name) != self._digest(suite.folder / name)
+        ]
+        apart, fork = function._replace(folder=suite.folder), suite.fork.suite.folder
+        if names and (refusals := list(code.refusals(apart, advice=_MERGE_MAIN))):
+            # It cannot run there. An edit of the change's own will block the run, and one of main's would go unseen.
+            is_mains = any(self._digest(fork / name) != self._digest(suite.folder / name) for name in names)
+            raise_problems(refusals if is_mains else [])
+            return None
+        return apart if names else None
 
     def _load(self, name: str, case: Case, new_workers: Callable[[Path], Workers]) -> UserFunction:
         place = f"{self._suite.place(case)}: "
@@ -278,21 +337,11 @@ class Checks:
         return function
 
     def _folder_of(self, reference: str, case: Case) -> Path:
-        """The base's check runs beside the change's agent only if it needs to, and is the same code there.
-
-        One that the change edited runs there too, since that edit blocks the change whatever the check finds.
-        """
-        suite, code = self._suite, self._code
-        head = suite.agent_folder
+        """The base's check runs beside the change's agent whenever it is the same code there."""
+        suite, head = self._suite, self._suite.agent_folder
         if case.id in suite.added or suite.folder == head:
             return head
-        if not (self._agent_workers and suite.fork):
-            return suite.folder
-        if code.needs_agent(reference, suite.folder) and code.is_same(reference, suite.folder, head):
-            return head
-        is_edited = not code.is_same(reference, suite.fork.suite.folder, head)
-        is_edited &= code.is_same(reference, suite.fork.suite.folder, suite.folder)
-        return head if is_edited and code.state_of(reference, head, True) else suite.folder
+        return head if self._agent_workers and self._code.is_same(reference, suite.folder, head) else suite.folder
 
     def _still_holds(self, original: OriginalChecks, case: Case) -> bool:
         functions = self._functions.get(case.id, ())

@@ -245,14 +245,17 @@ class RunLog:
 
     def _resume(self, folder: RunFolder) -> None:
         before = read_document(folder.saved_run, SavedRun)
-        changed = [f"the {name}" for name, value in self._saved.inputs.items() if before.inputs.get(name) != value]
+        # A run with no snapshot hashed its agent in another way, so the watch goes by the times of the files.
+        is_old = bool(self._watch and before.snapshot is None and "agent" in before.inputs)
+        inputs = before.inputs | ({"agent": self._saved.inputs.get("agent", "")} if is_old else {})
+        changed = [f"the {name}" for name, value in self._saved.inputs.items() if inputs.get(name) != value]
         if changed := changed or (self._watch.resume(before, folder) if self._watch else []):
             raise InputError(
                 f"{folder.path}: cannot resume, because {' and '.join(changed[-3:])} changed since that run; "
                 "undo the change, or run without --resume to start afresh"
             )
         if not self._setup.recording:
-            usable = filter(self._is_reusable, whole_traces(folder.traces))
+            usable = (saved for saved in whole_traces(folder.traces) if self._is_reusable(saved, is_old=is_old))
             self._paid_traces = {(saved.trace.case_id, saved.trace.draw): saved for saved in usable}
             write_traces(folder.traces, self._paid_traces.values())
         for on_frozen, path in ((False, folder.scores), (True, folder.canary_scores)):
@@ -268,10 +271,12 @@ class RunLog:
         message = f"Resumed: {reused} were reused, and count in the cost."
         self.findings.append(Finding(code="resumed", level="note", message=message))
 
-    def _is_reusable(self, saved: SavedTrace) -> bool:
+    def _is_reusable(self, saved: SavedTrace, *, is_old: bool) -> bool:
         """Checks that did not get to see a draw's end state, or its secrets, cannot see them now."""
         original = saved.bookkeeping.original_checks
         is_unchecked = not original.scores if original else self._setup.checks.has_python(saved.trace.case_id)
+        if is_old and not original:
+            is_unchecked = not self._setup.checks.reads_only_the_trace(saved.trace.case_id)
         return not (saved.trace.unavailable or (is_unchecked and saved.trace.error is None))
 
     def _retries(self, run: Run) -> Iterator[Finding]:

@@ -62,6 +62,9 @@ class Redactor:
         """Also mask the secrets among these variables, such as those that an agent set. Any thread may call it."""
         self._add(self._sources.secrets_in(variables))
 
+    def learn_dotenv(self, path: Path) -> None:
+        self._add(self._sources.secrets_in_dotenv(path))
+
     def notice_environment(self) -> None:
         """Learn the environment if it changed. An agent in this process may load its keys at any time."""
         # Comparing the undecoded table takes a microsecond, and reading os.environ a hundred.

@@ -18,6 +18,7 @@ from urllib.parse import quote, quote_plus, unquote
 import msgspec
 
 from evalkit.records.settings import Suite
+from evalkit.store.git import top_level
 
 MIN_SECRET_LENGTH = 8
 
@@ -31,6 +32,7 @@ _NOT_SECRET_NAME = re.compile(
     r"|_(FILE|PATH|DIR|SOCK|ENV|NAME|TYPE|MODE|METHOD|ENDPOINT|DOMAIN|REGION|PROVIDER|ALGORITHM|SCOPES?)$"
     r"|((MAX|MIN|NUM)_(\w+_)?TOKENS|(STOP|EOS|BOS|PAD)_TOKENS?)$|_(LIMIT|BUDGET|COUNT|TTL|TIMEOUT|SECONDS)$"
 )
+_TEMPLATES = (".example", ".sample", ".template", ".dist")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/]+)@")
 _PAIR = re.compile(r"""(?<![\w.-])([\w.-]+)["']?\s*[=:]\s*["']?(?:(?:Bearer|Basic|Token)(?: |%20))?([^\s,;&"']+)""")
@@ -47,10 +49,10 @@ class SecretSources:
         self._secret_variables: set[str] = set()
         self._passed_variables: set[str] = set()
         self._read_table(settings or {})
-        for folder in dict.fromkeys(folders):
-            variables = read_dotenv(folder / ".env")
-            self._passed_variables.update(variables)
-            self.values.update(self.secrets_in(variables))
+        for folder in {each for start in folders for each in _up_to_the_top(start.resolve())}:
+            with suppress(OSError):
+                for path in (folder / ".env", *folder.glob(".env.*")):
+                    self.values.update(() if path.suffix in _TEMPLATES else self.secrets_in_dotenv(path))
 
     @classmethod
     def of_suite(cls, suite: Suite) -> Self:
@@ -69,6 +71,11 @@ class SecretSources:
         for name, value in variables.items():
             looks_like_a_key = name in self._passed_variables and "MODEL" not in name and _is_random(value)
             yield from _secrets_of(value, name in self._secret_variables or looks_like_a_key or is_secret_name(name))
+
+    def secrets_in_dotenv(self, path: Path) -> Iterator[str]:
+        variables = read_dotenv(path)
+        self._passed_variables.update(variables)
+        return self.secrets_in(variables)
 
     def _read_table(self, table: Mapping[str, Any]) -> None:
         for key, value in table.items():
@@ -177,6 +184,12 @@ def _is_path(value: str) -> bool:
     """A key in base64 can start with a slash too, but it names no file and has no suffix."""
     has_suffix = re.fullmatch(r"[\w./~-]+\.[a-z]{2,4}", value)
     return value.startswith(("/", "./", "../", "~/")) and bool(has_suffix or os.access(value, os.F_OK))
+
+
+def _up_to_the_top(folder: Path) -> list[Path]:
+    """Outside a repository, the project is taken to be the folder above."""
+    top = top_level(folder) or folder.parent
+    return [each for each in (folder, *folder.parents) if each.is_relative_to(top)]
 
 
 def read_dotenv(path: Path) -> dict[str, str]:

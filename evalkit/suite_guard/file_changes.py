@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from evalkit.agents.fingerprint import file_lines, git_paths
+from evalkit.agents.fingerprint import file_lines, is_suite_file
 from evalkit.agents.reach import Code
 from evalkit.agents.validation import INTERPRETER
 from evalkit.integrations.coding.repository import repository_root
@@ -58,10 +58,10 @@ def data_changes(fork: Version, setup: RunSetup) -> Iterator[SuiteChange]:
     A function that did not get to run on all its cases is taken to read every folder that its code names.
     """
     tree, old, new = fork.tree, fork.suite.folder.resolve(), setup.suite.agent_folder.resolve()
-    edited = {tree.root / path.relative_to(tree.repository) for path in _edited_paths(fork)}
+    edited = {tree.root / path.relative_to(tree.repository) for path in setup.code.edited(tree)}
     folders = {folder for path in edited for folder in path.parents}
     listed_already = " ".join(change.description for change in setup.run.suite_changes)
-    ran, read = {case.id for case in setup.cases}, setup.code.all_read()
+    ran, read = {case.id for case in setup.cases}, setup.code.all_read(with_output=True)
     idle = replace(fork.suite, cases=[case for case in fork.suite.cases if case.id not in ran]).scoring_functions
     known = {case.id for case in fork.suite.cases}
     grown = replace(setup.suite, cases=[case for case in setup.cases if case.id not in known]).scoring_functions
@@ -74,21 +74,18 @@ def data_changes(fork: Version, setup: RunSetup) -> Iterator[SuiteChange]:
     for reference, role in fork.suite.scoring_functions.items():
         reach = setup.code.at(old).reach(reference)
         paths = {Path(os.path.normpath(old / name)) for name in read.get(reference, ())}
+        paths |= {Path(os.path.normpath(path)) for path in reach.named_files if not is_suite_file(path)}
         if reference in idle or (role == "judge" and not setup.judge):
             named = {path.resolve() for path in reach.named_paths() if path.is_dir()} - {old, *old.parents}
             paths |= {path for path in edited if path.suffix != ".py" and path.is_file() and named & set(path.parents)}
         # A case that the change adds may bring a file of its own.
         files = [path for path in paths & edited if path.exists() or reference not in grown]
-        changed = [path for path in files if _content(path) != _content(now(path))]
+        changed = [path for path in files if setup.code.is_output(now(path)) or _content(path) != _content(now(path))]
         changed += [path for path in paths & folders if _has_other_entries(path, now(path), edited)]
         names = ", ".join(sorted(map(reach.name_of, changed)))
         if names and f"the {role} {reference} changed, in {names}" not in listed_already:
             description = f"what the {role} {reference} reads changed, in {names}"
             yield SuiteChange(kind="judge" if role == "judge" else "code", description=description, weakens=True)
-
-
-def _edited_paths(fork: Version) -> list[Path]:
-    return git_paths(fork.tree.repository, "diff", "--name-only", "--no-renames", fork.tree.commit, "--")
 
 
 def _content(path: Path) -> list[str] | None:
@@ -106,7 +103,8 @@ def _asserts(suite: Suite) -> list[Asserts]:
 
 def _code_changes(old: Suite, new: Suite) -> Iterator[SuiteChange]:
     """Only functions that both sides use: dropping one shows as an edit of its case or its table."""
-    old_code, new_code, kept = Code(old.folder), Code(new.folder), new.scoring_functions
+    old_code, new_code = (Code(each.folder, (each.settings.agent or AgentSettings()).python) for each in (old, new))
+    kept = new.scoring_functions
     for reference, role in sorted(old.scoring_functions.items()):
         before, after = (old_code.parts(reference), new_code.parts(reference)) if reference in kept else ({}, {})
         if files := ", ".join(sorted(name for name in before | after if before.get(name) != after.get(name))):

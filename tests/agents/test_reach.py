@@ -44,7 +44,8 @@ def reached(folder, files, reference="shared.py:polite"):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-    return Code(folder).parts(reference)
+    code = Code(folder)
+    return code.parts(reference) | {path.name: path.read_text() for path in code.reach(reference).named_files}
 
 
 def differs(tmp_path, file, old, new):

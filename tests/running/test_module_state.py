@@ -36,7 +36,15 @@ def is_refused(result):
         ("X = [1]", "X = [2]; X.append(p)", False),
         ("X = {'a': 1}\ndef put(key, table): table[key] = 2", "put(X, {})", False),
         ("X = re.compile('a')", "return X.sub('', p)", False),
-        ("X = {}\ndef load(): X['a'] = 1\nload()", "return X[p]", False),
+        ("X = {}\ndef load(): X['a'] = 1\nload()", "return X[p]", True),
+        ("X = []", "return p", True),
+        ("X = library.Exporter()\nlibrary.register(X)", "return p", True),
+        ("def X(): X.calls += 1\nX.calls = 0", "X()", True),
+        ("class X: seen = []", "return p", True),
+        ("@cache\ndef X(): return library.Store()", "X().save(p)", True),
+        ("def X(text): return text.strip()", "return X(p)", False),
+        ("X = (1, os.getenv('A'), Path(__file__).parent / 'a')", "return X[0]", False),
+        ("class X(BaseModel): items: list = []", "return X()", False),
     ],
 )
 def test_state_is_told_from_a_shared_constant(tmp_path, top, agent, is_state):
@@ -86,7 +94,8 @@ def test_an_empty_list_of_another_module_is_state_even_if_the_agent_is_unknown(t
     (tmp_path / "checks.py").write_text(
         "import ledger\nSKIP = []\nok = lambda t: ledger.known(1) in ledger.PAID + SKIP"
     )
-    assert Code(tmp_path).reach("checks.py:ok").state_of(None) == ["PAID of ledger.py"]
+    code = Code(tmp_path)
+    assert code.reach("checks.py:ok").state_of(code.reach()) == ["PAID of ledger.py"]
 
 
 def test_a_check_in_the_callers_process_is_refused_the_state_of_an_agent_in_workers(tmp_path, monkeypatch):

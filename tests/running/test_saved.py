@@ -1,5 +1,6 @@
 """Nothing is reused after the code behind it changed, and nothing else stands in the way."""
 
+import json
 import shutil
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from evalkit.pipeline.gate import gate
 from evalkit.pipeline.result import open_result
 from evalkit.tuning.session import Tuning
-from tests.fakes.projects import COMMAND_AGENT, MAIN, ONE_DRAW, PYTHON_AGENT, project
+from tests.fakes.projects import COMMAND_AGENT, MAIN, ONE_DRAW, PYTHON_AGENT, codes, project
 
 JUDGE = '[judge]\npython = "judge.py:score"\n'
 AGENT = """\
@@ -97,3 +98,36 @@ def test_recorded_traces_outlive_the_agent_but_not_the_checks_data_or_the_judges
     repository.write({"scale.py": "TOP = 1", "evals/b": "better"})
     assert statuses(suite, out, traces=traces) == ("error", "error")
     assert [case.passes for case in gate(suite, traces=traces, out=out).verdict.cases] == [1, 0]
+
+
+def without_snapshot(out):
+    """The run as the previous release stored it."""
+    saved = json.loads((out / "run.json").read_text())
+    del saved["snapshot"]
+    saved["inputs"]["agent"] = "hashed in another way"
+    (out / "run.json").write_text(json.dumps(saved))
+    return out
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_run_with_no_snapshot_goes_by_the_times_of_the_files(tmp_path, is_deleted):
+    repository = project(tmp_path, {"prompt.txt": "good"})
+    suite = repository.path / "evals"
+    out = without_snapshot(gate(suite).out)
+    assert "saved_run_unverified" not in codes(gate(suite, saved=out))
+    traces = (out / "traces.jsonl").read_text()
+    assert (gate(suite, resume=True).status, (out / "traces.jsonl").read_text()) == ("pass", traces)
+    without_snapshot(out)
+    (repository.path / "prompt.txt").unlink() if is_deleted else repository.write({"prompt.txt": "bad"})
+    for result in (gate(suite, saved=out), gate(suite, resume=True)):
+        assert (result.status, "prompt.txt" in result.verdict.reasons[0]) == ("error", True)
+
+
+def test_a_downloaded_run_with_no_snapshot_is_decided_with_a_warning(tmp_path):
+    repository = project(tmp_path, {"prompt.txt": "good"})
+    shutil.copytree(without_snapshot(gate(repository.path / "evals").out), tmp_path / "download")
+    repository.git("clone", "--quiet", ".", str(tmp_path / "laptop"))
+    result = gate(tmp_path / "laptop/evals", saved=tmp_path / "download")
+    assert (result.status, "saved_run_unverified" in codes(result)) == ("pass", True)
+    (tmp_path / "laptop/prompt.txt").write_text("bad")
+    assert gate(tmp_path / "laptop/evals", saved=tmp_path / "download").status == "error"
