@@ -151,9 +151,16 @@ def _repositories(settings: AgentSettings, folder: Path) -> set[Path]:
 
 
 def _named(files: Iterable[Path], folder: Path) -> dict[str, Path]:
-    is_result = cache(is_run_folder)
-    kept = (path for path in files if not (is_suite_file(path) or is_result(path.parent)))
-    return dict(sorted((printable(os.path.relpath(path, folder)), path) for path in kept))
+    @cache
+    def prefix(parent: str) -> str | None:
+        return None if is_run_folder(Path(parent)) else f"{os.path.relpath(parent, folder)}/".removeprefix("./")
+
+    named = {}
+    for path in files:
+        parent, name = os.path.split(path)
+        if (start := prefix(parent)) is not None and not is_suite_file(path):
+            named[printable(start + name)] = path
+    return dict(sorted(named.items()))
 
 
 def _untracked(root: Path) -> Iterator[Path]:

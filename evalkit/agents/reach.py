@@ -26,7 +26,7 @@ from evalkit.store.git import top_level
 _READS_FILES = re.compile(r"\b(open|read_\w+|__file__|Path|os\.path|listdir|glob|connect)\b")
 _FILE_NAME = re.compile(r"['\"]([\w./-]*\w)/?['\"]")
 _REMEMBERS = re.compile(r"cache|\bglobal ", re.IGNORECASE)
-_SETS_ENVIRONMENT = re.compile(r"environ(\[.*] \S?= |\.(update|setdefault|pop))|putenv")
+_SETS_ENVIRONMENT = re.compile(r"environ(\[.*] ?\S?=(?!=)|\.(update|setdefault|pop))|putenv")
 
 
 class _Import(NamedTuple):
@@ -95,18 +95,24 @@ class Variable(NamedTuple):
 class _Module:
     def __init__(self, code: "Code", path: Path) -> None:
         self.code, self.path, self.real_path, self.problem = code, path, os.path.realpath(path), ""
+        self.source = ""
         try:
-            self.tree = syntax.without_notes(ast.parse(path.read_bytes()))
+            self.source = (content := path.read_bytes()).decode(errors="replace")
+            self.tree = syntax.without_notes(ast.parse(content))
         except (OSError, SyntaxError, ValueError) as error:
             self.tree, self.problem = ast.Module([], []), f"{path}: not valid Python: {error}; fix that first"
         self.statements = [
             _Statement(self, n) for n in self.tree.body if not isinstance(n, ast.Import | ast.ImportFrom)
         ]
-        self.setters: dict[str, list[_Statement]] = defaultdict(list)
+        self.imports = list(_imports_in(self.tree))
+
+    @cached_property
+    def setters(self) -> dict[str, list[_Statement]]:
+        found = defaultdict(list)
         for statement in self.statements:
             for name in () if statement.is_main else syntax.names_set_by(statement.node):
-                self.setters[name].append(statement)
-        self.imports = list(_imports_in(self.tree))
+                found[name].append(statement)
+        return found
 
     def sources(self, name: Dotted) -> Iterator[tuple[_Import, list[tuple["_Module", Dotted]]]]:
         """The imports that may give the name, and where in the project each leads. No name stands for all."""
@@ -218,7 +224,7 @@ class Reach:
                 found.add(path)
                 if path.suffix == ".py":  # It was imported by a computed name, so all that it loads counts too.
                     waiting += [each for origin in list(reads) if origin[0] == str(path) for each in reads[origin]]
-                    waiting += [str(module.path) for module in self.code.reach(str(path)).loaded]
+                    waiting += [str(module.path) for module in self.code.loaded(str(path))]
         return {path for path in found if path.suffix == ".py" or path.is_relative_to(self.code.top)}
 
     def state_of(self, agent: "Reach", others: Collection[_Statement] = (), *, may_call: bool = False) -> list[str]:
@@ -230,7 +236,7 @@ class Reach:
             may_call: Whether to allow an object that this code only calls with arguments, as one does a client.
         """
         own = {module for module, _ in self.entries}
-        modules = agent.loaded if agent.entries else self.modules - own
+        modules = _with_imports(agent.modules) if agent.entries else self.modules - own
         theirs = {each for module in modules for each in module.statements}.difference(self.statements, others)
         theirs |= agent.statements if all(name for _, name in agent.entries) else set()
         hooks = [(module, name) for module in self.modules for names in module.hooks.values() for name in names]
@@ -259,14 +265,13 @@ class Reach:
             state += ["os.environ"] * any(_SETS_ENVIRONMENT.search(each.text) for each in functions)
         return sorted(state + ["sys.modules"] * ("sys.modules" in text))
 
-    @cached_property
-    def loaded(self) -> set[_Module]:
-        """Its modules, and all of the project's that they import."""
-        found, waiting = set[_Module](), set(self.modules)
-        while waiting := waiting - found:
-            found.add(module := waiting.pop())
-            waiting.update(other for _, places in module.sources(()) for other, _ in places)
-        return found
+    def is_self_contained(self, agents_modules: set[_Module]) -> bool:
+        """Whether it plainly has no state in common with the agent, which spares reading the agent's code."""
+        own = {module for module, _ in self.entries}
+        if self.modules - own or own & agents_modules or any(module.hooks for module in own):
+            return False
+        may_set = any(_SETS_ENVIRONMENT.search(module.source) for module in agents_modules)
+        return not (may_set or any("sys.modules" in each.text for each in self.statements))
 
 
 class Code:
@@ -298,6 +303,10 @@ class Code:
         inner = {each for module, node in places for name in syntax.delegates(node) for each in module.resolve(name)}
         objects = {each for each in inner if each.kinds == {"object"}}
         return named | {each for each in objects if not isinstance(each.statements[0].node, Definition)}
+
+    def loaded(self, *references: str) -> set[_Module]:
+        """The project's modules that importing these may load."""
+        return _with_imports(module for reference in references for module, _ in self._entries(reference))
 
     def parts(self, reference: str) -> dict[str, list[str]]:
         """What must be equal for two versions of a function to be the same code."""
@@ -393,6 +402,14 @@ class Code:
             if path.parent.is_relative_to(self.top) and path.parent / "__init__.py" not in files:
                 roots[path.name.removesuffix(".py")].append(path.parent)
         return roots
+
+
+def _with_imports(modules: Iterable[_Module]) -> set[_Module]:
+    found, waiting = set[_Module](), set(modules)
+    while waiting := waiting - found:
+        found.add(module := waiting.pop())
+        waiting.update(other for _, places in module.sources(()) for other, _ in places)
+    return found
 
 
 def _imports_in(tree: ast.Module) -> Iterator[_Import]:

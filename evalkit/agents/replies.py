@@ -220,7 +220,9 @@ def _read_whole(value: Any, read: DocumentReader) -> Trace | None:
     if not is_own_trace(value):
         failure = failure_in(value)
         return failure if failure and failure.unavailable else foreign_trace([value], read)
-    if are_own_events(value.get("events")):
+    # A reply of only our own fields holds no conversation, so the readers of other formats need not be loaded.
+    is_plain = isinstance(value.get("output"), str) and value.keys() <= REPLY_FIELDS - {"events"}
+    if is_plain or are_own_events(value.get("events")):
         return trace_from_fields(value)
     conversation = foreign_trace([value], read)
     if conversation and "tool_calls" not in value:

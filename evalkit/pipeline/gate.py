@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -22,10 +23,11 @@ from evalkit.running.setup import RunOptions, RunSetup, chosen
 from evalkit.store.redaction import redacting
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.suite import read_suite
-from evalkit.trends.history import Entry, read_mains_history
-from evalkit.trends.pooling import HISTORY_CODES, pooled
 
-History = Path | str | Sequence[Entry] | None
+if TYPE_CHECKING:
+    from evalkit.trends.history import Entry
+
+History = Path | str | Sequence["Entry"] | None
 
 
 def gate(
@@ -123,6 +125,11 @@ def _with_history(
     suite: Suite, run: Run, history: History, *, base: str | None, has_control: bool
 ) -> tuple[Suite, Run]:
     """The suite with main's recent runs pooled into its baseline, and the run with findings that say so."""
+    if history is None and not run.findings:
+        return suite, run
+    from evalkit.trends.history import read_mains_history
+    from evalkit.trends.pooling import HISTORY_CODES, pooled
+
     findings = [finding for finding in run.findings if finding.code not in HISTORY_CODES]
     try:
         if isinstance(history, Path | str):

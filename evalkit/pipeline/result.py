@@ -19,7 +19,6 @@ from evalkit.store.documents import write_document, write_lines
 from evalkit.store.files import write_atomic
 from evalkit.store.redaction import redacted
 from evalkit.store.run_folder import RunFolder
-from evalkit.trends.pooling import with_losses
 from evalkit.views.junit import junit_xml
 from evalkit.views.markdown import summary_markdown
 from evalkit.views.text import closing_lines
@@ -76,7 +75,11 @@ def conclude(suite: Suite, run: Run, traces: Iterable[Trace], folder: RunFolder 
     run = replace(run, added=sorted({*run.added, *suite.added}))
     found = map(redacted, leakage_findings(suite, run, policy) if run.info.suite and run.draws else ())
     run = replace(run, findings=[*run.findings, *(each for each in found if each not in run.findings)])
-    verdict = with_losses(decide(run, baseline, policy))
+    verdict = decide(run, baseline, policy)
+    if any(finding.code == "lost_on_main" for finding in verdict.findings):
+        from evalkit.trends.pooling import with_losses
+
+        verdict = with_losses(verdict)
     return GateResult(
         run=run,
         baseline=baseline,

@@ -146,14 +146,16 @@ class ScoringCode:
         code, settings = self.at(folder), self._agent_settings(folder)
         words = [word for each in agent_words(settings) for word in dict.fromkeys([each, *each.split()])]
         # A server's routes are not reached from the name of its app.
-        agent = code.reach(*(word if word == settings.python else word.partition(":")[0] for word in words))
-        reach, fixture = code.reach(reference), code.reach(*filter(None, [settings.fixture]))
+        words = [word if word == settings.python else word.partition(":")[0] for word in words]
+        if (reach := code.reach(reference)).is_self_contained(code.loaded(*words, settings.fixture or "")):
+            return []
+        agent, fixture = code.reach(*words), code.reach(*filter(None, [settings.fixture]))
         sides = [agent, fixture] if fixture.entries and not is_with_fixture else [agent]
         others, is_judge = self._all_checks(folder).statements, self._roles.get(reference) == "judge"
         state = {name for side in sides for name in reach.state_of(side, others, may_call=is_judge)}
-        return sorted(
-            state - set(reach.state_of(fixture)) if is_with_fixture and fixture.entries and not agent.entries else state
-        )
+        if is_with_fixture and fixture.entries and not agent.entries:  # An unknown agent is not the fixture.
+            state -= set(reach.state_of(fixture))
+        return sorted(state)
 
 
 class Checks:
