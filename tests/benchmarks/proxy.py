@@ -83,12 +83,14 @@ def overhead():
     url, session = f"http://127.0.0.1:{listener.getsockname()[1]}", Session(Case(id="a", prompt="Hello"), 0)
     with Proxy({"OPENAI_BASE_URL": url}) as proxy, proxy.watching(session):
         for streams in (False, True):
-            direct, through = (
-                asyncio.run(timings(each, streams=streams)) for each in (url, session.added_env["OPENAI_BASE_URL"])
-            )
+            direct = asyncio.run(timings(url, streams=streams))
+            used = time.process_time() - time.thread_time()
+            through = asyncio.run(timings(session.added_env["OPENAI_BASE_URL"], streams=streams))
+            used = (time.process_time() - time.thread_time() - used) * 1000 / (CONCURRENCY * ROUNDS)
+            kind = "streamed" if streams else "whole"
+            print(f"{kind}: takes {used:.1f} ms of CPU a call, at a load of {os.getloadavg()[0]:.0f}")
             for name, before, after in zip(("a call", "a piece"), direct, through, strict=True):
                 slow = quantiles(after, n=10)[-1] - quantiles(before, n=10)[-1]
-                kind = "streamed" if streams else "whole"
                 print(
                     f"{kind}: adds {median(after) - median(before):.1f} ms to {name}; {slow:.1f} ms at the 90th centile"
                 )
