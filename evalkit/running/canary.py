@@ -18,7 +18,7 @@ from evalkit.records.policy import Policy, reaches
 from evalkit.records.run import CanaryGroup, Finding
 from evalkit.records.trace import FrozenTrace
 from evalkit.scoring.judges.judge import Scorer
-from evalkit.stats.noise import FEWEST_FROZEN_CALLS, MOST_CALLS, SURE, DriftTest
+from evalkit.stats.noise import FEWEST_FROZEN_CALLS, MOST_CALLS, DriftTest
 from evalkit.store.redaction import current_redactor
 
 MOST_TRACES = 12
@@ -215,7 +215,7 @@ async def _first_pass(score: Scorer, group: _Group, test: DriftTest) -> bool:
         before, after = group.scores()
         if not after:
             return False
-        if not -math.log(SURE) < (ratio := test.likelihood_ratio(before, after)) < 2 * math.log(SURE):
+        if test.is_sure(ratio := test.likelihood_ratio(before, after)):
             break
     return ratio > 0
 

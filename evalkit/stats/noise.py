@@ -72,8 +72,8 @@ def _chi_square_ratio(z: float, freedom: float) -> float:
 FALSE_ALARM_RATE = 0.006
 # In standard errors: how far a shift of twice the margin stays clear of the second pass's threshold.
 CLEARANCE = 2.3
-# The likelihood ratio that clears a judge. Suspicion costs a second pass, so it takes the square of this.
-SURE = 13
+# The likelihood ratio that clears a judge. The normal law underrates a binary one's runs of luck.
+SURE, SURE_IF_BINARY = 13, 45
 FEWEST_FROZEN_CALLS = 40
 FEWEST_SECOND_CALLS = 20
 MOST_CALLS = 240
@@ -143,6 +143,11 @@ class DriftTest:
         shift = _shift(before, after, self._shifted_variance)
         excess = abs(shift.after - shift.before) - self.catches / 2 - TOLERANCE
         return excess * self.catches / max(shift.standard_error, TOLERANCE / 100) ** 2
+
+    def is_sure(self, log_ratio: float) -> bool:
+        """Whether the first pass can end. Suspicion costs a second pass, so it takes twice the evidence."""
+        threshold = math.log(SURE_IF_BINARY if self.step == 1 else SURE)
+        return not -threshold < log_ratio < 2 * threshold
 
     def measure(self, before: Repeats, after: Repeats) -> Shift:
         return _shift(before, after, pooled_variance([*before, *after]) or 0.0)
