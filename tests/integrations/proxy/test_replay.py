@@ -7,10 +7,11 @@ import pytest
 from evalkit.agents import calls
 from evalkit.integrations.proxy import replay
 from evalkit.integrations.proxy.recording import cases_in
-from evalkit.integrations.proxy.upstreams import PROVIDERS
+from evalkit.integrations.proxy.upstreams import PROVIDERS, Upstream
 from evalkit.pipeline.baseline import update_baseline
 from evalkit.pipeline.gate import gate
 from evalkit.running.setup import RunOptions
+from evalkit.store.files import packaged
 from evalkit.views.report import overview_html
 from tests.conftest import missing
 from tests.fakes.shop_model import NODE_AGENT, PLAIN_AGENT, SDK_AGENTS
@@ -391,3 +392,28 @@ def test_a_resumed_baseline_records_the_draws_that_it_reuses(shop, model, monkey
     model.fault = lambda request: None
     update_baseline(RunOptions(suite=suite, resume=True), draws=3)
     assert gate(suite).verdict.untouched == ALL
+
+
+def test_the_example_passes_on_a_real_models_recording_until_a_tool_changes(tmp_path, monkeypatch):
+    suite = shutil.copytree(packaged("data/replay"), tmp_path / "suite", ignore=shutil.ignore_patterns(".*"))
+    drop_keys(monkeypatch)
+    # With no key, the proxy then calls nobody, whatever may listen on the example's port.
+    monkeypatch.setattr(Upstream, "is_providers_own", True)
+    result = gate(suite)
+    assert (result.status, len(result.verdict.untouched), result.verdict.cost.model_calls) == ("pass", 2, 0)
+    edit(suite, "12 kettles", "9 kettles", "agent.py")
+    result = gate(suite)
+    assert (result.status, result.verdict.untouched) == ("error", ["shipped"])
+    assert "+There are 9 kettles in stock." in diffs(result)
+
+
+def test_the_command_reports_a_run_with_no_live_draw(recorded, model, run_evalkit, tmp_path):
+    suite = recorded(count=2)
+    assert run_evalkit("gate", suite, "--no-replay", "--no-report").returncode == 0
+    file = shutil.move(suite / "replay.jsonl", tmp_path)
+    model.requests.clear()
+    ran = run_evalkit("gate", suite, "--replay", file)
+    assert (ran.returncode, model.requests) == (0, []), ran.stdout + ran.stderr
+    assert "16 replayed" in (suite / ".evalkit/gate/report.html").read_text()
+    again = gate(suite, saved=suite / ".evalkit/gate")
+    assert (again.status, again.verdict.untouched, again.run.draws) == ("pass", ALL[:2], [])
