@@ -45,7 +45,7 @@ class ComparePanel:
             with_look(self.result, "ek-section"),
         )
         self._refresh()
-        watch(self._watched, self._refresh)
+        watch(self._watched, self._refresh, self.notice)
 
     def _watched(self) -> list[Path]:
         sources = [path for path in Path(self._options.name).glob("*") if path.suffix != ".ipynb" and path.is_file()]
