@@ -99,7 +99,7 @@ _BLAMED_FROM = 0.96
 # With a control to check them, doubts too weak to block are worth raising; tests/benchmarks/control.py shows the cost.
 # A reliable case gets more draws while its own e-value for a partial fall leaves that open. The run is suspected once
 # that e-value is large, or moderate when no round is left, or if it ends with a share of the evidence that blocks.
-_RELIABLE = 0.9
+_RELIABLE, _STEADY_SUITE = 0.9, 0.75
 _PARTIAL_FALL = 1  # the index of that alternative
 _SCREENING_DRAWS, _FOLLOW_UP_DRAWS = 3, 4
 _FOLLOWED_FROM, _CASE_SUSPECTED_FROM, _CASE_SUSPECTED_AT_LAST = 0.4, 300, 45
@@ -153,7 +153,9 @@ class Ratchet:
     ) -> None:
         self._screening = screening
         self._passes, self._draws = _counts(baseline_passes, baseline_draws)
-        self._reliable = self._passes >= _RELIABLE * self._draws
+        # In a flaky suite, a case that failed once in ten draws is more likely flaky too than reliable and unlucky.
+        is_steady = self._passes.sum() >= _STEADY_SUITE * self._draws.sum()
+        self._reliable = self._passes >= (_RELIABLE if is_steady else 1) * self._draws
         self._min_draws, self._rate = min_draws, false_block_rate
         self._model = EvidenceModel(self._passes, self._draws, max_misfit=np.log(_IMPLAUSIBLE / false_block_rate))
         self._planner = Planner(self._model, _SCREENING_THRIFT if screening else 1)
