@@ -23,7 +23,9 @@ DRAWS_A_CASE = 20
 _GROWTH = 1 / 8  # of the draws so far, in each round
 _SMALLEST_ROUND = 10
 _UNSEEN = 3.7  # Draws that all agree still leave room for this many that would not have.
-_PRIOR_VARIANCE = 0.1  # It keeps a case that has not varied yet from being starved of draws.
+# It keeps draws coming to a case that has not varied yet. With less, early passes would stand while early failures were
+# diluted, and scores would read high.
+_PRIOR_VARIANCE = 0.8
 
 PairOutcome = Literal["better", "worse", "same", "unclear"]
 

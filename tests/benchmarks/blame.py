@@ -33,11 +33,11 @@ SCENARIOS = {
     "one, where 0.8 falls to 0.3": Scenario(good=(0.8, 0.8), bad=(0.3, 0.3)),
     "one, and three hunks that need another to run": Scenario(dependencies=3),
     "one, and no gate to name the cases": Scenario(after_gate=False),
-    "one bad hunk among 100": Scenario(hunks=100),
     "two that each break it": Scenario(guilty=2, together=False),
     "three that only break together": Scenario(guilty=3),
     "no bad hunk, two flaky cases named": Scenario(guilty=0, good=(0.3, 0.8)),
     "no bad hunk, and no gate": Scenario(guilty=0, after_gate=False),
+    "one bad hunk among 100": Scenario(hunks=100),
 }
 
 

@@ -52,7 +52,7 @@ def fixed_draws(suite, losers, seed):
     raise ValueError("the fixed test never gets there")
 
 
-def main(runs=500, first_seed=2_000_000):
+def main(runs=500, first_seed=4_000_000):
     seeds = range(first_seed, first_seed + runs)
     print("| Suite | Equal variants | Any pair called different |\n|---|---|---|")
     for suite, count in [*((suite, 2) for suite in SUITES), ("all at 0.8", 6)]:
