@@ -224,7 +224,8 @@ class Reach:
                 found.add(path)
                 if path.suffix == ".py":  # It was imported by a computed name, so all that it loads counts too.
                     waiting += [each for origin in list(reads) if origin[0] == str(path) for each in reads[origin]]
-                    waiting += [str(module.path) for module in self.code.loaded(str(path))]
+                    if path.is_relative_to(self.code.top):  # The agent may have loaded those first.
+                        waiting += [str(module.path) for module in self.code.loaded(str(path))]
         return {path for path in found if path.suffix == ".py" or path.is_relative_to(self.code.top)}
 
     def state_of(self, agent: "Reach", others: Collection[_Statement] = (), *, may_call: bool = False) -> list[str]:

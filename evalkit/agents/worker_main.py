@@ -262,9 +262,9 @@ def _reads_in(event: str, arguments: tuple[Any, ...], frame: FrameType) -> Itera
         paths = [] if arguments[2] & (os.O_WRONLY | os.O_CREAT) else [os.fsdecode(arguments[0])]
     else:
         paths = [] if "importlib._bootstrap" in frame.f_code.co_filename else [os.fsdecode(arguments[0] or ".")]
-    for path in filter(is_project_file, map(os.path.abspath, paths)):
+    sources = (source_from_cache(path) if path.endswith(".pyc") else path for path in map(os.path.abspath, paths))
+    for source in filter(is_project_file, sources):
         if origin := _origin(frame):
-            source = source_from_cache(path) if path.endswith(".pyc") else path
             yield from ((origin, each) for each in {source, os.path.realpath(source)})
 
 
