@@ -145,7 +145,7 @@ def _url_problems(key: str, settings: AgentSettings) -> Iterator[str]:
 def _request_problems(settings: AgentSettings) -> Iterator[str]:
     from jmespath.exceptions import JMESPathError
 
-    from evalkit.agents.http_replies import compile_path
+    from evalkit.agents.http import compile_path
 
     if settings.request and not re.search("{prompt}|{messages}", f"{settings.request} {settings.http}"):
         yield 'request never sends the prompt; put "{prompt}" where the agent expects it'

@@ -13,6 +13,7 @@ from evalkit.discover.groups import Group, across_intents, grouped, without_case
 from evalkit.discover.inputs import read_production, read_prompts, read_young_suite
 from evalkit.discover.symptoms import Examiner
 from evalkit.integrations.connect import prepared
+from evalkit.integrations.jupyter.notebook import notebook_path
 from evalkit.records.case import Case
 from evalkit.records.errors import EvalkitError, InputError
 from evalkit.records.policy import judge_name_problems
@@ -20,7 +21,6 @@ from evalkit.records.run import Run
 from evalkit.records.score import CHECKS
 from evalkit.records.trace import Trace
 from evalkit.records.wording import counted
-from evalkit.running.notebook import notebook_path
 from evalkit.running.run_log import RunLog
 from evalkit.running.runner import Runner
 from evalkit.running.setup import RunOptions, RunSetup

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalkit.integrations.runs import CONTENT_KEYS
+from evalkit.integrations.tables import read_csv_rows
 from evalkit.integrations.traces import SUFFIXES, iter_traces
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
@@ -18,7 +19,6 @@ from evalkit.store.parsing import json_texts, parse_json, raise_problems, read_j
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import SETTINGS_FILE, read_settings
 from evalkit.store.suite import read_suite, suite_folder
-from evalkit.store.tables import read_csv_rows
 
 PROMPT_KEYS = ("prompt", "input", "query", "question", "message", "text")
 _SIGNS_OF_A_TRACE = {*CONTENT_KEYS, "tool_calls", "error", "role", "spans"}

@@ -13,8 +13,8 @@ from papermill.parameterize import parameterize_notebook
 
 from evalkit.headless.export import export_in_background, outputs_cell, write_notebook, write_report
 from evalkit.headless.kernel import Kernel
+from evalkit.integrations.jupyter.notebook import notebook_path, require_known_parameters
 from evalkit.records.errors import EvalkitError, InputError
-from evalkit.running.notebook import notebook_path, require_known_parameters
 from evalkit.store.files import read_merged_text
 from evalkit.store.redaction import redact, redacting
 from evalkit.store.run_folder import REPORT, claimed

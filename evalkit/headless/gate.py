@@ -12,13 +12,13 @@ from nbformat import NotebookNode
 from evalkit.headless.execution import Failure, execute, literal, parameters_cell, prepare, read_notebook
 from evalkit.headless.export import outputs_cell, write_notebook, write_report
 from evalkit.headless.kernel import Kernel
+from evalkit.integrations.jupyter.notebook import assigned_names, notebook_path
 from evalkit.pipeline.gate import could_not_run, gate_with
 from evalkit.pipeline.gate_notebook import GateFailed
 from evalkit.pipeline.result import GateResult, error_result, open_result, write_verdict
 from evalkit.records.errors import EvalkitError
 from evalkit.records.run import Finding
 from evalkit.running.errors import findings_for
-from evalkit.running.notebook import assigned_names, notebook_path
 from evalkit.running.setup import RunOptions
 from evalkit.store.files import locked, packaged
 from evalkit.store.redaction import redact, redacting

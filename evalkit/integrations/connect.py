@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Any, cast
 from msgspec.structs import replace
 
 from evalkit.agents.agent import Agent
-from evalkit.agents.command import invoke_command
 from evalkit.agents.fingerprint import function_fingerprint
-from evalkit.agents.python import Surroundings, invoke_function
+from evalkit.agents.local import Surroundings, invoke_command, invoke_function
 from evalkit.agents.session import OWNER, RUN_ID, Clock, Invoker, fill, resolved
 from evalkit.agents.user_code import Adapter, UserFunction, load_problems
 from evalkit.agents.validation import agent_problems, why_it_forgets
@@ -31,9 +30,7 @@ from evalkit.records.trace import Trace
 from evalkit.running.recording import Recording, Source
 from evalkit.running.setup import RunOptions, RunSetup
 from evalkit.running.simulated_user import SimulatedUser
-from evalkit.scoring.judges.function import FunctionProvider
-from evalkit.scoring.judges.grade import Provider
-from evalkit.scoring.judges.judge import Judge
+from evalkit.scoring.judges.judge import FunctionProvider, Judge, Provider
 from evalkit.store.parsing import raise_problems
 from evalkit.store.redaction import redacting
 from evalkit.store.settings import SETTINGS_FILE

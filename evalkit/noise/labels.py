@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from evalkit.integrations.tables import read_csv_rows
 from evalkit.records.base import Count, Name, Record, fingerprint
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
@@ -18,7 +19,6 @@ from evalkit.store.documents import without_stamp, write_lines
 from evalkit.store.files import locked, read_text, write_atomic
 from evalkit.store.parsing import convert, raise_problems, read_json_values
 from evalkit.store.redaction import redact
-from evalkit.store.tables import read_csv_rows
 
 LABELS_FILE = "labels.jsonl"
 

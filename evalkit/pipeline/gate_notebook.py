@@ -9,11 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.agents.terminal import is_headless
+from evalkit.integrations.jupyter.notebook import (
+    check_parameters,
+    find_suite,
+    flag_parameter,
+    text_parameter,
+    texts_parameter,
+)
 from evalkit.pipeline.gate import could_not_run, gate_with
 from evalkit.pipeline.result import GateResult, open_result
 from evalkit.records.errors import EvalkitError, InputError
 from evalkit.records.wording import counted
-from evalkit.running.notebook import check_parameters, find_suite, flag_parameter, text_parameter, texts_parameter
 from evalkit.running.setup import RunOptions
 from evalkit.store.run_folder import RunFolder, default_out
 from evalkit.views.text import closing_lines

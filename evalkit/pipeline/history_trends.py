@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from evalkit.integrations.jupyter.notebook import check_parameters, find_suite, text_parameter
 from evalkit.records.errors import InputError
-from evalkit.running.notebook import check_parameters, find_suite, text_parameter
 from evalkit.store.documents import write_document
 from evalkit.store.files import packaged
 from evalkit.store.run_folder import claimed

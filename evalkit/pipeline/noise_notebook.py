@@ -4,10 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from evalkit.agents.terminal import is_headless
+from evalkit.integrations.jupyter.notebook import (
+    check_parameters,
+    find_suite,
+    flag_parameter,
+    text_parameter,
+    texts_parameter,
+)
 from evalkit.noise.measure import last_study, measure_noise
 from evalkit.noise.views import NoiseStudy
 from evalkit.records.errors import EvalkitError
-from evalkit.running.notebook import check_parameters, find_suite, flag_parameter, text_parameter, texts_parameter
 from evalkit.store.redaction import redacting
 
 

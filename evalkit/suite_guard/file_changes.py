@@ -16,13 +16,13 @@ from evalkit.agents.fingerprint import file_lines, is_suite_file
 from evalkit.agents.reach import Code
 from evalkit.agents.validation import INTERPRETER
 from evalkit.integrations.coding.repository import repository_root
+from evalkit.integrations.jupyter.notebook import notebook_path
 from evalkit.noise.labels import labels_path
 from evalkit.records.base import fingerprint
 from evalkit.records.case import Asserts
 from evalkit.records.errors import InputError
 from evalkit.records.run import SuiteChange
 from evalkit.records.settings import AgentSettings, Suite, Version
-from evalkit.running.notebook import notebook_path
 from evalkit.running.setup import RunSetup
 from evalkit.scoring.judges.rubric import read_rubric, rubric_files
 from evalkit.store.files import packaged, read_text

@@ -7,7 +7,7 @@ from evalkit.agents.terminal import is_headless
 from evalkit.authoring.marked_rules import MarkedRules
 from evalkit.authoring.suggestions import kind_coverage, tool_coverage
 from evalkit.authoring.workbench import Authoring, case_fields
-from evalkit.running.notebook import check_parameters, find_suite, text_parameter, texts_parameter
+from evalkit.integrations.jupyter.notebook import check_parameters, find_suite, text_parameter, texts_parameter
 from evalkit.store.parsing import raise_problems
 from evalkit.store.redaction import redacting
 from evalkit.views.html import render, section, show_html, styled

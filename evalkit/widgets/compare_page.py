@@ -5,9 +5,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evalkit.agents.terminal import is_headless
+from evalkit.integrations.jupyter.notebook import (
+    EXAMPLE_SUITE,
+    check_parameters,
+    find_suite,
+    text_parameter,
+    texts_parameter,
+)
 from evalkit.pipeline.compare import compare, last_comparison_html
 from evalkit.records.errors import InputError
-from evalkit.running.notebook import EXAMPLE_SUITE, check_parameters, find_suite, text_parameter, texts_parameter
 from evalkit.running.setup import RunOptions
 from evalkit.store.files import packaged
 from evalkit.store.parsing import raise_problems

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from evalkit.agents.terminal import is_headless
+from evalkit.integrations.jupyter.notebook import find_suite
 from evalkit.noise.views import NoiseStudy
-from evalkit.running.notebook import find_suite
 
 if TYPE_CHECKING:
     import ipywidgets as w

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from evalkit.agents.event_loop import run_sync
-from evalkit.agents.http_replies import trace_from_body
+from evalkit.agents.http import trace_from_body
 from evalkit.integrations.traces import trace_from_documents
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from evalkit.agents.http_replies import trace_from_body
+from evalkit.agents.http import trace_from_body
 from evalkit.agents.messages import model_call, trace_from_messages
 from evalkit.agents.replies import merged, trace_from_text, trace_from_value
 from evalkit.integrations.traces import trace_from_documents

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from evalkit.headless import execute_notebook
+from evalkit.integrations.jupyter.notebook import require_known_parameters
 from evalkit.records.errors import EvalkitError, InputError
-from evalkit.running.notebook import require_known_parameters
 from tests.fakes.notebooks import code_cell, notebook_text
 
 PARAMETERS = code_cell("suite = None\nout = None\nref = None", "parameters")

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from evalkit.agents import terminal
+from evalkit.integrations.jupyter import notebook
 from evalkit.pipeline.gate import gate
 from evalkit.pipeline.gate_notebook import GateFailed, open_or_run, read_options, require_pass, run_age
 from evalkit.records.errors import InputError
-from evalkit.running import notebook
 from evalkit.store.files import packaged
 
 AGENT = "import pathlib\ndef answer(prompt):\n    pathlib.Path(__file__).with_name('called').touch()\n    return 'no'"

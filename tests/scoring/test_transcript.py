@@ -7,7 +7,7 @@ import pytest
 
 from evalkit.records.case import Case
 from evalkit.records.trace import Message, Missing, ModelCall, ToolCall, Trace
-from evalkit.scoring.judges.grade import CannotGrade
+from evalkit.scoring.judges.judge import CannotGrade
 from evalkit.scoring.judges.transcript import readable, transcript
 
 CASE = Case(id="a", prompt="Refund A-1.")

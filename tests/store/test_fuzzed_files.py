@@ -7,10 +7,10 @@ import shutil
 import pytest
 
 import evalkit
+from evalkit.integrations.tables import read_csv_rows
 from evalkit.noise.labels import read_labels
 from evalkit.records.errors import InputError
 from evalkit.store.files import packaged
-from evalkit.store.tables import read_csv_rows
 
 ROUNDS = 60
 ODD_VALUES = [

@@ -1,9 +1,9 @@
 import pytest
 
+from evalkit.integrations.tables import read_csv_rows
 from evalkit.records.errors import InputError
 from evalkit.store.cases import read_cases
 from evalkit.store.parsing import convert, did_you_mean
-from evalkit.store.tables import read_csv_rows
 
 NAMES = ["contains", "must_match", "must_not_match", "expected_trajectory", "reference", "min_spans", "Helpfulness"]
 

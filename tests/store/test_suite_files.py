@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from evalkit.integrations.tables import read_csv_rows
 from evalkit.records.baseline import Baseline, BaselineEntry, Lowering
 from evalkit.records.errors import InputError
 from evalkit.records.trace import FrozenTrace, ToolCall, Trace
@@ -10,7 +11,6 @@ from evalkit.store.documents import write_lines
 from evalkit.store.files import Busy, locked, write_atomic
 from evalkit.store.settings import parse_settings
 from evalkit.store.suite import read_baseline, read_frozen, read_suite, write_baseline
-from evalkit.store.tables import read_csv_rows
 from evalkit.store.traces import iter_own_traces
 
 

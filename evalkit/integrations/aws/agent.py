@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalkit.agents.event_loop import in_thread
-from evalkit.agents.http_replies import TOO_LARGE, trace_from_body
+from evalkit.agents.http import TOO_LARGE, trace_from_body
 from evalkit.agents.outages import http_fault
 from evalkit.agents.process import MAX_OUTPUT_BYTES
 from evalkit.agents.replies import timed_out

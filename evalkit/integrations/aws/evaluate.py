@@ -14,7 +14,7 @@ from evalkit.records.base import written
 from evalkit.records.case import RUBRIC_JUDGE, Case
 from evalkit.records.settings import JudgeSettings
 from evalkit.records.trace import Message, ModelCall, ToolCall, Trace
-from evalkit.scoring.judges.grade import CannotGrade, Grade, Grader
+from evalkit.scoring.judges.judge import CannotGrade, Grade, Grader
 from evalkit.scoring.judges.model_clients import quoted
 from evalkit.scoring.judges.transcript import documents_text, history_text, readable, request, steps_before_the_answer
 from evalkit.store.parsing import did_you_mean

@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from evalkit.agents.calls import Rejected
-from evalkit.agents.command import invoke_command, trace_from_process
+from evalkit.agents.local import invoke_command, trace_from_process
 from evalkit.agents.process import Finished, run_process, with_tail
 from evalkit.agents.replies import json_documents
 from evalkit.agents.session import Invoker, Session, find_program

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from evalkit.agents.values import as_object
+from evalkit.integrations.tables import read_csv_rows
 from evalkit.records.errors import InputError
 from evalkit.store.files import read_text
 from evalkit.store.parsing import MAX_NESTING, parse_json, read_json_values
-from evalkit.store.tables import read_csv_rows
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 YAML_SUFFIXES = (".yaml", ".yml")

@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
 from evalkit.agents.chat import ChatMessage, Outcome, read_message, read_messages, unread
-from evalkit.agents.http_replies import DONE, event_data
+from evalkit.agents.http import DONE, event_data
 from evalkit.agents.messages import USAGE_KEYS, Transcript, model_call
 from evalkit.agents.outages import http_fault
 from evalkit.agents.prices import price

@@ -10,7 +10,7 @@ from typing import Any
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Message, Trace
-from evalkit.scoring.judges.grade import CannotGrade, Grade, Grader
+from evalkit.scoring.judges.judge import CannotGrade, Grade, Grader
 from evalkit.scoring.judges.model_clients import Complete, InputRefused, ModelClient, quoted
 from evalkit.scoring.judges.transcript import transcript
 from evalkit.store.files import read_merged_text

@@ -13,7 +13,7 @@ from evalkit.agents.chat import Outcome, Request, read_messages
 from evalkit.records.base import fingerprint, written
 from evalkit.records.case import RUBRIC_JUDGE, Case
 from evalkit.records.trace import Message, Missing, ModelCall, ToolCall, Trace
-from evalkit.scoring.judges.grade import CannotGrade
+from evalkit.scoring.judges.judge import CannotGrade
 
 TOOL_JUDGES = ("ToolSelectionAccuracy", "ToolParameterAccuracy")
 # These judges ask what the agent could know, and would be misled by facts that the user kept back.
