@@ -1,6 +1,6 @@
 """The control: before a change is blamed, main is drawn beside it, and only what the change did blocks.
 
-Like `assess`, `review` takes one real run or thousands of simulated ones. docs/method.md explains the method.
+Like `assess`, `review` takes one real run or thousands of simulated ones. docs/appendix/method.md explains the method.
 """
 
 from dataclasses import dataclass, replace

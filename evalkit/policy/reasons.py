@@ -40,7 +40,7 @@ class Reason:
     """One thing that the policy found.
 
     Attributes:
-        code: What kind of thing it is. docs/verdict.md lists the codes.
+        code: What kind of thing it is. docs/reference/verdict.md lists the codes.
         level: The status that it calls for, or `warning` or `note`.
         evaluator: The evaluator that it is about, if any.
         cases: The cases that it is about, as indexes into the run's.

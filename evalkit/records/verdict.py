@@ -79,7 +79,7 @@ class RuleResult(Record, frozen=True, kw_only=True, omit_defaults=False):
 
 
 class Verdict(Record, frozen=True, kw_only=True, omit_defaults=False):
-    """The status of a run and the findings behind it: the content of `verdict.json`, which docs/verdict.md describes.
+    """The status of a run and the findings behind it: the content of `verdict.json`.
 
     `reasons` and `warnings` are `findings` as text, remedies included. Both scores are pass^`k`.
     """

@@ -1,7 +1,7 @@
 """The evidence ratchet: did any case get worse by more than the agent's own noise explains?
 
 Counts are arrays whose last axis is the cases. A run's counts may have leading batch axes, so that thousands of
-simulated runs go through at once. docs/method.md explains the method and gives its error rates.
+simulated runs go through at once. docs/appendix/method.md explains the method.
 """
 
 from dataclasses import dataclass

@@ -27,7 +27,7 @@ from tests.fakes.coding_model import stream
 from tests.fakes.loopback import serving
 
 CONCURRENCY, ROUNDS, PIECES = 64, 10, 20
-WORDS = [word for word in (Path(__file__).parents[2] / "docs/method.md").read_text().split() if word.isalpha()]
+WORDS = [word for word in (Path(__file__).parents[2] / "docs/appendix/method.md").read_text().split() if word.isalpha()]
 AGENT = """
 import json, os, pathlib, random
 from urllib.request import urlopen

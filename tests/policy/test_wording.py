@@ -12,7 +12,7 @@ from evalkit.records.score import JudgeIdentity
 from tests.fakes.runs import baseline_of, case, follow, live, recorded
 
 GOLDEN = Path(__file__).with_name("wording.txt")
-MANUAL = Path(__file__).parents[2] / "docs" / "verdict.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "reference" / "verdict.md"
 TEN = "1" * 10
 BOTH = {"a": TEN, "b": TEN}
 JUDGED = [case("a", judges=["Goal"]), case("b", judges=["Goal"])]

@@ -116,7 +116,7 @@ def _trace_from(finished: Finished, preset: Preset, timeout_s: float) -> Trace:
     """The events decide, not the exit code: some of these programs hang, or exit with 1, after a good answer."""
     program, events = preset.command[0], json_documents(finished.stdout)
     if complaint := SANDBOX_FAILED.search(f"{finished.stdout}\n{finished.stderr}"):
-        advice = "allow unprivileged user namespaces on this machine, as docs/coding-agents.md describes"
+        advice = "allow unprivileged user namespaces on this machine, as docs/reference/coding-agents.md describes"
         raise Unavailable(f"{program}'s sandbox could not start ({complaint[1]}); {advice}", retry=False)
     trace = trace_from_events(events) if any(map(reader_for, events)) else None
     if trace and not trace.error:

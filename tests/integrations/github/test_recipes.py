@@ -1,4 +1,4 @@
-"""The git recipes of docs/ci.md, run as they are written."""
+"""The git recipes of docs/guides/ci.md, run as they are written."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import pytest
 from tests.fakes.ci_suite import BAD_AGENT, GOOD_AGENT, suite_files, under
 from tests.fakes.git_repository import GIT_ENV, GitRepository
 
-PAGE = (Path(__file__).parents[3] / "docs/ci.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[3] / "docs/guides/ci.md").read_text(encoding="utf-8")
 
 
 def recipe(word):
