@@ -19,6 +19,7 @@ from evalkit.agents.local import Surroundings, invoke_command, invoke_function
 from evalkit.agents.session import OWNER, RUN_ID, Clock, Invoker, fill, resolved
 from evalkit.agents.user_code import Adapter, UserFunction, load_problems
 from evalkit.agents.validation import agent_problems, why_it_forgets
+from evalkit.agents.worker_main import WORKER_ID, kill_marked
 from evalkit.agents.workers import Workers
 from evalkit.integrations.frameworks import as_function, as_reply
 from evalkit.records.base import fingerprint
@@ -361,7 +362,9 @@ async def _set_up(
             deployed(settings, saved_env=written.env, folder=folder, clock=clock, findings=findings)
         )
     if settings.command or settings.preset:
-        settings = replace(settings, env=settings.env | {OWNER: f"{os.getpid()} {folder.resolve()}"})
+        marks = {OWNER: f"{os.getpid()} {folder.resolve()}", WORKER_ID: secrets.token_hex(8)}
+        settings = replace(settings, env=settings.env | marks)
+        stack.callback(kill_marked, marks[WORKER_ID])
     return settings, telemetry
 
 

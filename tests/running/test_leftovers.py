@@ -27,15 +27,16 @@ def test_a_key_from_a_dotenv_file_is_redacted(tmp_path, capfd, name, agent):
     assert KEY not in "".join(capfd.readouterr())
 
 
+@pytest.mark.parametrize("agent", [PYTHON_AGENT, COMMAND_AGENT])
 @pytest.mark.parametrize("ending", ["return 'good'", "os._exit(1)"])
-def test_a_daemon_ends_with_the_worker_that_started_it(tmp_path, ending):
+def test_a_daemon_ends_with_the_run(tmp_path, ending, agent):
     start = "import subprocess as s; print(s.Popen(['sleep', '20'], start_new_session=True, stderr=s.DEVNULL).pid)"
     code = (
         "import os, subprocess, sys\ndef answer(p):\n"
         f"    subprocess.run([sys.executable, '-c', {start!r}], stdout=open({str(tmp_path / 'pids')!r}, 'a'))\n"
         f"    {ending}\n"
     )
-    gate(project(tmp_path, {"evals/agent.py": code}, ids="a").path / "evals")
+    gate(project(tmp_path, {"evals/agent.py": code + MAIN}, settings=agent + ONE_DRAW, ids="a").path / "evals")
     pids, deadline = [int(pid) for pid in (tmp_path / "pids").read_text().split()], time.monotonic() + 3
     while any(map(identify, pids)) and time.monotonic() < deadline:
         time.sleep(0.05)
