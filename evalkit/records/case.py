@@ -2,6 +2,7 @@
 
 import html
 import json
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -22,7 +23,18 @@ _FINGERPRINTED = (
 )
 
 
-class ExpectedCall(Record, frozen=True, kw_only=True):
+class _Fingerprinted(Record, frozen=True):
+    """This is a record whose fingerprint leaves out a default text. msgspec knows one only by its identity."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (type(self), {name: getattr(self, name) for name in self.__struct_fields__})
+
+
+def _unpickled(kind: type[Record], fields: dict[str, Any]) -> Record:
+    return kind(**fields | {name: sys.intern(fields[name]) for name in ("match", "trajectory_match") if name in fields})
+
+
+class ExpectedCall(_Fingerprinted, frozen=True, kw_only=True):
     """A step of an expected trajectory that also pins arguments."""
 
     name: Name
@@ -71,7 +83,7 @@ class Limits(Record, frozen=True, kw_only=True):
     steps: Count | None = None
 
 
-class Turn(Record, frozen=True, kw_only=True):
+class Turn(_Fingerprinted, frozen=True, kw_only=True):
     """One of the user's messages, with the checks on that turn alone."""
 
     input: Input
@@ -87,7 +99,7 @@ class Turn(Record, frozen=True, kw_only=True):
         return _has_code_checks(self) or bool(self.forbidden_tools)
 
 
-class Case(Record, frozen=True, kw_only=True):
+class Case(_Fingerprinted, frozen=True, kw_only=True):
     """A conversation to have with the agent, and what a right one looks like. The manual describes every check.
 
     Attributes:
