@@ -151,11 +151,11 @@ class Trace(Record, frozen=True, kw_only=True, forbid_unknown_fields=False, omit
         events = self.events
         if self.tool_calls is None and not events:
             events = [Missing(part="tool_calls", reason="the agent did not report them")]
-        elif self.tool_calls and not any(isinstance(event, ToolCall) for event in events):
-            place = len(events) - bool(events and _last_reply(events[-1:]) is not None)
-            events = [*events[:place], *self.tool_calls, *events[place:]]
         if self.output is not None and self.output != _last_reply(events):
             events = [*events, Message(role="assistant", content=self.output)]
+        if self.tool_calls and not any(isinstance(event, ToolCall) for event in events):
+            place = len(events) - bool(events and _last_reply(events[-1:]) is not None)
+            events = [*events[:place], *self.tool_calls, *events[place:]]
         return events
 
     @property
