@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.policy.decision import green_chances
 from evalkit.policy.explain_case import case_summary, commonest_failure, violation
 from evalkit.policy.means import Comparison, means_of
 from evalkit.policy.reasons import Analysis, Reason
@@ -19,7 +18,7 @@ from evalkit.records.baseline import Baseline
 from evalkit.records.policy import COST, USAGE
 from evalkit.records.run import Run
 from evalkit.records.score import CHECKS
-from evalkit.records.wording import NAMED, amount, because, command, counted, listed
+from evalkit.records.wording import ACCEPT_LABEL, NAMED, amount, because, command, counted, listed
 from evalkit.stats.estimates import Flags, Floats, ratio
 
 
@@ -79,7 +78,7 @@ def _about_the_control(reason: Reason, analysis: Analysis) -> Text | None:
             means = means_of(analysis.reference.against(main), name, beside.sums[name])
             now, before = float(means.paired.mean), float(means.baseline.mean)
             figures = f"{amount(now, name, before)} here and {amount(before, name, now)} on main"
-            remedy = f"Fix the agent, or if this is intended, change the delta in [rules.{name}]."
+            remedy = f"Fix the agent, or if this is intended, change the delta in [rules.{name}].{_once_accepted(run)}"
             return Text(f"{_subject(name)} is {figures}, which misses its delta.", remedy)
     return None
 
@@ -105,7 +104,7 @@ def _about_the_setup(reason: Reason, run: Run, baseline: Baseline | None) -> Tex
                 f"Record it on main with {record}, or remove the delta.",
             )
         case "nothing_to_hold":
-            return Text("No case ever passed on main, so the ratchet has nothing to hold.")
+            return Text("No case ever passed on main, so none can be seen to get worse.")
         case "no_baseline":
             message = "There is no baseline, so every case had to pass all of its draws."
             return Text(message, f"Record one on main with {record}.")
@@ -113,14 +112,14 @@ def _about_the_setup(reason: Reason, run: Run, baseline: Baseline | None) -> Tex
             needed, longer = reason.draws_needed, f"record at least 10 draws a case on main with {record}"
             if needed is None:
                 return Text(
-                    "The baseline has too few passes for the ratchet to block, even if every draw of "
+                    "The baseline has too few passes for a change to be blocked, even if every draw of "
                     f"{_names(run, reason.cases)} failed.",
                     f'Add cases, {longer}, or set ratchet = "strict".',
                 )
             more = f'Set draws = {needed} or "auto"' if run.info.live else f"Record {needed} draws of each case"
             return Text(
                 f"With so few draws of {_names(run, reason.cases)}, not even failing all of them could block. "
-                f"Against this baseline the ratchet needs {counted(needed, 'draw')} a case.",
+                f"Against this baseline that takes {counted(needed, 'draw')} a case.",
                 f"{more}, or {longer}.",
             )
     return None
@@ -134,7 +133,7 @@ def _judge_change(run: Run, baseline: Baseline | None) -> str:
 
 def _judge_drift(run: Run, judge: str) -> str:
     shifts = [
-        f"the {group.group} frozen traces went from {group.before:.2f} to {group.after:.2f}"
+        f"its score on saved {group.group} answers went from {group.before:.2f} to {group.after:.2f}"
         for group in run.canary
         if group.judge == judge and group.drifted
     ]
@@ -181,7 +180,7 @@ def _about_the_suite(reason: Reason, analysis: Analysis) -> Text | None:
     name, run, reference = reason.evaluator, analysis.run, analysis.reference
     match reason.code:
         case "added_cases_hide_drop":
-            drop = "Fewer of the existing cases are green than on main"
+            drop = "Fewer of the existing cases pass every draw than on main"
             drop = f"On the existing cases, {name} misses its rule" if name else drop
             remedy = "Fix the agent: the cases that were there before are held to the rules on their own."
             return Text(f"{drop}; only the added cases make up for it.", remedy)
@@ -242,8 +241,10 @@ def _about_cases(reason: Reason, analysis: Analysis) -> list[Text]:
             others, remedy = "crashed where main answers", "Fix the crash."
         case "regression":
             others, accept = "regressed", command(run, "baseline", '--lower "reason"')
-            remedy = "Fix the agent. If the new behaviour is intended, update the case to expect it; "
-            remedy += f"to accept a case that now fails, use {accept}."
+            remedy = "Fix the agent. If the new behaviour is intended, update the case to expect it"
+            remedy += (
+                f".{_once_accepted(run)}" if run.info.base else f"; to accept a case that now fails, use {accept}."
+            )
             opening = [Text(message, cases=()) for message in _suite_drop(analysis)]
             cases = [case for case in cases if not analysis.assessment.violated[case]]
         case _:
@@ -262,29 +263,31 @@ def _about_cases(reason: Reason, analysis: Analysis) -> list[Text]:
     return [*texts[:-1], *(last._replace(remedy=remedy) for last in texts[-1:])]
 
 
+def _once_accepted(run: Run) -> str:
+    """Under --base, editing the suite or recording the baseline again changes nothing until that is accepted."""
+    if not run.info.base or any(finding.code == "suite_change_accepted" for finding in run.findings):
+        return ""
+    return (
+        f" Such an edit counts once someone other than the author adds the label {ACCEPT_LABEL}, "
+        "or with --accept-suite-change."
+    )
+
+
 def _suite_drop(analysis: Analysis) -> Iterator[str]:
-    """The ratchet's block as a whole, unless one case's own figures say it all."""
+    """The ratchet's block as a whole, unless one case's own figures say it all. It gives no second pass rate."""
     reference, totals = analysis.reference, analysis.totals
+    is_one_case = analysis.assessment.ratchet.blame.sum() == 1
     if analysis.review and analysis.main and analysis.beside and not analysis.review.kept:
-        if analysis.assessment.ratchet.blame.sum() != 1:
-            passed = f"{analysis.beside.held.sum():,} of {counted(analysis.beside.draws.sum(), 'draw')}"
-            yield f"Drawn side by side, the change passed {passed} and main passed {analysis.main.held.sum():,}."
+        if not is_one_case:
+            lost = counted(max(analysis.main.held.sum() - analysis.beside.held.sum(), 0), "more draw")
+            yield f"Run side by side with main, the change failed or scored low on {lost} than main did."
     elif reference.ratchet is None:
-        held, *chances = green_chances(reference, totals)
-        now, before = (side.sum() / held.sum() for side in chances)
-        yield (
-            f"The share of cases that pass every draw fell from {amount(before, unlike=now)} "
-            f"to {amount(now, unlike=before)}."
-        )
-    elif analysis.assessment.ratchet.blame.sum() != 1:
-        made = totals.known * reference.has_entry
-        expected = (ratio(reference.totals.held, reference.totals.known) * made).sum()
-        scoring = " without a low score," if totals.lows.any() else ""
-        passed = f"{totals.held[reference.has_entry].sum():,} of {counted(made.sum(), 'draw')}"
-        yield (
-            f"The agent passed {passed}{scoring} where "
-            f"main would pass about {expected:,.0f}. The drop is more than its own noise explains."
-        )
+        yield "Fewer cases pass every draw than on main."
+    elif not is_one_case:
+        expected = (ratio(reference.totals.held, reference.totals.known) * totals.known * reference.has_entry).sum()
+        lost = counted(round(expected - totals.held[reference.has_entry].sum()), "more draw")
+        failed = "failed or scored low on" if totals.lows.any() else "failed"
+        yield f"The agent {failed} about {lost} than main would have, which is more than chance explains."
 
 
 def _one_case(reason: Reason, analysis: Analysis, case: int) -> str:
@@ -327,7 +330,7 @@ def _about_a_mean(reason: Reason, comparison: Comparison, analysis: Analysis) ->
         return Text(" ".join(sentences))
     if sums.missing.any():
         sentences.append("Some values are missing, but it would miss even if they were the best possible.")
-    return Text(" ".join(sentences), f"Fix the agent, or if this is intended, {way_out}.")
+    return Text(" ".join(sentences), f"Fix the agent, or if this is intended, {way_out}.{_once_accepted(analysis.run)}")
 
 
 def _missed_by_failures(analysis: Analysis, judge: str, is_delta: bool) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from evalkit.records.policy import COST, LATENCY
 from evalkit.records.run import Run
 
+ACCEPT_LABEL = "evalkit-accept-suite-change"
 NAMED = 8  # the most items that a message names before it counts the rest
 _LONGEST_NAME = 80
 _LONGEST_CAUSE = 300
@@ -84,6 +85,7 @@ def listed(names: Sequence[str], limit: int = NAMED) -> str:
 
 
 def command(run: Run, verb: str, options: str = "") -> str:
-    """An `evalkit` command for the run's suite, in backticks."""
-    suite = shlex.quote(run.info.suite) if run.info.suite else "SUITE"
-    return "`" + f"evalkit {verb} {suite} {options}".strip() + "`"
+    """An `evalkit` command for the run's suite, in backticks. A run with no suite came from the Python API."""
+    if not run.info.suite:
+        return "`record_baseline()`" if verb == "baseline" else "`run_gate()`"
+    return "`" + f"evalkit {verb} {shlex.quote(run.info.suite)} {options}".strip() + "`"

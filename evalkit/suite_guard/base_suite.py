@@ -9,13 +9,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from evalkit.agents.tree import exported, find_commit, fork_point, lend_untracked, repository_of
-from evalkit.integrations.github.api import ACCEPT_LABEL
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.run import Finding, SuiteChange
 from evalkit.records.settings import JudgeSettings, Settings, Suite, Tree, Version
-from evalkit.records.wording import counted
+from evalkit.records.wording import ACCEPT_LABEL, counted
 from evalkit.running.setup import RunSetup
 from evalkit.scoring.judges.rubric import RUBRICS_FOLDER, rubric_files
 from evalkit.store.settings import SETTINGS_FILE

@@ -5,16 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from evalkit.records.policy import COST, LATENCY
 from evalkit.records.run import Cost, Finding, SuiteChange
+from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
 from evalkit.records.verdict import CaseResult, Result, RuleResult, Status, Verdict
 from evalkit.records.wording import counted, log_line, shorten
-from evalkit.views.text import caveats
+from evalkit.views.text import caveats, flaky, glossary, has_crashed, pass_rate_scope, worth_reading
 
 HEADLINES: dict[Status, str] = {
     "pass": "✅ evalkit: pass",
     "blocked": "❌ evalkit: blocked",
     "error": "⚠️ evalkit: error (could not run; not a regression)",
-    "inconclusive": "⚠️ evalkit: inconclusive (the judge or main moved; not a regression)",
+    "inconclusive": "⚠️ evalkit: inconclusive (could not be compared; not a regression)",
 }
+_CRASHED = "⚠️ evalkit: error (the agent crashed; this change may be the cause)"
 
 # There are seven lists, so the whole stays well within the 65,536 characters of a comment.
 _LIST_CHARACTERS = 8_000
@@ -23,6 +25,7 @@ _TEXT_CHARACTERS = 700
 _BARS = "▁▂▃▄▅▆▇█"
 _BINS = 10
 _UNITS = {COST: " (USD)", LATENCY: " (seconds)"}
+_ON_MISS = {"hard": ["on every draw"], "fail": ["fail"], "warn": ["only warns"]}
 
 _COMMAND = re.compile(r"(`(?:evalkit|git) [\w ./=-]+`)")
 _PLAIN_NAME = re.compile(r"[\w./-]{1,200}")
@@ -42,7 +45,7 @@ def summary_markdown(result: Result) -> str:
     failing = set(verdict.failing_on_main)
     on_main = [case for case in verdict.cases if case.case_id in failing]
     blocks = [
-        f"## {HEADLINES[verdict.status]}",
+        f"## {_CRASHED if has_crashed(verdict) else HEADLINES[verdict.status]}",
         _score(verdict),
         "\n".join(f"> {literal(caveat)}" for caveat in caveats(result.run.info)),
         _findings("Why", verdict.findings, ("blocked", "error", "inconclusive")),
@@ -52,10 +55,11 @@ def summary_markdown(result: Result) -> str:
         _rules(verdict.rules),
         _suite_changes(result.run.suite_changes),
         _findings("Warnings", verdict.findings, ("warning",)),
-        _findings("Notes", verdict.findings, ("note",)),
+        _findings("Notes", worth_reading(verdict), ("note",)),
         _cost(verdict.cost),
     ]
-    return "\n\n".join(block for block in blocks if block) + "\n"
+    text = "\n\n".join(filter(None, blocks))
+    return "\n\n".join(filter(None, [text, glossary(text)])) + "\n"
 
 
 def literal(text: str) -> str:
@@ -97,8 +101,8 @@ def _score(verdict: Verdict) -> str:
     else:
         score = f"{verdict.baseline_score:.3f} → **{verdict.score:.3f}**"
     return (
-        f"Score (pass^{verdict.k}): {score}. Cases: {len(verdict.cases):,} run, {len(verdict.regressed):,} regressed, "
-        f"{len(verdict.fixed):,} fixed, {len(verdict.flaky):,} flaky."
+        f"Pass rate: {score}{pass_rate_scope(verdict)}. Cases: {len(verdict.cases):,} run, "
+        f"{len(verdict.regressed):,} regressed, {len(verdict.fixed):,} fixed, {len(flaky(verdict)):,} flaky."
     )
 
 
@@ -135,6 +139,12 @@ def _suite_changes(changes: list[SuiteChange]) -> str:
 
 
 def _rules(rules: list[RuleResult]) -> str:
+    """The code checks have a row only if their mean has a threshold. Otherwise it would be a second pass rate."""
+    rules = [
+        rule
+        for rule in rules
+        if rule.evaluator not in (CHECKS, FORBIDDEN_TOOLS) or (rule.floor, rule.delta) != (None, None)
+    ]
     header = [
         "| Evaluator | Outcome | Mean (95% interval) | Baseline → now | Rule | Scored | Cases, low to high |",
         "|---|---|---|---|---|---|---|",
@@ -150,7 +160,7 @@ def _rule_cells(rule: RuleResult) -> Iterator[str]:
     yield f"{_figure(rule, rule.baseline_mean)} → {_figure(rule, rule.paired_mean)}" if rule.paired_cases else "–"
     limits = {"floor": rule.floor, "ceiling": rule.ceiling, "delta": rule.delta}
     settings = [f"{name} {limit:g}" for name, limit in limits.items() if limit is not None]
-    yield ", ".join([*settings, rule.on_miss]) if settings or rule.on_miss != "rerun" else "–"
+    yield ", ".join([*settings, *_ON_MISS.get(rule.on_miss, ())]) or "–"
     unscored = {"errored": rule.errored, "skipped": rule.skipped}
     yield ", ".join([f"{rule.scored:,} of {rule.planned:,}", *(f"{n:,} {why}" for why, n in unscored.items() if n)])
     yield _distributions(rule)
@@ -187,8 +197,6 @@ def _cost(cost: Cost) -> str:
         parts.append(counted(cost.user_calls, "simulated user call") + _price(cost.user_calls, cost.user_usd))
     minutes = {"runtime": cost.runtime_minutes, "polling": cost.polling_minutes}
     parts += [f"{spent:.1f} {kind} minutes" for kind, spent in minutes.items() if spent is not None]
-    if unknown := [kind for kind, spent in minutes.items() if spent is None]:
-        parts.append(f"no {' or '.join(unknown)} minutes measured")
     retried = f" Retried because the agent was unavailable: {counted(cost.retried_draws, 'draw')}."
     return f"**Cost of this gate:** {', '.join(parts)}.{retried if cost.retried_draws else ''}"
 

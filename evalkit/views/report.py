@@ -16,7 +16,7 @@ from evalkit.records.trace import Trace
 from evalkit.records.verdict import CaseResult, DrawOutcome, Result, RuleResult, Verdict
 from evalkit.views.figures import distribution_figure, figure_output
 from evalkit.views.html import render, section, static
-from evalkit.views.text import HEADLINES, caveats
+from evalkit.views.text import caveats, flaky, glossary, headline, pass_rate_scope, worth_reading
 
 MOST_FIGURES = 16
 
@@ -32,6 +32,7 @@ MOST_DETAILED = 300
 MOST_GRID_CELLS = 20_000
 MOST_CELLS_IN_A_ROW = 100
 DETAIL_BYTES = 4_000_000
+BRIEF_CHARACTERS = 150  # of the prompt and of the answer, for a case that does not open to its traces
 
 # The characters of each text and the items of each list that a case may show, from generous to mean.
 _LIMITS = ((100_000, 200), (5_000, 50), (400, 10))
@@ -84,8 +85,10 @@ def distributions(result: Result) -> Section:
 
 
 def provenance(result: Result) -> Section:
-    """The canary of `result`, its cost, and what ran against what."""
-    return _html(section("provenance.html", run=result.run, cost=result.verdict.cost, baseline=result.baseline))
+    """The canary of `result`, its cost, what ran against what, and the notes that leave nothing to do."""
+    verdict = result.verdict
+    notes = [each for each in verdict.findings if each.level == "note" and not (each.remedy or each.diff)]
+    return _html(section("provenance.html", run=result.run, cost=verdict.cost, baseline=result.baseline, notes=notes))
 
 
 def whole_report(result: Result) -> Section:
@@ -109,17 +112,21 @@ def _html(html: str) -> Section:
 
 def overview_html(result: Result) -> str:
     verdict = result.verdict
-    remarks = [finding for finding in verdict.findings if finding.level in ("warning", "note") and not finding.diff]
-    reasons = [finding for finding in verdict.findings if finding.level not in ("warning", "note")]
+    findings = worth_reading(verdict)
+    reasons = [finding for finding in findings if finding.level not in ("warning", "note")]
+    scope, unsteady = pass_rate_scope(verdict), flaky(verdict)
     return section(
         "overview.html",
         verdict=verdict,
         run=result.run,
-        headline=HEADLINES[verdict.status],
+        headline=headline(verdict),
         caveats=caveats(result.run.info),
         reasons=reasons,
         next_steps=_next_steps(verdict, reasons),
-        remarks=remarks,
+        remarks=[finding for finding in findings if finding.level in ("warning", "note") and not finding.diff],
+        scope=scope,
+        flaky=unsteady,
+        glossary=glossary(" ".join([scope, "flaky" * bool(verdict.cases), *(each.text for each in findings)])),
     )
 
 
@@ -168,14 +175,18 @@ def case_list_html(result: Result) -> str:
     ordered = sorted(result.verdict.cases, key=lambda case: _rank(case, blamed))
     rows = ordered[:MOST_ROWS]
     cases = {case.id: case for case in result.run.cases}
+    found, unsteady = examples_for(result, rows), set(flaky(result.verdict))
+    groups = [_groups(row, unsteady) for row in rows]
     return section(
         "case_list.html",
-        rows=[(row, _groups(row)) for row in rows],
+        rows=list(zip(rows, groups, strict=True)),
+        found=found,
         cases=cases,
         total=len(ordered),
         total_draws=sum(len(case.outcomes) for case in ordered),
-        filters=Counter(group for row in rows for group in _groups(row)),
-        details=_details(result, rows[:MOST_DETAILED], cases),
+        filters=Counter(group for each in groups for group in each),
+        brief=BRIEF_CHARACTERS,
+        details=_details(result, list(found.items())[:MOST_DETAILED], cases),
         cells=min(MOST_CELLS_IN_A_ROW, MOST_GRID_CELLS // max(1, len(rows))),
         is_blocked=result.verdict.status == "blocked",
         script=static("case_list.js"),
@@ -190,22 +201,22 @@ def _fails(case: CaseResult) -> bool:
     return case.passes < case.draws
 
 
-def _groups(case: CaseResult) -> list[str]:
+def _groups(case: CaseResult, unsteady: set[str]) -> list[str]:
     """The filters that show it."""
     applies = {
         "changed": case.change != "same",
         "failing": _fails(case),
-        "flaky": 0 < case.passes < case.draws,
+        "flaky": case.case_id in unsteady,
         "passing": 0 < case.passes == case.draws,
     }
     return [group for group, does in applies.items() if does]
 
 
-def _details(result: Result, rows: Sequence[CaseResult], cases: dict[str, Case]) -> dict[str, str]:
+def _details(result: Result, rows: list[tuple[str, CaseExamples]], cases: dict[str, Case]) -> dict[str, str]:
     """The HTML that each row opens to, within a size that a browser opens at once."""
     details = {}
     room = DETAIL_BYTES
-    for place, (case_id, found) in enumerate(examples_for(result, rows).items()):
+    for place, (case_id, found) in enumerate(rows):
         share = room * min(0.5, _MOST_SHARES / (len(rows) - place))
         for characters, items in _LIMITS:
             html = _detail(result, cases[case_id], found, characters, items)

@@ -6,16 +6,27 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from evalkit.records.run import Cost, Run, RunInfo
+from evalkit.records.run import Cost, Finding, Run, RunInfo
 from evalkit.records.verdict import Result, Status, Verdict
-from evalkit.records.wording import amount, counted, listed, log_line, shorten
+from evalkit.records.wording import NAMED, amount, counted, listed, log_line, shorten
 from evalkit.records.wording import visible as visible
 
-HEADLINES: dict[Status, str] = {
+_HEADLINES: dict[Status, str] = {
     "pass": "No rule blocks this change, so it can merge.",
     "blocked": "This change should not merge yet.",
     "error": "The gate could not run. This is not a regression.",
-    "inconclusive": "The judge or main itself moved, so this change cannot be compared. This is not a regression.",
+    "inconclusive": "The gate cannot tell whether this change is worse. This is not a regression.",
+}
+_CRASHED = "The agent crashed, so the gate has no result. This change may be the cause."
+
+# What a reader who has never used evalkit needs to be told, by the pattern of the word.
+_TERMS = {
+    r"[Dd]raws?": "A draw is one run of the agent on one case.",
+    r"[Ff]laky": "A flaky case passed on some runs and failed on others.",
+    r"floor": "A floor is the lowest mean score allowed.",
+    r"delta": "A delta is how far a mean may move from main's.",
+    r"ratchet": "The ratchet is the rule that no case may do worse than on main.",
+    r"canary|frozen (traces?|scores)": "Frozen traces, the canary, are saved answers that show if a judge has changed.",
 }
 
 _UTC_TIME = re.compile(r"^([\d-]+)T(\d\d:\d\d)[\d:.]*(?:Z|\+00:00)$")
@@ -35,13 +46,36 @@ def moment(timestamp: str) -> str:
     return _UTC_TIME.sub(r"\1 \2 UTC", timestamp)
 
 
-def score_line(verdict: Verdict) -> str:
-    """The score before and after, or nothing when there is none."""
-    if verdict.score is None:
-        return ""
-    if verdict.baseline_score is None:
-        return f"pass^{verdict.k} {amount(verdict.score)}, with no baseline to compare"
-    return f"pass^{verdict.k} {amount(verdict.baseline_score)} before, {amount(verdict.score)} after"
+def headline(verdict: Verdict) -> str:
+    """What the status means for the change."""
+    return _CRASHED if has_crashed(verdict) else _HEADLINES[verdict.status]
+
+
+def has_crashed(verdict: Verdict) -> bool:
+    """Whether the status is `error` because the agent itself crashed, which a change can cause."""
+    return verdict.status == "error" and any(finding.code == "never_answered" for finding in verdict.findings)
+
+
+def worth_reading(verdict: Verdict) -> list[Finding]:
+    """The findings without the notes that leave nothing to do. Those are in verdict.json, and end the report."""
+    return [each for each in verdict.findings if each.level != "note" or each.remedy or each.diff]
+
+
+def flaky(verdict: Verdict) -> list[str]:
+    """The flaky cases that are not listed as something worse, beside which the word would invite a rerun."""
+    worse = {*verdict.regressed, *verdict.failing_on_main}
+    worse.update(name for finding in verdict.findings if finding.level == "blocked" for name in finding.case_ids)
+    return [case_id for case_id in verdict.flaky if case_id not in worse]
+
+
+def pass_rate_scope(verdict: Verdict) -> str:
+    """What the pass rate counts, if that is not simply the share of draws that pass."""
+    return f" (a case counts if {verdict.k} draws in a row pass)" if (verdict.k or 1) > 1 else ""
+
+
+def glossary(text: str) -> str:
+    """A sentence on each term of ours that the text uses."""
+    return " ".join(meaning for term, meaning in _TERMS.items() if re.search(rf"\b({term})\b", text))
 
 
 def caveats(info: RunInfo) -> list[str]:
@@ -60,12 +94,9 @@ def closing_lines(result: Result) -> str:
     """The reasons, then the figures, the status and where to read more, so that the last lines say the most."""
     verdict = result.verdict
     findings = list(_finding_lines(verdict))
-    lines = [
-        *findings,
-        *([""] if findings else []),
-        *caveats(result.run.info),
-        *(f"{label + ':':<11}{value}" for label, value in _facts(result) if value),
-    ]
+    facts = [f"{label + ':':<11}{value}" for label, value in _facts(result) if value]
+    terms = glossary("\n".join([*findings, *facts]))
+    lines = [*findings, *([""] if findings else []), *filter(None, [terms]), *caveats(result.run.info), *facts]
     return "\n".join(log_line(line) for line in lines)
 
 
@@ -81,8 +112,10 @@ def case_lines(result: Result, case_id: str) -> str:
 
 
 def _finding_lines(verdict: Verdict) -> Iterator[str]:
-    # Notes say how far a pass can be trusted. Beside anything else they would bury the reason.
-    findings = [each for each in verdict.findings if each.level != "note" or each.diff or verdict.status == "pass"]
+    # Beside anything but a pass, notes would bury the reason.
+    findings = [
+        each for each in worth_reading(verdict) if each.level != "note" or each.diff or verdict.status == "pass"
+    ]
     # Bad input is reported all at once, however much of it there is.
     shown = [finding for place, finding in enumerate(findings) if place < _MOST_FINDINGS or finding.level == "error"]
     for finding in shown:
@@ -97,18 +130,24 @@ def _finding_lines(verdict: Verdict) -> Iterator[str]:
 
 def _facts(result: Result) -> Iterator[tuple[str, str]]:
     verdict = result.verdict
-    yield "Score", score_line(verdict)
+    if verdict.score is not None and verdict.baseline_score is None:
+        yield "Pass rate", f"{amount(verdict.score)}, with no baseline to compare{pass_rate_scope(verdict)}"
+    elif verdict.score is not None:
+        yield (
+            "Pass rate",
+            f"{amount(verdict.baseline_score)} before, {amount(verdict.score)} after{pass_rate_scope(verdict)}",
+        )
     yield "Fixed", listed(verdict.fixed)
     yield "Regressed", listed(verdict.regressed)
     yield "On main", f"{listed(verdict.failing_on_main)} failing there too" if verdict.failing_on_main else ""
-    yield "Flaky", listed(verdict.flaky)
+    yield "Flaky", listed(flaky(verdict))
     if verdict.cost.agent_calls or verdict.cost.judge_calls:
         yield "Calls", _calls(verdict.cost, _of_main(result.run))
     if verdict.cost.model_calls is not None:
         yield "Model", f"{counted(verdict.cost.model_calls, 'live call')}, {verdict.cost.replayed_calls:,} replayed"
     if verdict.cost.retried_draws:
         yield "Retried", f"{counted(verdict.cost.retried_draws, 'draw')}, because the agent was unavailable"
-    yield "Status", f"{verdict.status} (exit {verdict.exit_code}). {HEADLINES[verdict.status]}"
+    yield "Status", f"{verdict.status} (exit {verdict.exit_code}). {headline(verdict)}"
     if result.out is not None:
         report = result.out / "report.html"
         yield ("Report", str(report)) if report.exists() else ("Summary", str(result.out / "summary.md"))
@@ -126,13 +165,13 @@ def _calls(cost: Cost, of_main: str = "") -> str:
 
 def baseline_lines(run: Run, passes: dict[str, tuple[int, int]], folder: Path) -> str:
     """What the terminal says once a baseline is recorded. `passes` has each case's passes and draws."""
-    flaky = [f"{case} ({passed} of {draws})" for case, (passed, draws) in passes.items() if 0 < passed < draws]
+    unsteady = [f"{case} ({passed} of {draws})" for case, (passed, draws) in passes.items() if 0 < passed < draws]
     failing = [case for case, (passed, _) in passes.items() if not passed]
     facts = {
         "Measured": f"{counted(len(passes), 'case')}, {counted(len(run.draws), 'draw')}",
-        "Flaky": listed(flaky),
-        "Failing": failing and f"{listed(failing)} (the ratchet cannot see these get worse)",
-        "Because": failing and _first_failure(run, failing[0]),
+        "Flaky": listed(unsteady),
+        "Failing": failing and f"{listed(failing)} (a case that never passes cannot be seen to get worse)",
+        "Because": f"\n{'':<11}".join(log_line(_first_failure(run, case)) for case in failing[:NAMED]),
         "Calls": _calls(run.cost),
         "Wrote": f"{folder / 'baseline.json'} and {folder / 'frozen.jsonl'}; commit both",
         "Recorded": run.cost.model_calls and f"the model's calls in {folder / 'replay.jsonl'}; commit that too",

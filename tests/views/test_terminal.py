@@ -19,11 +19,10 @@ def test_it_ends_with_the_score_the_cases_the_status_and_the_report(tmp_path):
     (tmp_path / "report.html").touch()
     baseline = baseline_of({"a": "111", "b": "111", "c": "000", "d": "111"})
     lines = lines_for(recorded({"a": "000", "b": "101", "c": "111", "d": "111"}), baseline, tmp_path)
-    assert lines[-6:] == [
-        "Score: pass^3 0.750 before, 0.500 after",
+    assert lines[-5:] == [
+        "Pass rate: 0.750 before, 0.500 after (a case counts if 3 draws in a row pass)",
         "Fixed: c",
         "Regressed: a and b",
-        "Flaky: b",
         "Status: blocked (exit 1). This change should not merge yet.",
         f"Report: {tmp_path / 'report.html'}",
     ]

@@ -21,7 +21,6 @@ from evalkit.store.files import read_text
 
 T = TypeVar("T")
 
-ACCEPT_LABEL = "evalkit-accept-suite-change"
 RETRY_LABEL = "evalkit-allow-attempt"
 
 _PAGE_SIZE = 100

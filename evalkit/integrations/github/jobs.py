@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from evalkit.integrations.github.api import (
-    ACCEPT_LABEL,
     RETRY_LABEL,
     Comment,
     is_vouched_for,
@@ -19,7 +18,7 @@ from evalkit.integrations.github.api import (
 from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.run import Finding
 from evalkit.records.verdict import Verdict
-from evalkit.records.wording import counted, log_line, shorten
+from evalkit.records.wording import ACCEPT_LABEL, counted, log_line, shorten
 from evalkit.store.documents import read_document
 from evalkit.store.files import read_text
 from evalkit.store.run_folder import RunFolder

@@ -16,11 +16,11 @@ from packaging.requirements import Requirement
 
 from evalkit.agents.session import TAKE_VARIABLES, VARIABLE
 from evalkit.integrations.coding.presets import PRESETS
-from evalkit.integrations.github.api import ACCEPT_LABEL
 from evalkit.integrations.python_project import PYTHONS, Project, nearest_project
 from evalkit.records.base import fingerprint
 from evalkit.records.errors import InputError
 from evalkit.records.settings import AgentSettings, JudgeSettings, Settings
+from evalkit.records.wording import ACCEPT_LABEL
 from evalkit.scoring.judges.model_clients import HTTP_CLIENTS
 from evalkit.store.files import read_text, write_atomic
 from evalkit.store.git import current_commit, git_answer, top_level

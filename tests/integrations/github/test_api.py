@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 
 from evalkit.integrations.github.api import (
-    ACCEPT_LABEL,
     is_vouched_for,
     open_pull_requests,
     read_comment,
@@ -16,6 +15,7 @@ from evalkit.integrations.github.jobs import annotate
 from evalkit.pipeline.github import comment_on_pull_request
 from evalkit.records.errors import Unavailable
 from evalkit.records.run import Finding
+from evalkit.records.wording import ACCEPT_LABEL
 from tests.fakes.github import FORK_TOKEN, TOKEN, fake_github
 
 PULL = {"number": 7, "user": {"login": "author"}, "head": {"sha": "new", "ref": "topic"}}

@@ -6,8 +6,9 @@ from itertools import count
 import pytest
 from junitparser import JUnitXml
 
-from evalkit.integrations.github.api import ACCEPT_LABEL, RETRY_LABEL
+from evalkit.integrations.github.api import RETRY_LABEL
 from evalkit.integrations.github.workflows import write_workflows
+from evalkit.records.wording import ACCEPT_LABEL
 from tests.fakes.actions_runner import ARTIFACT_URL, run_workflow
 from tests.fakes.ci_suite import (
     BAD_AGENT,
