@@ -1,12 +1,12 @@
-"""The steps of gate.ipynb."""
+"""This module has the steps of gate.ipynb, and what its page reads from a run's folder."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalkit.agents.terminal import is_headless
 from evalkit.integrations.jupyter.notebook import (
@@ -17,22 +17,27 @@ from evalkit.integrations.jupyter.notebook import (
     texts_parameter,
 )
 from evalkit.pipeline.gate import could_not_run, gate_with
-from evalkit.pipeline.result import GateResult, open_result
+from evalkit.pipeline.result import GateResult, error_result, open_result
+from evalkit.policy import decide
 from evalkit.records.errors import EvalkitError, InputError
+from evalkit.records.run import Finding, Run
 from evalkit.records.wording import counted
-from evalkit.running.setup import RunOptions
-from evalkit.store.run_folder import RunFolder, default_out
+from evalkit.running.errors import findings_for
+from evalkit.running.setup import RunOptions, chosen
+from evalkit.store.documents import read_document
+from evalkit.store.run_folder import SavedRun, default_out
+from evalkit.store.settings import SETTINGS_FILE, read_settings
+from evalkit.trends.pooling import HISTORY_CODES
 from evalkit.views.text import closing_lines
 
 # The command's options that the running notebook is too old to declare. The command sets them in a cell of its own.
 UNDECLARED: dict[str, object] = {}
 
+_STOPPED = ("unfinished", "interrupted", "spend_cap")
+
 
 class GateFailed(EvalkitError):
     """The status is not `pass`. Raising is the only way to make plain papermill exit with other than 0."""
-
-    def _render_traceback_(self) -> list[str]:
-        return str(self).splitlines()
 
 
 def read_options(**parameters: object) -> RunOptions:
@@ -59,10 +64,88 @@ def read_options(**parameters: object) -> RunOptions:
 
 
 def open_or_run(options: RunOptions) -> GateResult:
-    """Headless, always run. In JupyterLab, reopen the saved run if there is one, so that Run All spends nothing."""
-    if is_headless() or options.saved or options.resume or not options.folder().verdict.exists():
+    """Headless, run the gate. In JupyterLab, open the run that is in `out`, because there only a button spends money.
+
+    If there is none, the result is an `error` that says so. A suite that is wholly simulated is run instead.
+    """
+    folder = options.folder()
+    if is_headless() or options.saved or (not folder.path.exists() and _is_free(options)):
         return run_afresh(options)
-    return open_result(options.folder().path)
+    return read_folder(options).result
+
+
+def _is_free(options: RunOptions) -> bool:
+    """Whether the agent and the judge are both marked as simulated. Another `out` means that a run was expected."""
+    try:
+        settings = read_settings(Path(options.name, SETTINGS_FILE))
+    except InputError:
+        return False
+    is_simulated = settings.agent and settings.agent.simulated and (settings.judge is None or settings.judge.simulated)
+    is_usual = options.folder().path in (default_out(options.name), default_out(Path()))
+    return bool(is_simulated and is_usual and not (settings.user and settings.user.model))
+
+
+class Contents(NamedTuple):
+    """This is what a run's folder holds.
+
+    Attributes:
+        result: Its verdict. If it has none, this is an `error` whose `out` is None, and which says why.
+        drawn: The run whose draws it has. That is an earlier one than `result` if the last could not start.
+        is_unfinished: Whether that run was stopped, so that it can be resumed.
+    """
+
+    result: GateResult
+    drawn: GateResult | None = None
+    is_unfinished: bool = False
+
+
+def read_folder(options: RunOptions) -> Contents:
+    folder = options.folder()
+
+    def nothing(*findings: Finding) -> GateResult:
+        return error_result(list(findings), suite=options.name, out=None)
+
+    try:
+        saved = read_document(folder.saved_run, SavedRun) if folder.saved_run.exists() else SavedRun(run=Run())
+        is_unfinished = any(finding.code in _STOPPED for finding in saved.run.findings)
+        if not folder.verdict.exists():
+            is_begun = is_unfinished or saved.run.draws
+            message = "holds a run with no verdict, which is under way or was killed" if is_begun else "holds no run"
+            finding = Finding(code="no_run", level="error", message=f"{folder.path.absolute()} {message}.")
+            return Contents(nothing(finding), None, is_unfinished)
+        result = open_result(folder.path)
+        if result.verdict.cases or not saved.run.draws:
+            return Contents(result, result if result.verdict.cases else None, is_unfinished)
+        run, baseline, policy = folder.read_run().run, saved.baseline, saved.policy
+        verdict, traces = decide(run, baseline, policy), folder.read_traces()
+        kept = GateResult(run=run, baseline=baseline, policy=policy, verdict=verdict, traces=traces, out=folder.path)
+        return Contents(result, kept, is_unfinished)
+    except InputError as error:
+        return Contents(nothing(*findings_for(error)))
+
+
+def unused_parameters(options: RunOptions, run: Run) -> list[str]:
+    """The notebook's parameters that ask for something other than this run."""
+    info, codes = run.info, {finding.code for finding in run.findings}
+    names = [Path(path).name for path in options.traces[:3] if Path(path).is_file()]
+    differs = {
+        "traces": options.traces and (info.live or not all(name in info.agent for name in names)),
+        "base": options.base and options.base != info.base,
+        "accept_suite_change": options.accept_suite_change and "suite_change_accepted" not in codes,
+        "history": options.history and codes.isdisjoint(HISTORY_CODES),
+        "replay": options.replay and run.cost.model_calls is None,
+        "no_replay": options.no_replay and run.untouched,
+        "tier": options.tier and options.tier != info.tier,
+        "cases": options.cases and not (info.is_partial and _are_picked(run, options.cases)),
+        "no_judges": options.no_judges and not info.no_judges,
+    }
+    return [name for name, does in differs.items() if does]
+
+
+def _are_picked(run: Run, patterns: Sequence[str]) -> bool:
+    with suppress(InputError):
+        return chosen(run.cases, patterns) == run.cases
+    return False
 
 
 def run_afresh(options: RunOptions) -> GateResult:
@@ -74,10 +157,10 @@ def run_afresh(options: RunOptions) -> GateResult:
 
 def run_age(result: GateResult) -> str:
     """By the run's own clock, because downloading a folder from CI gives its files today's date."""
-    then = datetime.fromtimestamp(RunFolder(result.out or "").verdict.stat().st_mtime, UTC)
-    with suppress(ValueError):
-        then = datetime.fromisoformat(result.run.info.started).astimezone(UTC)
-    seconds = (datetime.now(UTC) - then).total_seconds()
+    try:
+        seconds = (datetime.now(UTC) - datetime.fromisoformat(result.run.info.started).astimezone(UTC)).total_seconds()
+    except ValueError:
+        return "an unknown time"
     for unit, length in (("day", 86_400), ("hour", 3_600), ("minute", 60)):
         if seconds >= length:
             return counted(int(seconds // length), unit)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -24,7 +25,7 @@ from evalkit.policy.verdict import preflight
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case, named_judges
 from evalkit.records.errors import InputError
-from evalkit.records.policy import COST, Policy, Rule
+from evalkit.records.policy import COST, USAGE, Policy, Rule
 from evalkit.records.run import Run, RunInfo
 from evalkit.records.score import CHECKS
 from evalkit.records.wording import counted
@@ -37,8 +38,9 @@ from evalkit.stats.estimates import (
 from evalkit.stats.ratchet import ROUNDS
 
 ONE_CASE_BREAKS = Drop()
-_WIDTHS = (2.0, 2.5, 3.0, 4.0, 6.0, 10.0)  # a delta, in standard errors of the change between two unchanged runs
-_LOWEST_RATE = 0.001
+# A delta, in standard errors of the change between two unchanged runs.
+_WIDTHS = (1.0, 1.25, 1.5, 1.75, 2.0, 2.25, 2.5, 2.75, 3.0, 3.5, 4.0, 5.0, 6.0, 8.0, 10.0)
+_LOWEST_RATE, _HIGHEST_RATE = 0.001, 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +117,7 @@ def error_rates(
         false_blocks=unchanged.blocked,
         catches=dropped.blocked,
         false_blocks_by_rule=unchanged.by_rule,
-        agent_calls=float(unchanged.draws.sum()),
+        agent_calls=float(unchanged.draws @ [(case.least_turns + case.most_turns) / 2 for case in cases]),
         judge_calls=judge_calls,
         agent_usd=_agent_usd(reference, unchanged.draws),
         judge_usd=None if usd_per_judge_call is None else judge_calls * usd_per_judge_call,
@@ -164,7 +166,8 @@ def suggest(
 ) -> Policy:
     """The policy with the tightest floors and deltas found to meet `false_block_rate`, in simulation.
 
-    Hard rules, cost and latency stay as they are. The ratchet's own rate is lowered if it leaves no room.
+    Hard rules, cost and latency stay as they are. A floor or a delta is loosened only if the rate cannot be met with
+    it. The ratchet's own rate becomes the one asked for, or a half or a quarter of it if that leaves no room.
 
     Args:
         cases: The suite's cases.
@@ -176,21 +179,34 @@ def suggest(
     """
     reference = _reference_to_simulate(cases, baseline, policy)
 
-    def unchanged(trial: Policy) -> Simulated:
-        return simulate(
-            SimulatedAgent(_reference_to_simulate(cases, baseline, trial, control)), None, usual_runs(cases), seed
+    ratchet_rates = dict.fromkeys(min(max(false_block_rate / part, _LOWEST_RATE), _HIGHEST_RATE) for part in (1, 2, 4))
+    kept = {
+        name: {key: value for key, value in (("floor", rule.floor), ("delta", rule.delta)) if value is not None}
+        for name, rule in policy.rules.items()
+        if name not in USAGE and not policy.is_hard(name)
+    }
+
+    def trial(rate: float, width: float) -> Policy:
+        return replace(
+            policy, false_block_rate=rate, rules=policy.rules | dict(_rules_of_width(reference, width, kept))
         )
 
-    ratchet_rate = max(min(policy.false_block_rate, false_block_rate), _LOWEST_RATE)
-    for rate in (ratchet_rate, max(ratchet_rate / 2, _LOWEST_RATE), max(ratchet_rate / 4, _LOWEST_RATE)):
-        for width in _WIDTHS:
-            tried = dict(_rules_of_width(reference, width))
-            trial = replace(policy, false_block_rate=rate, rules=policy.rules | tried)
-            found = unchanged(trial)
+    def unchanged(rate: float, width: float) -> Simulated:
+        agent = SimulatedAgent(_reference_to_simulate(cases, baseline, trial(rate, width), control))
+        return simulate(agent, None, usual_runs(cases), seed)
+
+    def tightest(rate: float) -> Policy:
+        first = bisect_left(_WIDTHS[:-1], True, key=lambda width: unchanged(rate, width).blocked <= false_block_rate)
+        return trial(rate, _WIDTHS[first])
+
+    while True:
+        for rate in ratchet_rates:
+            found = unchanged(rate, _WIDTHS[-1])
             if found.blocked <= false_block_rate:
-                return trial
-            if not tried.keys() & found.by_rule.keys():
-                break  # wider thresholds cannot help
+                return tightest(rate)
+        if not (too_tight := [kept[name] for name in found.by_rule if kept.get(name)]):
+            break
+        too_tight[0].popitem()  # The delta gives way before the floor.
     cause, share = next(iter(found.by_rule.items()))
     raise InputError(
         f"No floors and deltas can meet a false-block rate of {false_block_rate:.1%}: an unchanged agent is blocked in "
@@ -245,10 +261,12 @@ def _scores_a_draw(reference: Reference) -> tuple[Counts, Counts]:
     return first, first + repeats
 
 
-def _rules_of_width(reference: Reference, width: float) -> Iterator[tuple[str, Rule]]:
+def _rules_of_width(
+    reference: Reference, width: float, kept: dict[str, dict[str, float]]
+) -> Iterator[tuple[str, Rule]]:
     """Each evaluator's rule with a delta of `width` standard errors, and a floor two deltas under the baseline.
 
-    The delta stops a sudden fall, and the floor a slide of small steps.
+    The delta stops a sudden fall, and the floor a slide of small steps. Neither is looser than the one in `kept`.
     """
     for name in [CHECKS, *reference.rules.judges]:
         sums, rule = reference.totals.sums[name], reference.policy.rule(name)
@@ -261,7 +279,9 @@ def _rules_of_width(reference: Reference, width: float) -> Iterator[tuple[str, R
             math.ceil(round(100 * max(width * math.hypot(on_main.error, in_a_run.error), rule.margin, 0.01), 6)) / 100
         )
         floor = math.floor(round(100 * (float(on_main.mean) - 2 * delta), 6)) / 100
-        yield name, replace(rule, floor=floor if floor > 0 else None, delta=min(delta, 1.0))
+        own = kept.get(name, {})
+        floor = max(floor, own.get("floor", 0))
+        yield name, replace(rule, floor=floor if floor > 0 else None, delta=min(delta, own.get("delta", 1.0)))
 
 
 def _reference_to_simulate(

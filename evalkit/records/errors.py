@@ -4,6 +4,10 @@
 class EvalkitError(Exception):
     """evalkit could not run. This says nothing about the agent."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of a traceback."""
+        return str(self).splitlines()
+
 
 class InputError(EvalkitError):
     """Every problem found in the user's input, each naming its place and the way out."""

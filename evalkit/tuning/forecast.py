@@ -1,29 +1,43 @@
 """The forecast shows what the chosen rules would do in the long run: false blocks, catches and cost."""
 
 import math
-import sys
+import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
 from html import escape
-from typing import Any
+from typing import Any, TypeVar
 
 import anywidget
 import ipywidgets as w
 import traitlets
 from plotly.offline import get_plotlyjs
 
+from evalkit.agents.workers import Workers
 from evalkit.policy import Drop, ErrorRates
 from evalkit.records.case import named_judges
+from evalkit.records.errors import InputError
 from evalkit.records.policy import Policy
-from evalkit.tuning.session import Tuning
+from evalkit.tuning.session import Simulation
 from evalkit.views.figures import AMBER, BLUE, CONFIG, INK, Figure, figure
 from evalkit.views.html import render, static
-from evalkit.views.widgets import Inputs, Notice, column, html, option, row, set_shown
+from evalkit.views.widgets import (
+    Inputs,
+    Notice,
+    NumberField,
+    changing,
+    column,
+    html,
+    option,
+    row,
+    set_shown,
+    set_stale,
+    with_look,
+)
+
+T = TypeVar("T")
 
 PAUSE_S = 0.3
-
-_STALE = "ek-stale"
 
 _TICKS = (0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 1)
 
@@ -45,82 +59,146 @@ class Chart(anywidget.AnyWidget):
         self.add_class("ek-chart")
 
 
-class Forecast:
-    """This widget simulates the rules as they change.
+class Dial:
+    """A dial is a slider with a field beside it, in which any number from `low` to `high` may be typed.
 
-    That takes up to seconds, so it waits for a pause and runs on its own thread. `is_current` says if it has caught up.
+    The slider only counts hundredths of `top`, so the browser never rounds or clips the value itself. `on_change` gets
+    each number that the user sets, or None if the field's text is not one.
     """
 
-    def __init__(self, tuning: Tuning) -> None:
-        self._tuning = tuning
+    def __init__(
+        self,
+        label: str,
+        on_change: Callable[[float | None], None],
+        *,
+        low: float = 0,
+        high: float,
+        is_share: bool = False,
+    ) -> None:
+        self.top, self.is_share, self._on_change = 1.0, is_share, on_change
+        self.slider = with_look(
+            w.IntSlider(min=round(100 * low), readout=False), f"ek-{label.lower().replace(' ', '-')}"
+        )
+        self.field = NumberField(label, low, self._typed, low=low, high=high)
+        self.widgets = (self.slider, self.field.widget)
+        self._position = Inputs({"slider": self.slider}, self._slid)
+        self._shown: tuple[float, float, bool] | None = None
+
+    def show(self, value: float, *, afresh: bool = False) -> None:
+        """Set it without reporting a change. Text that is half typed stays until the value changes, or `afresh`."""
+        if afresh or (value, self.top, self.is_share) != self._shown:
+            self._shown = value, self.top, self.is_share
+            self._position.fill({"slider": min(round(100 * value / self.top), 100)})
+            self.field.show(value, f"{100 * value:g}%" if self.is_share else "")
+
+    def _slid(self, _: str, position: int) -> None:
+        self._set(round(position * self.top / 100, 12))
+
+    def _typed(self) -> None:
+        try:
+            value = self.field.read()
+        except InputError:
+            self._on_change(None)
+        else:
+            self._set(round(value, 12))
+
+    def _set(self, value: float) -> None:
+        self.show(value, afresh=True)
+        self._on_change(value)
+
+
+class Forecast:
+    """This widget simulates the rules as they change. `is_current` says if it has caught up.
+
+    That takes up to seconds, so it waits for a pause. It runs in a process of its own and at a low priority, because
+    a thread would take the interpreter from the sliders.
+    """
+
+    def __init__(self) -> None:
         self.is_current = False
+        self._simulation: Simulation | None = None
         self._timer: threading.Timer | None = None
         self._one_at_a_time = threading.Lock()
+        self._workers = Workers()
+        self._workers.preparations.append(partial(os.nice, 10))
         self.notice, self.tiles = Notice(), html(render("tuning/templates/rates.html", rates=None, drop=None))
         self.caveats = html(look="ek-hint")
         self.chart = Chart(trade_off_figure([], None))
         self.curve = column(self.chart)  # an anywidget keeps the classes it was first drawn with
-        drops = [("One case's passes", Drop()), ("Every case's passes", Drop(cases=None, by=0.2))]
-        for name in sorted(named_judges(tuning.cases)):
-            drops.append((f"The mean of {option(name, 40)}", Drop(cases=None, by=0.15, judge=name)))
-        controls = {
-            "drop": w.Dropdown(description="The drop to catch", options=drops),
-            "by": w.FloatSlider(1.0, min=0.05, max=1, step=0.05, readout_format=".0%"),
-        }
-        self.inputs = Inputs(controls, self._choose_drop)
-        self.controls = (controls["drop"], row(html("Fall by"), controls["by"], look="ek-slider"))
+        self.inputs = Inputs({"drop": w.Dropdown(description="The drop to catch")}, self._choose_drop)
+        self.by = Dial("Fall by", self._restart, low=0.01, high=1, is_share=True)
+        self.by.show(1.0)
+        self.controls = (self.inputs["drop"], row(html("Fall by"), *self.by.widgets, look="ek-slider"))
 
-    def follow(self) -> None:
-        """Call it after every change to the rules."""
+    def follow(self, simulation: Simulation) -> None:
+        """Simulate it, unless that is what is on show."""
+        if simulation == self._simulation:
+            return
+        self._simulation, chosen = simulation, self.inputs["drop"].value
+        drops = [("One case's passes", Drop()), ("Every case's passes", Drop(cases=None, by=0.2))]
+        for name in sorted(named_judges(simulation.cases)):
+            drops.append((f"The mean of {option(name, 40)}", Drop(cases=None, by=0.15, judge=name)))
+        self.inputs.offer("drop", drops, next((drop for _, drop in drops if drop == chosen), Drop()))
+        self._restart()
+
+    def in_background(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call a method of a simulation in the forecast's process, and wait for it."""
+        with self._one_at_a_time:
+            return self._workers.call(function, *arguments)
+
+    def close(self) -> None:
+        """End the forecast's process, which otherwise ends with this one."""
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+        with self._one_at_a_time:
+            self._workers.stop()
+
+    def _choose_drop(self, _: str, drop: Drop) -> None:
+        self.by.is_share = drop.judge is None
+        self.by.show(drop.by)
+        self._restart()
+
+    def _restart(self, *_: object) -> None:
         if self._timer:
             self._timer.cancel()
         self.is_current = False
         for widget in (self.tiles, self.curve):
-            widget.add_class(_STALE)
+            set_stale(widget, True)
         self._timer = threading.Timer(PAUSE_S, self._update)
         self._timer.daemon = True
         self._timer.start()
 
-    def _choose_drop(self, name: str, value: Any) -> None:
-        if name == "drop":
-            self.inputs.fill({"by": value.by})
-            self.inputs["by"].readout_format = ".2f" if value.judge else ".0%"
-        self.follow()
-
     def _update(self) -> None:
-        with self._one_at_a_time, _quick_to_yield():
-            if self._is_newest():
-                self.notice.run(self._simulate)
-                set_shown(self.tiles, not self.notice.widget.value)
+        with self.notice.showing_errors():
+            self._simulate()
+        set_shown(self.tiles, not self.notice.widget.value)
 
     def _simulate(self) -> None:
-        kind = self.inputs["drop"].value
-        drop = Drop(cases=kind.cases, by=self.inputs["by"].value, judge=kind.judge)
-        rates = self._tuning.error_rates(drop)
-        if not self._is_newest():
-            return
-        self.tiles.value = render("tuning/templates/rates.html", rates=rates, drop=drop)
-        self.caveats.value = escape(" ".join(rates.caveats))
-        self.tiles.remove_class(_STALE)
-        points = self._tuning.trade_off(drop)
-        if self._is_newest():
-            self.chart.figure = trade_off_figure(points, rates)
-            self.curve.remove_class(_STALE)
-            self.is_current = True
+        simulation, kind = self._simulation, self.inputs["drop"].value
+        drop = Drop(cases=kind.cases, by=self.by.field.read(), judge=kind.judge)
+        rates = self._if_newest(Simulation.error_rates, simulation, drop)
+        with changing:
+            if rates is None or not self._is_newest():
+                return
+            self.notice.say(None)
+            self.tiles.value = render("tuning/templates/rates.html", rates=rates, drop=drop)
+            self.caveats.value = escape(" ".join(rates.caveats))
+            set_stale(self.tiles, False)
+            set_shown(self.tiles, True)
+        points = self._if_newest(Simulation.trade_off, simulation, drop)
+        with changing:
+            if points is not None and self._is_newest():
+                self.chart.figure = trade_off_figure(points, rates)
+                set_stale(self.curve, False)
+                self.is_current = True
+
+    def _if_newest(self, function: Callable[..., T], *arguments: object) -> T | None:
+        with self._one_at_a_time:
+            return self._workers.call(function, *arguments) if self._is_newest() else None
 
     def _is_newest(self) -> bool:
         return threading.current_thread() is self._timer
-
-
-@contextmanager
-def _quick_to_yield() -> Iterator[None]:
-    """A slider's handler gives up the interpreter at many numpy calls, and would wait 5 ms each time to get it back."""
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(usual / 50)
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(usual)
 
 
 def trade_off_figure(points: Sequence[tuple[Policy, ErrorRates]], chosen: ErrorRates | None) -> Figure:

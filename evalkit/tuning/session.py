@@ -1,91 +1,125 @@
-"""Trying other rules on a finished run. Nothing here calls an agent or a judge."""
+"""A tuning tries other rules on a finished run. Nothing here calls an agent or a judge."""
 
+import dataclasses
+from itertools import islice
 from pathlib import Path
-from typing import Any
-
-from msgspec.structs import replace
+from typing import NamedTuple
 
 from evalkit.leakage.signs import cases_to_run
 from evalkit.policy import Drop, ErrorRates, decide, error_rates, suggest, trade_off
+from evalkit.records.baseline import Baseline
+from evalkit.records.case import Case, named_judges
 from evalkit.records.errors import InputError
 from evalkit.records.policy import Policy
-from evalkit.records.verdict import Result, Verdict
+from evalkit.records.settings import Suite
+from evalkit.records.verdict import Result, Status, Verdict
+from evalkit.running.canary import canary_calls
 from evalkit.running.saved import restated, stale
 from evalkit.running.setup import RunOptions
+from evalkit.scoring.judges.rubric import RUBRICS_FOLDER
 from evalkit.store.documents import read_document
 from evalkit.store.redaction import redacting
 from evalkit.store.run_folder import RunFolder, SavedRun, is_ours
-from evalkit.store.settings import SETTINGS_FILE
-from evalkit.store.suite import read_suite
-from evalkit.tuning.settings_edits import PolicyEdit, with_rule
+from evalkit.store.settings import SETTINGS_FILE, read_settings
+from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, read_frozen, read_suite
+from evalkit.tuning.settings_edits import PolicyEdit
+
+MOST_SOURCES = 500
+
+
+class Simulation(NamedTuple):
+    """This is all that the long-run figures of a policy depend on. It can be sent to another process."""
+
+    cases: list[Case]
+    baseline: Baseline | None
+    policy: Policy
+    has_control: bool
+    usd_per_judge_call: float | None
+    frozen: Path | None
+
+    def error_rates(self, drop: Drop) -> ErrorRates:
+        """Unlike the policy's own, these count the canary's calls."""
+        rates = error_rates(self.cases, self.baseline, self.policy, drop=drop, control=self.has_control)
+        frozen, price = read_frozen(self.frozen) if self.frozen else (), self.usd_per_judge_call
+        calls = rates.judge_calls + canary_calls(self.cases, frozen, self.policy, named_judges(self.cases))[0]
+        return dataclasses.replace(rates, judge_calls=calls, judge_usd=None if price is None else calls * price)
+
+    def trade_off(self, drop: Drop) -> list[tuple[Policy, ErrorRates]]:
+        return trade_off(self.cases, self.baseline, self.policy, drop=drop, control=self.has_control)
+
+    def suggest(self, rate: float) -> Policy:
+        return suggest(self.cases, self.baseline, self.policy, false_block_rate=rate, control=self.has_control)
 
 
 class Tuning:
-    """The run as `evalkit gate --from` would decide it, on the suite's cases and baseline as they are now.
+    """This is a run as `evalkit gate --from` would decide it, on the suite as it is now and under unsaved rules.
 
-    Where that cannot be, `caveat` says why. `edit` is None if the folder is not this run's suite.
-    The unsaved changes of an `earlier` tuning are kept.
+    Attributes:
+        edit: The rules that are being tried.
+        can_save: Whether the folder is this run's suite, so that `edit` may be saved.
+        caveat: Why the run is not on the suite as it is now, if it is not.
+        is_stale: Whether that is because the suite or the agent changed since.
+        sources: The files whose change calls for `take`.
     """
 
-    def __init__(self, result: Result, folder: Path, *, earlier: "Tuning | None" = None) -> None:
-        self.run, self.baseline, self.cases = result.run, result.baseline, result.run.cases
-        self.edit: PolicyEdit | None = None
-        self.caveat = ""
-        self._policy, self._has_control = result.policy, result.run.control is not None
+    def __init__(self, result: Result, folder: Path) -> None:
+        self._folder = folder
+        self.edit, self.can_save = PolicyEdit(folder / SETTINGS_FILE, result.policy), False
+        self.take(result)
+
+    def take(self, result: Result) -> None:
+        """Tune this run from now on, and read the suite again. The unsaved rules are kept."""
+        self._result, self.run, self.baseline, self.cases = result, result.run, result.baseline, result.run.cases
+        self.caveat, self.is_stale = "", False
+        self.sources = [
+            self._folder / name for name in (SETTINGS_FILE, BASELINE_FILE, ADDITIONS_FOLDER, RUBRICS_FOLDER)
+        ]
+        self.sources += self._folder.glob(f"{RUBRICS_FOLDER}/*")
         try:
-            self._take_up_suite(folder, RunFolder(result.out or ""))
+            if self.can_save:
+                self.edit.reload()
+            self.sources.append(self._folder / read_settings(self._folder / SETTINGS_FILE).cases)
+            self._take_suite(read_suite(self._folder), RunFolder(result.out or ""))
         except InputError as error:
             self.caveat = f"This is the run on the cases and baseline it had at the time. {error.problems[0]}"
-        if self.edit and earlier and earlier.edit:
-            self.edit.take_edits(earlier.edit)
-
-    @property
-    def policy(self) -> Policy:
-        return self.edit.policy if self.edit else self._policy
-
-    @policy.setter
-    def policy(self, policy: Policy) -> None:
-        self._policy = policy
-        if self.edit:
-            self.edit.policy = policy
-
-    def set_rule(self, evaluator: str, **changes: Any) -> None:
-        self.policy = with_rule(self.policy, evaluator, **changes)
-
-    def set_gate(self, **changes: Any) -> None:
-        self.policy = replace(self.policy, **changes)
+            self.is_stale = True
 
     def verdict(self) -> Verdict:
-        return decide(self.run, self.baseline, self.policy)
+        return decide(self.run, self.baseline, self.edit.policy)
 
-    def error_rates(self, drop: Drop) -> ErrorRates:
-        cost = self.run.cost
+    def status_under_new_rules(self) -> Status | None:
+        """The run's status under the suite's saved rules and baseline, if it was decided under others."""
+        if (self.edit.saved, self.baseline) == (self._result.policy, self._result.baseline):
+            return None
+        return decide(self.run, self.baseline, self.edit.saved).status
+
+    def simulation(self) -> Simulation:
+        cost, frozen = self.run.cost, self._folder.absolute() / FROZEN_FILE if self.can_save else None
         price = cost.judge_usd / cost.judge_calls if cost.judge_usd is not None and cost.judge_calls else None
-        return error_rates(
-            self.cases, self.baseline, self.policy, drop=drop, usd_per_judge_call=price, control=self._has_control
-        )
+        return Simulation(self.cases, self.baseline, self.edit.policy, self.run.control is not None, price, frozen)
 
-    def trade_off(self, drop: Drop) -> list[tuple[Policy, ErrorRates]]:
-        return trade_off(self.cases, self.baseline, self.policy, drop=drop, control=self._has_control)
-
-    def suggest(self, false_block_rate: float) -> None:
-        self.policy = suggest(
-            self.cases, self.baseline, self.policy, false_block_rate=false_block_rate, control=self._has_control
-        )
-
-    def _take_up_suite(self, folder: Path, source: RunFolder) -> None:
-        suite, info = read_suite(folder), self.run.info
-        ran = {case.id for case in self.run.cases}
+    def _take_suite(self, suite: Suite, source: RunFolder) -> None:
+        info, ran = self.run.info, {case.id for case in self.run.cases}
         cases = [case for case in cases_to_run(suite, info.tier, info.started) if case.id in ran or not info.is_partial]
-        if {case.id for case in cases}.isdisjoint(case.id for case in self.run.cases):
-            raise InputError(f"{folder} has none of its cases; to save rules, set `suite` to the run's own.")
-        self.edit = PolicyEdit(folder / SETTINGS_FILE)
+        self.can_save = not ran.isdisjoint(case.id for case in cases)
+        if not self.can_save:
+            self.caveat = f"{self._folder} has none of this run's cases; to save rules, set `suite` to the run's own."
+            return
+        self.edit.reload()
+        saved = read_document(source.saved_run, SavedRun) if is_ours(source.saved_run) else SavedRun(run=self.run)
+        if files := saved.snapshot:
+            names = (name for name in files.untracked | files.tracked if name not in files.written)
+            nearest = sorted(names, key=lambda name: name.count("../"))
+            self.sources += (self._folder / name for name in islice(nearest, MOST_SOURCES))
+        picked = [*ran] if info.is_partial else ()
         with redacting(suite):
-            options = RunOptions(
-                suite=folder, tier=info.tier, saved=source.path, cases=[*ran] if info.is_partial else ()
-            )
+            options = RunOptions(suite=self._folder, tier=info.tier, saved=source.path, cases=picked)
             self.run = restated(SavedRun(run=self.run), suite, cases, options)
         # The run's own copies are redacted, which would part them from their baseline entries.
-        self.cases, self.baseline = cases, suite.baseline
-        if is_ours(source.saved_run) and (changed := stale(read_document(source.saved_run, SavedRun), suite, cases)):
-            self.caveat = f"This run is stale, because {changed} changed since. Gate afresh for today's verdict."
+        self.cases = cases
+        is_pooled = any(finding.code == "history_pooled" for finding in self.run.findings)
+        if not (is_pooled and self.baseline and suite.baseline and self.baseline.recorded == suite.baseline.recorded):
+            self.baseline = suite.baseline
+        if changed := stale(saved, suite, cases, no_judges=info.no_judges):
+            self.caveat = f"This run is stale, because {changed} changed since. Run again for today's verdict."
+            self.is_stale = True

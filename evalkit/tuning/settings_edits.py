@@ -20,11 +20,48 @@ _TABLES = {"ratchet": "gate", "false_block_rate": "gate", "draws": "run"}
 
 
 class PolicyEdit:
-    """This is a settings file with an unsaved `policy`. `saved` is the policy in the file."""
+    """This is a settings file with unsaved changes to its policy.
 
-    def __init__(self, path: Path) -> None:
+    Args:
+        path: The file.
+        saved: The policy to start from, if the file is not to be read until `reload`.
+
+    Attributes:
+        saved: The policy in the file.
+        changes: Each changed value, by its evaluator and key. The evaluator of the gate's own keys is "".
+        conflicts: A sentence for each of them that another program has since set to something else.
+    """
+
+    def __init__(self, path: Path, saved: Policy | None = None) -> None:
         self.file = EditedFile(path)
-        self.policy = self.saved = _policy_in(self.file.text, path)
+        self.saved = saved or _policy_in(self.file.text, path)
+        self.changes: dict[tuple[str, str], Any] = {}
+        self.conflicts: dict[tuple[str, str], str] = {}
+
+    @property
+    def policy(self) -> Policy:
+        """The policy that `save` would write."""
+        policy = replace(self.saved, **self._changes_of(""))
+        for name in dict.fromkeys(name for name, _ in self.changes if name):
+            policy = with_rule(policy, name, **self._changes_of(name))
+        return policy
+
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        self.changes, self.conflicts = {}, {}
+        for name, changes in ({"": _gate_changes(self.saved, policy)} | _rule_changes(self.saved, policy)).items():
+            self.change(name, **changes)
+
+    def rule(self, evaluator: str) -> Rule:
+        """The rule as it was asked for. `policy` has the default in its place if no table could state it."""
+        return replace(self.saved.rule(evaluator), **self._changes_of(evaluator))
+
+    def change(self, evaluator: str, /, **values: Any) -> None:
+        for key, value in values.items():
+            self.conflicts.pop((evaluator, key), None)
+            self.changes[evaluator, key] = value
+            if value == _value(self.saved, evaluator, key):
+                del self.changes[evaluator, key]
 
     def diff(self) -> list[str]:
         return self.file.diff(edit_policy(self.file.text, self.saved, self.policy))
@@ -33,18 +70,26 @@ class PolicyEdit:
         text = edit_policy(self.file.text, self.saved, self.policy)
         policy = _policy_in(text, self.file.path)
         self.file.save(text)
-        self.policy = self.saved = policy
+        self.saved, self.changes, self.conflicts = policy, {}, {}
 
     def reload(self) -> None:
-        """Read the file again, and put the unsaved changes on top of it."""
-        fresh = PolicyEdit(self.file.path)
-        fresh.take_edits(self)
-        self.file, self.saved, self.policy = fresh.file, fresh.saved, fresh.policy
+        """Read the file again. The unsaved changes stay on top of it."""
+        fresh, before = PolicyEdit(self.file.path), self.saved
+        self.file, self.saved = fresh.file, fresh.saved
+        for (name, key), mine in list(self.changes.items()):
+            if (theirs := _value(self.saved, name, key)) == mine:
+                self.change(name, **{key: mine})
+            elif theirs != _value(before, name, key):
+                place = f"rules.{name}.{key}" if name else f"{_TABLES[key]}.{key}"
+                news = "was removed" if theirs is None else f"became {theirs}"
+                self.conflicts[name, key] = f"{place} {news} on disk after you changed it here. Save keeps yours."
 
-    def take_edits(self, earlier: "PolicyEdit") -> None:
-        self.policy = replace(self.policy, **_gate_changes(earlier.saved, earlier.policy))
-        for name, changes in _rule_changes(earlier.saved, earlier.policy).items():
-            self.policy = with_rule(self.policy, name, **changes)
+    def _changes_of(self, evaluator: str) -> dict[str, Any]:
+        return {key: value for (name, key), value in self.changes.items() if name == evaluator}
+
+
+def _value(policy: Policy, evaluator: str, key: str) -> Any:
+    return getattr(policy.rule(evaluator) if evaluator else policy, key)
 
 
 def with_rule(policy: Policy, evaluator: str, /, **changes: Any) -> Policy:

@@ -2,43 +2,40 @@
 
 import math
 from collections.abc import Callable
-from decimal import Decimal
+from functools import partial
+from html import escape
 from typing import Any
 
 import ipywidgets as w
 
-from evalkit.records.policy import USAGE, Rule
+from evalkit.records.errors import InputError
+from evalkit.records.policy import HARD_JUDGES, USAGE, Rule
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
 from evalkit.records.verdict import RuleResult
-from evalkit.tuning.forecast import Chart, Forecast
-from evalkit.tuning.session import Tuning
+from evalkit.tuning.forecast import Chart, Dial, Forecast
+from evalkit.tuning.session import Simulation, Tuning
+from evalkit.tuning.settings_edits import PolicyEdit
 from evalkit.views.figures import distribution_figure
 from evalkit.views.html import render
 from evalkit.views.text import caveats
-from evalkit.views.widgets import Inputs, Notice, SaveBar, column, html, option, panel, replace_children, row, with_look
+from evalkit.views.widgets import Inputs, Notice, SaveBar, Work, changing, column, html, option, panel, row, set_shown
 
 _SIGNS = {"held": "✓", "missed": "✕", "warned": "!", "error": "?", "not compared": "·"}
 _RATES = (0.005, 0.01, 0.02, 0.05, 0.1)
 _DRAWS = (1, 2, 3, 5, 10, 20)
 
-_ON_MISS = [
-    ("Block, after judging a near miss again", "rerun"),
-    ("Block", "fail"),
-    ("Block on any one draw", "hard"),
-    ("Only warn", "warn"),
-]
-
 
 class Tuner:
-    """This is the tuner's widget. It holds no rule of its own: `tuning` has the policy, and decides."""
+    """This is the tuner's widget. Each control changes `tuning`, and `draw` sets every control from it."""
 
     def __init__(self, tuning: Tuning) -> None:
-        self.tuning, self._at_first = tuning, tuning.policy
+        self.tuning = tuning
         self.verdict = tuning.verdict()
-        self.evaluator = min(self._rules().values(), key=_order_of_interest).evaluator
-        self.banner, self.notice = html(), Notice()
-        self.chart = Chart(distribution_figure(self._rules()[self.evaluator]), brings_plotly=True)
+        self.evaluator = ""
+        self.heading, self.banner, self.notice, self.problems = html(), html(), Notice(), Notice()
+        self.chart = Chart({"data": [], "layout": {}}, brings_plotly=True)
         self.picker = Inputs({"evaluator": w.ToggleButtons()}, self._pick)
+        self._controls: dict[str, RuleControls] = {}
         self._rule_box = column(look="ek-controls")
         self.gate = Inputs(
             {
@@ -46,26 +43,56 @@ class Tuner:
                 "false_block_rate": w.Dropdown(description="Ratchet's rate"),
                 "draws": w.Dropdown(description="Draws"),
             },
-            self._set_gate,
+            lambda key, value: self._change("", **{key: value}),
         )
-        self.forecast = Forecast(tuning)
+        self.forecast = Forecast()
         self.target = w.Dropdown(options=[(f"for {_percent(rate)} false blocks", rate) for rate in _RATES], value=0.02)
-        self.suggest = self.notice.button("Suggest", self._suggest)
+        self.suggest = self.notice.slow_button("Suggest", self._suggest, waiting="Simulating...")
         self.undo = self.notice.button("Undo all", self._undo)
-        self.bar = SaveBar(tuning.edit, self.refill, beside=[self.undo]) if tuning.edit else None
+        self.bar = SaveBar(tuning.edit, self.draw)
         self.widget = self._layout()
-        self.refill()
+        self.draw()
 
-    def refill(self) -> None:
-        """Set every control from the policy."""
-        policy = self.tuning.policy
-        self._redraw()
-        self._show_rule()
+    @property
+    def rule(self) -> "RuleControls":
+        """The controls of the chosen evaluator's rule."""
+        return self._controls[self.evaluator]
+
+    def draw(self, *, afresh: bool = False) -> None:
+        """Decide the run, and show all of it. `afresh` also replaces text that is no number."""
+        tuning, policy = self.tuning, self.tuning.edit.policy
+        self.verdict = tuning.verdict()
+        self.banner.value = render("tuning/templates/verdict.html", verdict=self.verdict)
+        self._draw_rule(afresh=afresh)
+        self.heading.value = render(
+            "tuning/templates/tuner.html", caveat=tuning.caveat, about_run=caveats(tuning.run.info)
+        )
         rates = [(_percent(rate), rate) for rate in sorted({*_RATES, policy.false_block_rate})]
         draws = [(str(count), count) for count in dict.fromkeys(["auto", *_DRAWS, policy.draws])]
         self.gate.offer("false_block_rate", rates, policy.false_block_rate)
         self.gate.offer("draws", draws, policy.draws)
         self.gate.fill({"ratchet": policy.ratchet})
+        self.gate["false_block_rate"].disabled = policy.ratchet == "strict"
+        self.forecast.follow(tuning.simulation())
+        unread = self.rule.unread() if self.evaluator else []
+        self.problems.say("\n".join([*unread, *tuning.edit.conflicts.values()]), "bad")
+        self.bar.save.disabled = bool(unread)
+        set_shown(self.bar.widget, tuning.can_save)
+        if tuning.can_save:
+            self.bar.refresh()
+
+    def _draw_rule(self, *, afresh: bool) -> None:
+        rules = {rule.evaluator: rule for rule in self.verdict.rules if rule.evaluator != FORBIDDEN_TOOLS}
+        if self.evaluator not in rules:
+            self.evaluator, afresh = min(rules, key=lambda name: _order_of_interest(rules[name]), default=""), True
+        options = [(f"{_SIGNS[rule.outcome]} {option(name, 30)}", name) for name, rule in rules.items()]
+        self.picker.offer("evaluator", options, self.evaluator or None)
+        if name := self.evaluator:
+            self.chart.figure = distribution_figure(rules[name])
+            if name not in self._controls:
+                self._controls[name] = RuleControls(name, partial(self._change, name))
+            self.rule.draw(rules[name], self.tuning.edit, afresh=afresh)
+            self._rule_box.children = [self.rule.widget]
 
     def _layout(self) -> w.Widget:
         long_run = column(
@@ -77,69 +104,46 @@ class Tuner:
             look="ek-controls",
         )
         return panel(
-            html(
-                render(
-                    "tuning/templates/tuner.html", caveat=self.tuning.caveat, about_run=caveats(self.tuning.run.info)
-                )
-            ),
+            self.heading,
             self.banner,
             self.forecast.tiles,
-            self.forecast.notice.widget,
-            column(self.picker["evaluator"], row(self.chart, self._rule_box), look="ek-section"),
+            column(self.picker["evaluator"], row(self.chart, self._rule_box), self.problems.widget, look="ek-section"),
             row(self.forecast.curve, long_run, look="ek-section"),
-            self.bar.widget if self.bar else row(self.undo, look="ek-section"),
+            self.forecast.notice.widget,
+            row(self.undo),
+            self.bar.widget,
         )
-
-    def _rules(self) -> dict[str, RuleResult]:
-        return {rule.evaluator: rule for rule in self.verdict.rules if rule.evaluator != FORBIDDEN_TOOLS}
 
     def _pick(self, _: str, evaluator: str) -> None:
         self.evaluator = evaluator
-        self.chart.figure = distribution_figure(self._rules()[evaluator])
-        self._show_rule()
+        self.draw(afresh=True)
 
-    def _show_rule(self) -> None:
-        name = self.evaluator
-        self.rule = RuleControls(self._rules()[name], self.tuning.policy.rule(name), self._set_rule)
-        replace_children(self._rule_box, [self.rule.widget])
+    def _change(self, evaluator: str, **values: Any) -> None:
+        self.tuning.edit.change(evaluator, **values)
+        self.notice.run(self.draw)
 
-    def _set_rule(self, **changes: Any) -> None:
-        self.tuning.set_rule(self.evaluator, **changes)
-        rule = self.tuning.policy.rule(self.evaluator)
-        is_as_asked = all(getattr(rule, key) == value for key, value in changes.items())
-        self.notice.run(self._redraw if is_as_asked and "on_miss" not in changes else self.refill)
+    def _suggest(self) -> Work:
+        asked, rate = self.tuning.simulation(), self.target.value
 
-    def _set_gate(self, name: str, value: Any) -> None:
-        self.tuning.set_gate(**{name: value})
-        self.notice.run(self._redraw)
+        def work() -> str:
+            policy = self.forecast.in_background(Simulation.suggest, asked, rate)
+            with changing:
+                if self.tuning.simulation() != asked:
+                    raise InputError("The rules changed while that was worked out, and were kept. Press Suggest again.")
+                self.tuning.edit.policy = policy
+                self.draw(afresh=True)
+            return f"These are the tightest rules found for {_percent(rate)} false blocks."
 
-    def _suggest(self) -> str:
-        self.notice.say("Simulating...")
-        self.tuning.suggest(self.target.value)
-        self.refill()
-        return "These are the tightest floors and deltas found for that rate."
+        return work
 
     def _undo(self) -> None:
-        self.tuning.policy = self.tuning.edit.saved if self.tuning.edit else self._at_first
-        self.refill()
-
-    def _redraw(self) -> None:
-        self.verdict = self.tuning.verdict()
-        rules = self._rules()
-        self.evaluator = self.evaluator if self.evaluator in rules else next(iter(rules))
-        self.banner.value = render("tuning/templates/verdict.html", verdict=self.verdict)
-        self.chart.figure = distribution_figure(rules[self.evaluator])
-        options = [(f"{_SIGNS[rule.outcome]} {option(name, 30)}", name) for name, rule in rules.items()]
-        self.picker.offer("evaluator", options, self.evaluator)
-        self.gate["false_block_rate"].disabled = self.tuning.policy.ratchet == "strict"
-        self.forecast.follow()
-        if self.bar:
-            self.bar.refresh()
+        self.tuning.edit.policy = self.tuning.edit.saved
+        self.draw(afresh=True)
 
 
-def _order_of_interest(rule: RuleResult) -> tuple[bool, bool, bool]:
-    """A missed rule comes first, then one with a floor, then one with a delta."""
-    return rule.outcome != "missed", rule.floor is None, rule.delta is None
+def _order_of_interest(rule: RuleResult) -> tuple[bool, ...]:
+    """A missed rule comes first, then one with a floor, then a score before cost and latency."""
+    return rule.outcome != "missed", rule.floor is None, rule.evaluator in USAGE, rule.delta is None
 
 
 def _percent(rate: float) -> str:
@@ -147,61 +151,91 @@ def _percent(rate: float) -> str:
 
 
 class RuleControls:
-    """These are the sliders of one evaluator's rule.
+    """These are the controls of one evaluator's rule.
 
-    `on_change` gets the fields that the user changed, with None for a threshold whose box was cleared. Make new
-    controls for another rule: in the browser, a slider that is given a new range reports a move.
+    `on_change` gets the fields that the user changed, with None for a threshold whose box was cleared.
     """
 
-    def __init__(self, result: RuleResult, rule: Rule, on_change: Callable[..., None]) -> None:
-        self._on_change = on_change
-        controls, rows = {}, []
-        for name, top in _ranges(result, rule).items():
-            threshold = getattr(rule, name)
-            cannot_be_missed = 0.0 if name == "floor" else top
-            controls[name] = _slider(name, cannot_be_missed if threshold is None else threshold, top)
-            controls[f"has_{name}"] = w.Checkbox(threshold is not None, description=name.capitalize(), indent=False)
-            rows.append(row(controls[f"has_{name}"], controls[name], look="ek-slider"))
-        if result.evaluator not in (CHECKS, *USAGE):
-            controls["margin"] = _slider("margin", rule.margin, 1.0)
-            rows.append(row(html("Margin"), controls["margin"], look="ek-slider"))
-        controls["on_miss"] = w.Dropdown(description="On a miss", options=_ON_MISS, value=rule.on_miss)
-        self.inputs = Inputs(controls, self._changed)
-        self._values = {name: control.value for name, control in controls.items()}
-        self.widget = column(*rows, controls["on_miss"], html(_hint(result), "ek-hint"))
+    def __init__(self, evaluator: str, on_change: Callable[..., None]) -> None:
+        self._evaluator, self._on_change = evaluator, on_change
+        is_usage = evaluator in USAGE
+        thresholds = ("ceiling" if is_usage else "floor", "delta")
+        names = thresholds if is_usage or evaluator == CHECKS else (*thresholds, "margin")
+        high = math.inf if is_usage else 1
+        self.dials = {name: Dial(name.capitalize(), partial(self._turned, name), high=high) for name in names}
+        boxes = {name: w.Checkbox(description=name.capitalize(), indent=False) for name in thresholds}
+        self.inputs = Inputs(boxes | {"on_miss": w.Dropdown(description="On a miss")}, self._chosen)
+        self.hint = html(look="ek-hint")
+        self._last: dict[str, float] = {}
+        self._offered: dict[str, float] = {}
+        rows = [
+            row(boxes.get(name) or html("Margin"), *dial.widgets, look="ek-slider") for name, dial in self.dials.items()
+        ]
+        self.widget = column(*rows, self.inputs["on_miss"], self.hint)
 
-    def _changed(self, name: str, value: Any) -> None:
-        if name.startswith("has_"):
-            name = name.removeprefix("has_")
-            self._on_change(**{name: self._values[name] if value else None})
-            return
-        # A slider reports 0.7 back as 0.7000000000000001, even before it is touched.
-        value = round(value, 12) if isinstance(value, float) else value
-        if value != self._values[name]:
-            self._values[name] = value
-            if f"has_{name}" in self._values:
-                self.inputs.fill({f"has_{name}": True})
-            self._on_change(**{name: value})
+    def draw(self, result: RuleResult, edit: PolicyEdit, *, afresh: bool) -> None:
+        rule, saved = edit.rule(self._evaluator), edit.saved.rule(self._evaluator)
+        if self._evaluator in USAGE:
+            highest = max(*result.case_means, *result.baseline_case_means, saved.ceiling or 0, 1e-4)
+            self.dials["ceiling"].top, self.dials["delta"].top = float(f"{2 * highest:.1g}"), 2.0
+        # A box that is clear offers the value it last had, or else a start: for a floor, one that this run just meets.
+        harmless = {"floor": math.floor(100 * (result.mean or 0)) / 100, "delta": self.dials["delta"].top / 4}
+        if result.on_miss == "hard":
+            harmless["floor"] = _pass_mark(result, rule)
+        for name, dial in self.dials.items():
+            if (value := getattr(rule, name)) is not None:
+                self._last[name] = value
+            self._offered[name] = self._last.get(name, harmless.get(name, dial.top))
+            dial.show(self._offered[name], afresh=afresh)
+            if name in self.inputs.controls:
+                self.inputs.fill({name: value is not None})
+        options = self._on_miss_options(saved, rule)
+        self.inputs.offer("on_miss", options, rule.on_miss)
+        self.hint.value = escape(_hint(result, rule, is_in_force=rule == edit.policy.rule(self._evaluator)))
+
+    def unread(self) -> list[str]:
+        """What is wrong with each field whose text is no number."""
+        problems = []
+        for dial in self.dials.values():
+            try:
+                dial.field.read()
+            except InputError as error:
+                problems.append(f"{error}.")
+        return problems
+
+    def _on_miss_options(self, saved: Rule, rule: Rule) -> list[tuple[str, Any]]:
+        """One choice for each thing that a miss can do. Where two values do the same, it is the one in use."""
+
+        def either(*values: str) -> str:
+            return next((each.on_miss for each in (rule, saved) if each.on_miss in values), values[0])
+
+        hard, warn = "Block on any one draw", ("Only warn", "warn")
+        if self._evaluator in HARD_JUDGES:
+            return [(hard, either("hard", "fail", "rerun")), warn]
+        if self._evaluator in (CHECKS, *USAGE):
+            return [("Block", either("fail", "rerun")), (hard, "hard"), warn]
+        return [("Block, after judging a near miss again", "rerun"), ("Block", "fail"), (hard, "hard"), warn]
+
+    def _turned(self, name: str, value: float | None) -> None:
+        self._on_change(**({} if value is None else {name: value}))
+
+    def _chosen(self, name: str, value: Any) -> None:
+        self._on_change(**{name: value if name == "on_miss" else self._offered[name] if value else None})
 
 
-def _ranges(result: RuleResult, rule: Rule) -> dict[str, float]:
-    """Each threshold that the evaluator can have, and the top of its slider."""
-    if result.evaluator not in USAGE:
-        return {"floor": 1.0, "delta": 1.0}
-    highest = max(*result.case_means, *result.baseline_case_means, rule.ceiling or 0, 1e-4)
-    return {"ceiling": float(f"{2 * highest:.1g}"), "delta": max(2.0, rule.delta or 0)}
+def _pass_mark(result: RuleResult, rule: Rule) -> float:
+    return 1.0 if result.evaluator == CHECKS else rule.pass_at
 
 
-def _slider(name: str, value: float, top: float) -> w.FloatSlider:
-    """Its steps are fine enough to hold `value`, which it would otherwise move to the nearest one."""
-    places = max(2 - math.floor(math.log10(top)), -int(Decimal(str(value)).normalize().as_tuple().exponent), 0)
-    slider = w.FloatSlider(value, max=top, step=10.0**-places, readout_format=f".{places}f")
-    return with_look(slider, f"ek-{name}")
-
-
-def _hint(result: RuleResult) -> str:
+def _hint(result: RuleResult, rule: Rule, *, is_in_force: bool) -> str:
+    if result.evaluator in USAGE and not is_in_force:
+        return "With no ceiling or delta there is no rule to save. By default a rise of 50% warns, and never blocks."
     if result.evaluator in USAGE:
         return "The delta is the share by which the mean may rise: 0.5 is half as much again."
     if result.on_miss == "hard":
-        return "This rule is hard: its floor holds for every draw, not for the mean."
+        return (
+            f"This rule is hard: every draw must reach the floor, which is {_pass_mark(result, rule):g} if none is set."
+        )
+    if result.floor is None and result.delta is None:
+        return "With no floor or delta, only the ratchet applies: it blocks when cases do worse than on main."
     return "The mean must reach the floor, and fall from the baseline's by no more than the delta."

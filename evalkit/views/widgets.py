@@ -37,7 +37,7 @@ changing = threading.RLock()
 class _PanelScript(anywidget.AnyWidget):
     """This is the part of a panel that runs in the browser. It carries the style, and has its messages echoed."""
 
-    _esm = static("panel.js")
+    _esm = static("case_list.js") + static("panel.js")  # A script inside an HTML widget is never run.
     value = traitlets.Unicode(f"<style>{static('evalkit.css')}{static('widgets.css')}</style>").tag(sync=True)
 
     def __init__(self) -> None:
@@ -59,18 +59,23 @@ def stamps(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
     return found
 
 
-def watch(paths: Callable[[], Iterable[Path]], on_change: Callable[[], object], notice: "Notice") -> None:
-    """Until the kernel ends, call `on_change` whenever one of the files changes. `notice` shows its errors."""
+def watch(
+    paths: Callable[[], Iterable[Path]], on_change: Callable[[], object], notice: "Notice", *, every_s: float = math.inf
+) -> None:
+    """Until the kernel ends, call `on_change` whenever a file changes, and `every_s`. `notice` shows its errors."""
+
+    def state() -> object:
+        return stamps(paths()), time.time() // every_s
 
     def follow(seen: object) -> None:
         while True:
             time.sleep(WATCH_EVERY_S)
             with changing, notice.showing_errors():
-                if (now := stamps(paths())) != seen:
+                if (now := state()) != seen:
                     seen = now
                     on_change()
 
-    threading.Thread(target=follow, args=(stamps(paths()),), daemon=True).start()
+    threading.Thread(target=follow, args=(state(),), daemon=True).start()
 
 
 def column(*children: w.Widget, look: str = "") -> w.VBox:
@@ -94,6 +99,11 @@ def with_look(widget: w.DOMWidget, classes: str) -> Any:
 
 def set_shown(widget: w.DOMWidget, is_shown: bool) -> None:
     widget.layout.display = None if is_shown else "none"
+
+
+def set_stale(widget: w.DOMWidget, is_stale: bool) -> None:
+    """Dim what is out of date."""
+    (widget.add_class if is_stale else widget.remove_class)("ek-stale")
 
 
 def replace_children(box: w.Box, children: Sequence[w.Widget]) -> None:
@@ -160,6 +170,14 @@ class NumberField:
         self._low, self._high, self._on_change = low, high, on_change
         self.widget = with_look(w.Text(f"{value:.10g}", description=label), "ek-number")
         self._inputs = Inputs({label: self.widget}, lambda *_: self._typed())
+
+    def show(self, value: float, text: str = "") -> None:
+        """Set the number without reporting a change. Text that already says it stays as it was typed."""
+        with suppress(InputError):
+            if math.isclose(self.read(), value):
+                return
+        self._inputs.fill({self.widget.description: text or f"{value:.10g}"})
+        self.widget.remove_class("ek-unread")
 
     def read(self) -> float:
         text = self.widget.value.strip().replace(",", ".")

@@ -9,7 +9,14 @@ import pytest
 from evalkit.agents import terminal
 from evalkit.integrations.jupyter import notebook
 from evalkit.pipeline.gate import gate
-from evalkit.pipeline.gate_notebook import GateFailed, open_or_run, read_options, require_pass, run_age
+from evalkit.pipeline.gate_notebook import (
+    GateFailed,
+    open_or_run,
+    read_options,
+    require_pass,
+    run_age,
+    unused_parameters,
+)
 from evalkit.records.errors import InputError
 from evalkit.store.files import packaged
 
@@ -93,13 +100,30 @@ def test_headless_always_runs_afresh_and_raises_on_a_block(suite):
         require_pass(result)
 
 
-def test_lab_runs_once_then_reopens_and_never_raises(suite, in_lab):
-    require_pass(open_or_run(options(suite=suite)))
+def test_lab_only_opens_a_run_and_never_raises(suite, in_lab):
+    for given in ({}, {"resume": True}, {"out": "mistyped"}):
+        nothing = open_or_run(options(suite=suite, **given))
+        require_pass(nothing)
+        assert [finding.code for finding in nothing.verdict.findings] == ["no_run"]
+    assert not (suite / "called").exists()
+    gate(suite)
     (suite / "called").unlink()
     result = open_or_run(options(suite=suite))
     assert result.status == "blocked"
     assert not (suite / "called").exists()
     assert run_age(result) == "less than a minute"
+
+
+def test_lab_runs_the_simulated_example_unless_another_out_is_named(in_lab):
+    assert open_or_run(options(out="mistyped")).out is None
+    assert open_or_run(options()).verdict.cases
+
+
+@pytest.mark.parametrize("given", [{"traces": "a.jsonl"}, {"no_judges": True}, {"tier": "pr"}, {"cases": "gr*"}])
+def test_a_parameter_that_the_saved_run_did_not_have_is_named(suite, given):
+    run = gate(suite).run
+    assert unused_parameters(options(suite=suite), run) == []
+    assert unused_parameters(options(suite=suite, **given), run) == [*given]
 
 
 def test_lab_dates_a_downloaded_run_by_its_own_clock(suite, in_lab, tmp_path):

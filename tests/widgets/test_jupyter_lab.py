@@ -92,7 +92,7 @@ def test_move_a_floor_until_the_verdict_flips_then_save_and_run_again(lab, suite
     for evaluator in ("latency", "checks", JUDGE):
         button(page, f"✓ {evaluator}").click()
         expect(page.locator(".gtitle", has_text=evaluator)).to_be_visible()
-    expect(page.locator(".ek-delta")).to_contain_text("0.125")
+    expect(page.locator(".ek-slider:has(.ek-delta) .ek-number input")).to_have_value("0.125")
     for floor, status in (("0.790", "Pass"), ("0.800", "Pass"), ("0.810", "Blocked")):
         page.locator(".ek-floor .noUi-handle").press("ArrowRight")
         expect(page.locator(".legendtext", has_text=f"floor {floor}")).to_be_visible()
