@@ -46,6 +46,7 @@ def entry_of(result: Result, *, written: str, sweep: Sweep | None = None) -> Ent
         simulated=run.info.agent_simulated or bool(judge and judge.simulated),
         score=verdict.score,
         baseline_score=verdict.baseline_score,
+        baseline=result.baseline.recorded if result.baseline else None,
         k=verdict.k,
         judges=judge.fingerprints if judge else {},
         user=run.info.user,

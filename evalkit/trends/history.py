@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from evalkit.records.base import Amount, Count, Positive, PositiveCount, Record, Share
 from evalkit.records.baseline import BaselineEntry
@@ -21,7 +22,7 @@ from evalkit.stats.estimates import Floats
 from evalkit.store.documents import read_lines, write_lines
 from evalkit.store.files import locked
 from evalkit.store.git import git, git_answer, top_level
-from evalkit.trends.stats import levels
+from evalkit.trends.stats import levels, means
 
 HISTORY_FILE = "history.jsonl"
 
@@ -51,7 +52,10 @@ class CaseEntry(Record, frozen=True, kw_only=True, gc=False):
 
 
 class Entry(Record, frozen=True, kw_only=True):
-    """An entry is one run, as a line of `history.jsonl`. `judges` and the simulated `user` are fingerprints."""
+    """An entry is one run, as a line of `history.jsonl`. `judges` and the simulated `user` are fingerprints.
+
+    `baseline` is when the run's baseline was recorded. Older lines have none.
+    """
 
     started: str
     status: Status
@@ -60,6 +64,7 @@ class Entry(Record, frozen=True, kw_only=True):
     simulated: bool = False
     score: Share | None = None
     baseline_score: Share | None = None
+    baseline: str | None = None
     k: int | None = None
     judges: dict[str, str] = {}
     user: str | None = None
@@ -72,6 +77,12 @@ class Entry(Record, frozen=True, kw_only=True):
     @property
     def day(self) -> str:
         return self.started[:10]
+
+    def is_same_run(self, other: "Entry") -> bool:
+        """Whether both have the same draws, whatever rules they were decided under."""
+        shared = self.cases.keys() & other.cases.keys()
+        is_alike = (self.started, self.commit, self.cost) == (other.started, other.commit, other.cost)
+        return is_alike and all(self.cases[name].scores == other.cases[name].scores for name in shared)
 
     @property
     def drifted(self) -> set[str]:
@@ -101,13 +112,14 @@ def read_mains_history(path: Path, folder: Path, base: str | None) -> list[Entry
 
 
 def add_entry(path: Path, entry: Entry) -> bool:
-    """False if the run is there already. A file that is no history is refused and left as it is."""
+    """False if the run is there already, whose line it then replaces. A file that is no history is refused."""
     with locked(path):
         entries = read_history(path) if path.exists() else []
-        if entry in entries:
-            return False
-        write_lines(path, [*entries, entry])
-        return True
+        same = next((each for each in entries if each.is_same_run(entry)), None)
+        entry = replace(entry, sweep=entry.sweep or (same and same.sweep))
+        if entry != same:
+            write_lines(path, [*(each for each in entries if each is not same), entry])
+        return same is None
 
 
 class Grid(NamedTuple):
@@ -119,6 +131,10 @@ class Grid(NamedTuple):
     values: Floats
     ids: list[str]
     weights: Floats
+
+    @property
+    def means(self) -> Floats:
+        return means(self.values, self.weights)
 
     @property
     def levels(self) -> Floats:
@@ -174,14 +190,16 @@ class Timeline:
         return self.grid(lambda case: case.toolless)
 
     @cached_property
-    def costs(self) -> dict[str, Floats]:
-        """A value a run for each kind of cost that was recorded. Tokens stand in where the agent names no price."""
-        kinds = {"agent": self.grid(lambda case: case.cost_usd).levels}
-        if not np.nansum(kinds["agent"]):
-            kinds = {"tokens": self.grid(lambda case: case.tokens).levels}
+    def costs(self) -> dict[str, Grid]:
+        """Each kind of cost that was recorded. Tokens stand in where the agent names no price."""
+        kinds = {"agent": self.grid(lambda case: case.cost_usd)}
+        if not np.nansum(kinds["agent"].values):
+            kinds = {"tokens": self.grid(lambda case: case.tokens)}
         spent = [(run.cost.judge_usd, run.cost.judge_calls) for run in self.runs]
-        kinds["judge"] = np.array([usd / calls if usd and calls else np.nan for usd, calls in spent])
-        return {kind: series for kind, series in kinds.items() if np.nansum(series)}
+        kinds["judge"] = Grid(
+            np.array([[usd / calls if usd and calls else np.nan] for usd, calls in spent]), [""], np.ones(1)
+        )
+        return {kind: grid for kind, grid in kinds.items() if np.nansum(grid.values)}
 
     @cached_property
     def stretches(self) -> list[range]:
@@ -190,15 +208,24 @@ class Timeline:
         rows = [list(group) for commit, group in groups if commit]
         return [range(group[0], group[-1] + 1) for group in rows if len(group) > 1]
 
+    def canary(self, judge: str, group: str) -> list[CanaryGroup | None]:
+        """For each run, the judge's scores on the passing or the failing frozen traces, if it has any."""
+        return [next((g for g in run.canary if (g.judge, g.group) == (judge, group)), None) for run in self.runs]
+
     @cached_property
-    def canaries(self) -> dict[str, Floats]:
-        """Each judge's mean on the passing frozen traces, for as long as they have been the same ones."""
-        passing = [group for run in self.runs for group in run.canary if group.group == "passing"]
-        latest = {group.judge: group.before for group in passing}
-        return {
-            name: np.array([group.after for group in passing if (group.judge, group.before) == (name, before)])
-            for name, before in latest.items()
-        }
+    def canary_judges(self) -> list[str]:
+        return sorted({group.judge for run in self.runs for group in run.canary})
+
+    def since_baseline(self, judge: str) -> int:
+        """The first run since the judge's scores were last frozen, which accepted whatever it had done before."""
+        marks = [
+            (row, run.baseline or (run.judges.get(judge), group.before))
+            for row, (run, group) in enumerate(zip(self.runs, self.canary(judge, "passing"), strict=True))
+            if group
+        ]
+        # A line that names its baseline cannot be compared with an older one that does not.
+        changes = (row for (_, old), (row, new) in pairwise(marks) if type(old) is type(new) and old != new)
+        return max(changes, default=0)
 
     def _scores_of(self, name: str) -> Grid:
         return self.grid(lambda case: case.scores.get(name), judge=name)

@@ -51,7 +51,12 @@ def judge_drift(timeline: Timeline) -> Signal:
     for name, step in sorted(tests, key=lambda test: -test[1].sharpness):
         # The median ignores the odd bad draw, but misses a pass-or-fail judge that turned on a minority of cases.
         move = float(np.median(step.changes) or step.changes.mean())
-        if _matters(move) and step.chance * len(tests) <= _UNLIKELY and name not in said:
+        if (
+            _matters(move)
+            and step.chance * len(tests) <= _UNLIKELY
+            and name not in said
+            and step.run > timeline.since_baseline(name)
+        ):
             run = timeline.runs[step.run]
             said[name] = (
                 f"{name} {'rose' if move > 0 else 'fell'} by about {abs(move):.2f} across "
@@ -73,7 +78,11 @@ def _matters(move: float) -> bool:
 
 def _canary_slides(timeline: Timeline) -> dict[str, str]:
     """Over many runs, the frozen traces show a move that is within the margin of each single one."""
-    series = {name: values for name, values in timeline.canaries.items() if len(values) >= LEAST_RUNS}
+    groups = {
+        name: timeline.canary(name, "passing")[timeline.since_baseline(name) :] for name in timeline.canary_judges
+    }
+    series = {name: np.array([group.after for group in each if group]) for name, each in groups.items()}
+    series = {name: values for name, values in series.items() if len(values) >= LEAST_RUNS}
     said = {}
     for name, values in series.items():
         before, after = _ends(values)
@@ -84,11 +93,17 @@ def _canary_slides(timeline: Timeline) -> dict[str, str]:
 
 def _canary_drifts(timeline: Timeline) -> dict[str, str]:
     """A drifted judge scores no cases, so this is all there is to see of it. One past alarm may have been chance."""
-    runs, said = timeline.runs, {}
-    for name in sorted({name for run in runs for name in run.drifted}):
-        days = [run.day for run in runs if name in run.drifted]
+    said = {}
+    for name in timeline.canary_judges:
+        runs = timeline.runs[timeline.since_baseline(name) :]
         if name in runs[-1].drifted or any(name in a.drifted and name in b.drifted for a, b in pairwise(runs)):
-            said[name] = f"{name} drifted on the frozen traces in {counted(len(days), 'run')}, first on {days[0]}."
+            drifted = [run for run in runs if name in run.drifted]
+            last = next(group for group in drifted[-1].canary if group.judge == name and group.drifted)
+            said[name] = (
+                f"{name} {'rose' if last.after > last.before else 'fell'} from {last.before:.2f} to {last.after:.2f} "
+                f"on the {last.group} frozen traces. "
+                f"It drifted in {counted(len(drifted), 'run')}, first on {drifted[0].day}."
+            )
     return said
 
 
@@ -121,7 +136,9 @@ def compression(timeline: Timeline) -> Signal:
     for name, values in series.items():
         floor, (before, after) = timeline.floors[name], _ends(values)
         is_large = _matters(before - after) and before - after >= _LEAST_HEADROOM_LOST * (before - floor) > 0
-        if is_large and _rises(-values, among=len(series)):
+        # The levels tell whether the same cases slid. The figures that are quoted are the runs' own.
+        before, after = _ends(_known(timeline.scores[name].means))
+        if is_large and after < before and _rises(-values, among=len(series)):
             place = "now below" if after < floor else "closing on"
             said.append(f"{name} sank from {before:.2f} to {after:.2f}, {place} its floor of {floor:.2f}.")
     if said:
@@ -158,7 +175,7 @@ def _wavers(failures: Floats, unsteady: Flags) -> Flags:
 
 
 def cost_creep(timeline: Timeline) -> Signal:
-    series = {kind: known for kind, values in timeline.costs.items() if len(known := _known(values)) >= LEAST_RUNS}
+    series = {kind: known for kind, grid in timeline.costs.items() if len(known := _known(grid.levels)) >= LEAST_RUNS}
     if not series:
         return Signal(
             state="unchecked", message=_TOO_FEW if timeline.costs else "The traces record no cost and no tokens."
@@ -168,7 +185,10 @@ def cost_creep(timeline: Timeline) -> Signal:
         before, after = _ends(values)
         if after >= before * (1 + _LEAST_COST_RISE) > 0 and _rises(values, among=len(series)):
             shown = [f"{value:,.0f}" if kind == "tokens" else amount(value, COST) for value in (before, after)]
-            said.append(f"{_COST_NAMES[kind]} rose by {after / before - 1:.0%}, from {shown[0]} to {shown[1]}.")
+            scope = (
+                " on the latest run's cases" if np.isnan(timeline.costs[kind].values).any() and kind != "judge" else ""
+            )
+            said.append(f"{_COST_NAMES[kind]} rose by {after / before - 1:.0%}, from {shown[0]} to {shown[1]}{scope}.")
     if said:
         return Signal(state="fired", message=" ".join(said))
     return Signal(state="quiet", message=f"No cost has risen steadily by {_LEAST_COST_RISE:.0%} or more.")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ _STEP_SPAN = 7
 _MOST_FROM_ONE_CASE = 3.0
 _MEDIAN_OF_NORMAL = 0.6745
 _LEVELLING_ROUNDS = 20
+_JOINED_RUNS = 2
 
 
 class Rise(NamedTuple):
@@ -56,11 +58,33 @@ def known_mean(values: Floats, axis: int = 0) -> Floats:
     return np.where(count > 0, ratio(np.nansum(values, axis), count), np.nan)
 
 
+def means(values: Floats, weights: Floats) -> Floats:
+    """Each run's own weighted mean; NaN for a run with no value."""
+    known = ~np.isnan(values) * weights
+    return np.where(known.any(1), ratio((np.nan_to_num(values) * known).sum(1), known.sum(1)), np.nan)
+
+
+def breaks(values: Floats) -> list[int]:
+    """The runs that have no column in common with the last run before them that has any value."""
+    known = ~np.isnan(values)
+    rows = np.flatnonzero(known.any(1)).tolist()
+    return [row for before, row in pairwise(rows) if not (known[before] & known[row]).any()]
+
+
 def levels(values: Floats, weights: Floats) -> Floats:
     """Each run's mean, restated on the latest run's cases, so that adding or editing a case moves nothing.
 
-    A value is fitted as its case's size times its run's factor.
+    Nothing tells how the runs on the two sides of a break compare, so they are joined as if it had moved nothing.
     """
+    parts = [_levels_of_linked_runs(part, weights) for part in np.split(values, breaks(values))]
+    for later, part in pairwise(reversed(parts)):
+        start, end = later[~np.isnan(later)][:_JOINED_RUNS], part[~np.isnan(part)][-_JOINED_RUNS:]
+        part *= start.mean() / end.mean() if start.any() and end.any() else 1
+    return np.concatenate(parts)
+
+
+def _levels_of_linked_runs(values: Floats, weights: Floats) -> Floats:
+    """A value is fitted as its case's size times its run's factor."""
     known = ~np.isnan(values) * weights
     weighted, factors = np.nan_to_num(values) * known, np.ones(len(values))
     for _ in range(_LEVELLING_ROUNDS):

@@ -2,18 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from evalkit.records.wording import counted, log_line
+from evalkit.records.wording import counted, log_line, shorten
 from evalkit.stats.estimates import Floats
-from evalkit.trends.history import Entry, Timeline
+from evalkit.trends.history import Entry, Grid, Timeline
 from evalkit.trends.signals import Signal
-from evalkit.trends.stats import known_mean
+from evalkit.trends.stats import breaks, known_mean
 from evalkit.views.figures import AMBER, BAND, BLUE, GREY, GRID, RED, Figure, figure, label
 from evalkit.views.html import section
 from evalkit.views.markdown import literal
+from evalkit.views.text import moment
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -90,15 +92,17 @@ def _period(timeline: Timeline) -> str:
 def trend_figures(timeline: Timeline, signals: Sequence[Signal]) -> Iterator[Figure]:
     for name in dict.fromkeys([*timeline.judges, *timeline.floors]):
         yield _scores(timeline, name)
+    for name in timeline.canary_judges:
+        yield _canary(timeline, name)
     if np.nansum(timeline.failures.values):
         yield _failures(timeline, next(signal.case_ids for signal in signals if signal.name == "flakiness"))
     if timeline.toolless.ids:
         shares = known_mean(timeline.toolless.values, axis=1)
         axis = {"tickformat": ".0%", "range": [-0.05, 1.05]}
         yield _over_runs(timeline, [_line(timeline, shares)], "Judged well with no tool call", yaxis=axis)
-    for kind, values in timeline.costs.items():
-        axis = {"range": [0, np.nanmax(values) * 1.1], "tickprefix": "" if kind == "tokens" else "&#36;"}
-        yield _over_runs(timeline, [_line(timeline, values)], _COST_TITLES[kind], yaxis=axis)
+    for kind, grid in timeline.costs.items():
+        axis = {"range": [0, float(np.nanmax(grid.means)) * 1.1], "tickprefix": "" if kind == "tokens" else "&#36;"}
+        yield _over_runs(timeline, _means(timeline, grid), _COST_TITLES[kind], yaxis=axis, showlegend=False)
     if any(entry.sweep for entry in timeline.entries):
         yield _runtimes(timeline)
 
@@ -107,25 +111,51 @@ def _scores(timeline: Timeline, name: str) -> Figure:
     grid = timeline.scores[name]
     rows = [row[~np.isnan(row)] for row in grid.values]
     low, high = np.array([np.quantile(row, [0.25, 0.75]) if len(row) else [np.nan] * 2 for row in rows]).T
-    scored = np.flatnonzero(~np.isnan(low)).tolist()
+    scored = np.flatnonzero(~np.isnan(low))
+    parts = [part.tolist() for part in np.split(scored, np.searchsorted(scored, breaks(grid.values)))]
     band = {
         "type": "scatter",
         "mode": "none",
         "name": "middle half of the cases",
-        "x": scored + scored[::-1],
-        "y": [*low[scored].tolist(), *high[scored[::-1]].tolist()],
+        "x": [x for part in parts for x in (*part, *part[::-1], None)],
+        "y": [y for part in parts for y in (*low[part].tolist(), *high[part[::-1]].tolist(), None)],
         "fill": "toself",
         "fillcolor": BAND,
         "hoverinfo": "skip",
     }
-    data = [band, _line(timeline, grid.levels) | {"name": "mean"}]
+    data = [band, *_means(timeline, grid)]
     if (floor := timeline.floors.get(name)) is not None:
         style = {"color": RED, "width": 1, "dash": "dash"}
         ends = [-0.5, len(rows) - 0.5]
         data.append({"type": "scatter", "mode": "lines", "name": "floor", "x": ends, "y": [floor] * 2, "line": style})
-    shown = np.array([*low, *high, *grid.levels, np.nan if floor is None else floor])
+    shown = np.array([*low, *high, *grid.means, np.nan if floor is None else floor])
     axis = {"tickformat": ".2f", "range": [float(np.nanmin(shown)) - 0.04, min(float(np.nanmax(shown)) + 0.04, 1.01)]}
     return _over_runs(timeline, data, name, showlegend=True, yaxis=axis)
+
+
+def _means(timeline: Timeline, grid: Grid) -> list[dict[str, Any]]:
+    """The runs' own means, as one line for each stretch of runs that can be compared."""
+    places, edges = np.arange(len(timeline.runs)), [0, *breaks(grid.values), len(timeline.runs)]
+    return [
+        _line(timeline, np.where((start <= places) & (places < stop), grid.means, np.nan))
+        | {"name": "mean", "showlegend": start == 0}
+        for start, stop in pairwise(edges)
+    ]
+
+
+def _canary(timeline: Timeline, name: str) -> Figure:
+    data = []
+    for group, colour in (("passing", BLUE), ("failing", AMBER)):
+        found = timeline.canary(name, group)
+        if any(found):
+            now, then = np.array([(each.after, each.before) if each else (np.nan, np.nan) for each in found]).T
+            style = {"color": colour, "width": 1, "dash": "dash", "shape": "hvh"}
+            data.append(_line(timeline, now, colour) | {"name": group})
+            data.append(
+                {"type": "scatter", "mode": "lines", "name": "at the baseline", "y": _plain(then), "line": style}
+            )
+    title = f"{shorten(name, 35)} on the frozen traces"
+    return _over_runs(timeline, data, title, showlegend=True, yaxis={"tickformat": ".2f", "range": [-0.03, 1.03]})
 
 
 def _failures(timeline: Timeline, flaky: list[str]) -> Figure:
@@ -135,7 +165,7 @@ def _failures(timeline: Timeline, flaky: list[str]) -> Figure:
     cells = {
         "type": "heatmap",
         "z": [_plain(values[:, column]) for column in columns],
-        "text": [[label(run.day) for run in timeline.runs]] * len(columns),
+        "text": [[label(moment(run.started)) for run in timeline.runs]] * len(columns),
         "zmin": 0,
         "zmax": 1,
         "colorscale": [[0, GRID], [0.01, "rgba(220, 71, 71, 0.25)"], [1, RED]],
@@ -158,33 +188,36 @@ def _runtimes(timeline: Timeline) -> Figure:
         {"type": "bar", "name": "runtimes", "y": runtimes, "marker": {"color": colours}},
         {"type": "scatter", "name": "open pull requests", "y": allowed, "line": {"color": BLUE, "shape": "hvh"}},
     ]
-    days = _day_axis([entry.day for entry in timeline.entries])
+    days = _time_axis(timeline.entries)
     return figure(data, title="Runtimes and open pull requests", xaxis=days, showlegend=True)
 
 
-def _line(timeline: Timeline, values: Floats) -> dict[str, Any]:
+def _line(timeline: Timeline, values: Floats, colour: str = BLUE) -> dict[str, Any]:
     unmerged = {run for stretch in timeline.stretches for run in stretch[1:]}
     symbols = ["circle-open" if run in unmerged else "circle" for run in range(len(values))]
     return {
         "type": "scatter",
         "mode": "lines+markers",
         "y": _plain(values),
-        "text": [label(f"{run.day} {run.commit or '':.7}") for run in timeline.runs],
-        "line": {"color": BLUE, "width": 1},
-        "marker": {"symbol": symbols, "size": 7, "color": BLUE},
+        "text": [label(f"{moment(run.started)} {run.commit or '':.7}") for run in timeline.runs],
+        "line": {"color": colour, "width": 1},
+        "marker": {"symbol": symbols, "size": 7, "color": colour},
         "hovertemplate": "%{text}: %{y}<extra></extra>",
     }
 
 
 def _over_runs(timeline: Timeline, data: list[dict[str, Any]], title: str, **layout: Any) -> Figure:
-    return figure(data, title=title, xaxis=_day_axis([run.day for run in timeline.runs]), **layout)
+    return figure(data, title=title, xaxis=_time_axis(timeline.runs), **layout)
 
 
-def _day_axis(days: list[str]) -> dict[str, Any]:
-    """Runs are evenly spaced, since a day may have several or none."""
-    ticks = list(range(0, len(days), max(1, len(days) // 5)))
-    names = [label(days[tick][5:]) for tick in ticks]
-    return {"tickvals": ticks, "ticktext": names, "range": [-0.7, len(days) - 0.3], "showgrid": False}
+def _time_axis(runs: Sequence[Entry]) -> dict[str, Any]:
+    """Runs are evenly spaced, since a day may have several or none. Ticks are as exact as it takes to differ."""
+    ticks = list(range(0, len(runs), max(1, len(runs) // 5)))
+    for end in (10, 16, 19):
+        names = [label(runs[tick].started[5:end]).replace("T", "<br>") for tick in ticks]
+        if len(set(names)) == len(names):
+            break
+    return {"tickvals": ticks, "ticktext": names, "range": [-0.7, len(runs) - 0.3], "showgrid": False}
 
 
 def _plain(values: Floats) -> list[float | None]:

@@ -142,7 +142,7 @@ def test_show_writes_the_signals_and_a_report_that_draws_offline(hostile_history
     assert len(json.loads((out / "signals.json").read_text())["signals"]) == 6
     open_report(page, out / "report.html")
     assert page.locator("h1").inner_text() == "1 of 6 signals fired."
-    assert page.locator(".js-plotly-plot").count() == 7
+    assert page.locator(".js-plotly-plot").count() == 9
     assert '<img src="x"' in page.locator("table").inner_text()
     assert (page.locator("img").count(), page.outside_requests) == (0, [])
     assert run_evalkit("history", "show", hostile_history).returncode == 0  # it knows its own files again
