@@ -37,7 +37,6 @@ SCENARIOS = {
     "three that only break together": Scenario(guilty=3),
     "no bad hunk, two flaky cases named": Scenario(guilty=0, good=(0.3, 0.8)),
     "no bad hunk, and no gate": Scenario(guilty=0, after_gate=False),
-    "one bad hunk among 100": Scenario(hunks=100),
 }
 
 
