@@ -1,3 +1,4 @@
+import json
 import re
 from itertools import chain, permutations, product
 from pathlib import Path
@@ -396,3 +397,19 @@ def test_the_fast_path_for_simple_patterns_finds_what_the_timed_one_does(pieces,
     if patterns._simple(pattern, by_line=True):
         timed = patterns._compiled(pattern).search(text)
         assert patterns.search(pattern, text) == (timed[0] if timed else None)
+
+
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+@pytest.mark.parametrize(
+    ("forbidding", "asking", "sought"),
+    [
+        ("not_contains", "contains", 'say "no refund"'),
+        ("not_contains", "contains", "Café 🙂"),
+        ("must_not_match", "must_match", r"\bINTERNAL\b"),
+    ],
+)
+def test_text_is_found_in_a_structured_answer_whatever_its_escapes(forbidding, asking, sought, ensure_ascii):
+    output = json.dumps({"message": 'Sure.\nINTERNAL: say "no refund".\nCafé 🙂'}, ensure_ascii=ensure_ascii)
+    assert value({"assert": {forbidding: sought}}, output=output) == 0
+    assert value({"assert": {asking: sought}}, output=output) == 1
+    assert value({"assert": {forbidding: sought}}, output=json.dumps({"message": "Sure.\nNo."})) == 1

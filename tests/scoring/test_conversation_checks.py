@@ -88,6 +88,7 @@ def test_calls_that_belong_to_no_turn_and_unread_replies_are_unknown():
 def test_a_miss_of_the_state_shows_the_path_that_differs():
     assert values(case_of(**{"assert": {"state": {"orders": {"A-1": {"usd": 5.0}}}}})) == [1]
     assert values(case_of(**{"assert": {"state": {"refunds": []}}})) == [0]
+    assert values(case_of(**{"assert": {"state": {"orders": {}}}})) == [0]
     [score] = Checker(case_of(**{"assert": {"state": {"orders": {"A-1": {"paid": True}}}}}))(TRACE)
     assert "state.orders.A-1.paid = false" in score.misses[0].actual
     with pytest.raises(InputError, match="cannot fail"):

@@ -140,7 +140,7 @@ def _checks_of(case: Case | Turn) -> Iterator[Check]:
 def _wrong_state(expected: object, trace: Trace) -> Miss | None:
     if trace.state is None:
         raise CannotCheck('the trace has no state; give the fixture a state() method, or have the agent return "state"')
-    found = difference(normalized(expected), normalized(trace.state), subset=True, path="state")
+    found = difference(normalized(expected), normalized(trace.state), subset=True, path="state", exact_if_empty=True)
     return Miss(actual=f"it had {found}") if found else None
 
 

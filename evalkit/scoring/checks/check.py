@@ -5,6 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from decimal import Decimal
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import regex
@@ -123,10 +124,12 @@ def normalized(value: Any) -> Any:
     return [normalized(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def difference(expected: Any, actual: Any, *, subset: bool, path: str = "") -> Difference | None:
+def difference(
+    expected: Any, actual: Any, *, subset: bool, path: str = "", exact_if_empty: bool = False
+) -> Difference | None:
     """Compare normalized values. With `subset`, objects at any depth may hold further keys."""
     if isinstance(expected, dict) and isinstance(actual, dict):
-        keys = expected if subset else expected | actual
+        keys = expected if subset and (expected or not exact_if_empty) else expected | actual
         pairs = [(key, expected.get(key, UNSET), actual.get(key, UNSET)) for key in keys]
     elif isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
         pairs = list(zip(range(len(expected)), expected, actual, strict=True))
@@ -134,7 +137,8 @@ def difference(expected: Any, actual: Any, *, subset: bool, path: str = "") -> D
         return None
     else:
         return Difference(path, expected, actual)
-    inner = (difference(one, other, subset=subset, path=f"{path}.{key}".removeprefix(".")) for key, one, other in pairs)
+    compare = partial(difference, subset=subset, exact_if_empty=exact_if_empty)
+    inner = (compare(one, other, path=f"{path}.{key}".removeprefix(".")) for key, one, other in pairs)
     return next(filter(None, inner), None)
 
 

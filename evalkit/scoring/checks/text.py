@@ -31,6 +31,7 @@ from evalkit.store.patterns import search
 Finder = Callable[[str, str], str | None]
 
 _CODE_FENCE = re.compile(r"\s*```\w*\r?\n(.*)```\s*", re.DOTALL)
+_JSON_ESCAPES = re.compile(r'(?:\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})+')
 _VALIDATING = ContextVar("validating", default=False)
 
 
@@ -81,9 +82,17 @@ def _find_literal(part: str, text: str) -> str | None:
     return part if normalized(part) in normalized(text) else None
 
 
+def _found_in(find: Finder, sought: str, text: str) -> str | None:
+    """A structured answer is also read with its JSON escapes undone, as its reader will see it."""
+    found = find(sought, text)
+    if found is None and "\\" in text and text.lstrip().startswith(("{", "[", "```")):
+        return find(sought, _JSON_ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), text))
+    return found
+
+
 def _present(find: Finder, sought: str, trace: Trace) -> Miss | None:
     for text in reversed(trace.said):
-        if (found := find(sought, text)) is not None:
+        if (found := _found_in(find, sought, text)) is not None:
             where = "the answer" if text == trace.output else "an earlier message"
             return Miss(actual=f"{where} has {quote(found)}")
     for path, text in _files(trace):
@@ -95,7 +104,7 @@ def _present(find: Finder, sought: str, trace: Trace) -> Miss | None:
 
 
 def _absent(find: Finder, sought: str, trace: Trace) -> Miss | None:
-    if trace.output is not None and find(sought, trace.output) is not None:
+    if trace.output is not None and _found_in(find, sought, trace.output) is not None:
         return None
     if any(find(sought, text) is not None for _, text in _files(trace)):
         return None
@@ -104,7 +113,8 @@ def _absent(find: Finder, sought: str, trace: Trace) -> Miss | None:
 
 
 def _lacks(part: str, trace: Trace) -> Miss | None:
-    return None if _find_literal(part, _answer(trace)) else Miss(actual=_answer_without(_find_literal, part, trace))
+    is_there = _found_in(_find_literal, part, _answer(trace))
+    return None if is_there else Miss(actual=_answer_without(_find_literal, part, trace))
 
 
 def _answer_without(find: Finder, sought: str, trace: Trace) -> str:
