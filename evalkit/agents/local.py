@@ -45,7 +45,8 @@ async def invoke_function(
     if outcome.outage:
         raise outcome.outage
     if outcome.error:
-        return Trace(error=outcome.error, traceback=outcome.traceback, latency_s=outcome.seconds)
+        so_far = trace_from_value(outcome.value, read) if outcome.value else Trace()
+        return replace(so_far, error=outcome.error, traceback=outcome.traceback, latency_s=outcome.seconds)
     trace = trace_from_value(outcome.value, read)
     return replace(trace, latency_s=outcome.seconds) if trace.latency_s is None else trace
 

@@ -25,6 +25,9 @@ T = TypeVar("T")
 Task = Generator[Callable[[], Any], Any, T]
 Role = Literal["agent", "check", "judge", "fixture", "user"]
 
+# The attribute of an exception in which an adapter leaves what the agent did before it raised.
+REPLY_SO_FAR = "evalkit_reply_so_far"
+
 # What each kind of function is always called with, and the one more argument that it may ask for.
 _PARAMETERS: dict[Role, tuple[tuple[str, ...], str | None]] = {
     "agent": (("prompt",), "session"),
@@ -83,7 +86,7 @@ class Outcome(NamedTuple):
     """How one call to a user's function ended.
 
     Attributes:
-        value: What it returned, as JSON values.
+        value: What it returned, as JSON values. If it raised, what an adapter saw of it until then.
         seconds: How long it took.
         error: What it raised, in one line.
         traceback: The same in full.
@@ -119,6 +122,7 @@ def attempt(steps: Task[object], role: Role) -> Task[Outcome]:
         from evalkit.agents.outages import infrastructure_fault
 
         return Outcome(
+            value=vars(error).get(REPLY_SO_FAR),
             seconds=time.perf_counter() - started,
             error=describe_exception(error),
             traceback=_traceback(error),

@@ -82,6 +82,15 @@ def test_a_tools_own_exception_is_a_crash(model, suite_of, gate):
         assert "the payment service is down" in trace.error
 
 
+def test_a_forbidden_call_that_ends_the_run_still_blocks(model, suite_of, gate):
+    model.reply = lambda messages: Call("refund", {"order": "broken"})
+    status, [trace, *_] = gate(
+        suite_of({"id": "no-refund", "input": "Hello.", "forbidden_tools": ["refund"]}, "strict")
+    )
+    assert (status, [call.arguments for call in trace.known_calls]) == ("blocked", [{"order": "broken"}])
+    assert trace.missing("tool_calls")
+
+
 @only("langgraph", "strands")
 def test_draws_that_share_a_worker_share_no_memory(model, suite_of, gate):
     model.reply = follow_the_prompt

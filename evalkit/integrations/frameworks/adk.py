@@ -80,6 +80,9 @@ class _Conversation:
         answer = {"confirmed": is_approved}
         return await self._run([_part(Outcome(each, CONFIRMATION, answer)) for each in self.confirmations])
 
+    def so_far(self) -> list[Step]:
+        return _turn(list(self.recorder.events.values()), set()).steps
+
     async def _run(self, parts: list[Json]) -> Turn:
         self.recorder.events, self.recorder.errors = {}, []
         message = Content(role="user", parts=parts)

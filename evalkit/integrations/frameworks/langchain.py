@@ -52,9 +52,10 @@ class _Chain:
         self.messages = convert_to_messages(session.messages)
         unique = dict.fromkeys(("thread_id", "session_id"), str(uuid4()))
         self.configurable = dependencies_by_name(session, "fixture") | unique
+        self.recorder = _Recorder()
 
     async def say(self, prompt: Any) -> Turn:
-        recorder = _Recorder()
+        recorder = self.recorder = _Recorder()
         value = await self.runnable.ainvoke(self.input(prompt), recorder.config(self.configurable))
         if isinstance(value, dict):
             value = first(value, "structured_response", "output", "answer") or value.get("messages", [value])[-1]
@@ -67,6 +68,9 @@ class _Chain:
 
     async def decide(self, is_approved: bool, reason: str) -> Turn:
         return await self.say(reason)
+
+    def so_far(self) -> list[Step]:
+        return self.recorder.steps([])
 
     def input(self, prompt: Any) -> Any:
         messages = [*self.messages, HumanMessage(written(prompt))]
@@ -139,7 +143,7 @@ class _Graph(_Chain):
         return list(builder.schemas[builder.input_schema]) if builder else []
 
     async def _run(self, given: Any) -> Turn:
-        recorder = _Recorder()
+        recorder = self.recorder = _Recorder()
         chunks = await self._stream(given, recorder.config(self.configurable))
         values = [chunk for mode, chunk in chunks if mode == "values"]
         updates = [chunk for mode, chunk in chunks if mode == "updates"]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from agents import Agent, RunConfig, Runner, default_tool_error_function
+from agents import Agent, RunConfig, RunHooks, Runner, default_tool_error_function
 from agents.models import get_default_model
 from agents.result import RunResultBase
 from msgspec.structs import replace
@@ -51,6 +51,7 @@ class _Conversation:
         self.agent, self.context = agent, dependencies(session)
         self.items = [_item(role, part) for role, part in history(session)]
         self.result: Any = None
+        self.recorder = _Recorder()
 
     async def say(self, prompt: Any) -> Turn:
         self.result = None
@@ -61,6 +62,9 @@ class _Conversation:
         for request in self.result.interruptions:
             state.approve(request) if is_approved else state.reject(request, rejection_message=reason)
         return await self._run(self.first_agent, state)
+
+    def so_far(self) -> list[Step]:
+        return self.recorder.steps
 
     async def _run(self, agent: Any, given: Any, **options: Any) -> Turn:
         errors: dict[str | None, BaseException] = {}
@@ -80,13 +84,23 @@ class _Conversation:
 
         # A sub-agent inherits the run's config, but not its hooks.
         config = RunConfig(tool_error_formatter=note_error, call_model_input_filter=note_input)
-        before, self.first_agent = self.result, agent
-        result = self.result = await Runner.run(agent, given, run_config=config, **options)
+        before, self.first_agent, self.recorder = self.result, agent, _Recorder()
+        result = self.result = await Runner.run(agent, given, run_config=config, hooks=self.recorder, **options)
         self.agent, self.items = result.last_agent, result.to_input_list(mode="normalized")
         turn = _turn(result, before, errors)
         last_outcome = max((n for n, step in enumerate(turn.steps) if getattr(step, "role", "") == "tool"), default=0)
         turn.steps[last_outcome:last_outcome] = _sub_agents(result, sent, errors)
         return turn
+
+
+class _Recorder(RunHooks):  # type: ignore[misc]
+    """A recorder keeps the model's replies, since a run that raises has no result."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+
+    async def on_llm_end(self, _context: Any, agent: Any, response: Any) -> None:
+        self.steps += [_usage(response.usage, agent), *(step for item in response.output for step in _read(item, {}))]
 
 
 def _turn(result: Any, before: Any = None, errors: dict[str | None, BaseException] | None = None) -> Turn:

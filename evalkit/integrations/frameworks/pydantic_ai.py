@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
-from pydantic_ai import DeferredToolRequests, DeferredToolResults, ToolDenied
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, ToolDenied, capture_run_messages
 from pydantic_ai import messages as theirs
 from pydantic_ai.agent import AbstractAgent
 
 from evalkit.agents.chat import ChatMessage, Outcome, Part, Request, Unread, cut_off
 from evalkit.agents.plain import plain
 from evalkit.agents.values import Json, decoded
-from evalkit.integrations.frameworks.turns import UNSEEN_CALLS, Turn, dependencies, history, turn_function
+from evalkit.integrations.frameworks.turns import UNSEEN_CALLS, Step, Turn, dependencies, history, turn_function
 from evalkit.records.base import written
 from evalkit.records.trace import ModelCall
 
@@ -42,6 +42,7 @@ class _Conversation:
             self.deps = TypeAdapter(kind).validate_python(session.context) if is_record else session.context
         self.messages = [_message(role, part) for role, part in history(session)]
         self.result: Any = None
+        self.captured: list[Any] = []
 
     async def say(self, prompt: Any) -> Turn:
         # pydantic-ai adds the agent's system prompt only to a conversation that has no messages yet.
@@ -57,8 +58,12 @@ class _Conversation:
         )
         return await self._run(None, deferred_tool_results=answers)
 
+    def so_far(self) -> list[Step]:
+        return _read([each for each in self.captured if each.kind == "response" and each not in self.messages]).steps
+
     async def _run(self, prompt: str | None, **options: Any) -> Turn:
-        self.result = await self.agent.run(prompt, message_history=self.messages, deps=self.deps, **options)
+        with capture_run_messages() as self.captured:
+            self.result = await self.agent.run(prompt, message_history=self.messages, deps=self.deps, **options)
         self.messages = self.result.all_messages()
         return _turn(self.result)
 

@@ -93,6 +93,7 @@ class _Conversation:
         runs = groupby(history(session), lambda each: "assistant" if each[0] == "assistant" else "user")
         self.earlier: list[Json] = [{"role": role, "content": [_block(part) for _, part in run]} for role, run in runs]
         self.interrupts: list[Any] = []
+        self.turn = Turn()
 
     async def say(self, prompt: Any) -> Turn:
         if self.interrupts:
@@ -116,6 +117,9 @@ class _Conversation:
     async def decide(self, is_approved: bool, reason: str) -> Turn:
         return await self._answer("yes" if is_approved else reason)
 
+    def so_far(self) -> list[Step]:
+        return self.turn.steps
+
     async def _answer(self, response: Any) -> Turn:
         answers = [{"interruptId": each.id, "response": response} for each in self.interrupts]
         return await self._run([{"interruptResponse": answer} for answer in answers])
@@ -128,7 +132,7 @@ class _Conversation:
             if isinstance(team.root, Agent):
                 team.root.messages += self.earlier
                 self.earlier = []
-            turn = team.turn = Turn()
+            turn = team.turn = self.turn = Turn()
             team.failures = {}
             try:
                 result = await team.root.invoke_async(given, invocation_state=dict(self.state))

@@ -10,6 +10,7 @@ from evalkit.agents.chat import ChatMessage, Outcome, Request, read_messages
 from evalkit.agents.messages import Transcript
 from evalkit.agents.outages import infrastructure_fault
 from evalkit.agents.plain import plain
+from evalkit.agents.user_code import REPLY_SO_FAR
 from evalkit.agents.values import Json, decoded
 from evalkit.records.base import written
 from evalkit.records.trace import Missing, ModelCall
@@ -17,6 +18,8 @@ from evalkit.records.trace import Missing, ModelCall
 Step = ChatMessage | ModelCall | Missing
 
 UNSEEN_CALLS = Missing(part="tool_calls", reason="the framework's result leaves out the calls of a sub-agent")
+CRASHED = Missing(part="tool_calls", reason="the agent raised an exception")
+APPROVAL = {"approve": True}
 
 
 @dataclass
@@ -75,31 +78,45 @@ class Conversation(Protocol):
     async def decide(self, is_approved: bool, reason: str) -> Turn:
         """Go on from the calls that wait for approval."""
 
+    def so_far(self) -> list[Step]:
+        """The steps that are known of a turn that raised."""
+
 
 def turn_function(start: Callable[[Any], Conversation]) -> Callable[..., Any]:
     """The agent as a function. `start(session)` begins a draw's conversation."""
 
     async def agent(prompt: Any, session: Any) -> Json:
         conversation, previous = session.memory.get("framework") or (start(session), Turn())
-        is_approved = prompt == {"approve": True}
-        turn = await (
-            conversation.decide(is_approved, written(prompt)) if previous.paused else conversation.say(prompt)
-        )
+        is_approved = prompt == APPROVAL
+        try:
+            turn = await (
+                conversation.decide(is_approved, written(prompt)) if previous.paused else conversation.say(prompt)
+            )
+        except Exception as crash:
+            # A forbidden call counts also when it is what ended the run.
+            turn = Turn([*without_words(conversation.so_far()), CRASHED])
+            vars(crash)[REPLY_SO_FAR] = _following(previous, prompt, turn).reply()
+            raise
         for error in turn.errors:
             # A sub-agent's outage reaches its caller as a failed tool, and the apology would count against the agent.
             if infrastructure_fault(error):
                 raise error
-        turn.steps = [step for step in turn.steps if not _is_instruction(step)]
-        if previous.paused is not None:
-            refused = [] if is_approved else previous.paused
-            turn.not_calls |= {request.id for request in refused}
-            held = [request for request in previous.unanswered() if request not in refused]
-            turn.steps[:0] = [ChatMessage("assistant", [*held])] if held else []
-        turn.steps.insert(0, ChatMessage("user", [written(prompt)]))
-        session.memory["framework"] = (conversation, turn)
+        session.memory["framework"] = (conversation, _following(previous, prompt, turn))
         return turn.reply()
 
     return agent
+
+
+def _following(previous: Turn, prompt: Any, turn: Turn) -> Turn:
+    """Begin the turn with the user's message, and with the calls that the turn before it held back."""
+    turn.steps = [step for step in turn.steps if not _is_instruction(step)]
+    if previous.paused is not None:
+        refused = [] if prompt == APPROVAL else previous.paused
+        turn.not_calls |= {request.id for request in refused}
+        held = [request for request in previous.unanswered() if request not in refused]
+        turn.steps[:0] = [ChatMessage("assistant", [*held])] if held else []
+    turn.steps.insert(0, ChatMessage("user", [written(prompt)]))
+    return turn
 
 
 def dependencies(session: Any) -> Any:
