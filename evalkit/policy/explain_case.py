@@ -69,8 +69,10 @@ def _failure(analysis: Analysis, case: int, row: int) -> str:
                 return _miss(analysis, row, name, threshold)
     for name, marks in analysis.marks.items():
         if misses(name, table.values[name][row], marks[case]) and (score := analysis.drawn.scores[name][row]):
-            main = analysis.reference.totals if analysis.reference.has_entry[case] else analysis.main
-            usual = amount(float(main.sums[name].means[case]) if main else None, name, score.value)
+            main = (
+                analysis.main if analysis.main and analysis.main.sums[name].count[case] else analysis.reference.totals
+            )
+            usual = amount(float(main.sums[name].means[case]), name, score.value)
             got = amount(score.value, name, marks[case])
             return because(f"Draw {draw.draw} got {got} from {name}, where main averages {usual}", score.reason)
     return ""

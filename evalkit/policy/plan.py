@@ -12,7 +12,7 @@ from evalkit.policy.decision import Assessment, assess
 from evalkit.policy.means import check_mean
 from evalkit.policy.reference import Reference
 from evalkit.policy.rules import CAREFUL_DRAWS, RESCORES
-from evalkit.policy.score_table import RunScores, Totals, score_marks
+from evalkit.policy.score_table import Marks, RunScores, Totals, lowered_marks, score_marks
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import named_judges
 from evalkit.records.policy import Policy
@@ -125,18 +125,29 @@ class ControlRounds:
             self.marks[name] = np.fmax(marks, self.marks.get(name, np.nan))
         self.is_wanted = bool(wants_control(reference, own.assessment, own.totals))
 
-    def totals(self, rounds: int = CONTROL_ROUNDS) -> tuple[Totals, Totals]:
+    def totals(self, rounds: int = CONTROL_ROUNDS, marks: Marks | None = None) -> tuple[Totals, Totals]:
         """Main's totals and the change's after so many rounds."""
-        first, last = ROUNDS + 1, ROUNDS + rounds
-        main, beside = (
-            side.totals(self.marks, first if rounds else -1, last if rounds else -1) for side in self._sides
-        )
+        first, last = (ROUNDS + 1, ROUNDS + rounds) if rounds else (-1, -1)
+        main, beside = (side.totals(marks or self.marks, first, last) for side in self._sides)
         return main, beside
 
     def review(self, rounds: int) -> Review:
+        """The control's say. Where main's scores are low too, the change is also held to what they are now."""
+        reference, found = self._reference, self._review(rounds, self.marks)
+        sides = [side.table.take((side.rounds > ROUNDS) & (side.rounds <= ROUNDS + rounds)) for side in self._sides]
+        lowered = lowered_marks(reference.marks, reference.table, sides, reference.rules)
+        if not lowered or found.assessment.blocked:
+            return found
+        deeper = self._review(rounds, {name: np.fmin(old, lowered.get(name, old)) for name, old in self.marks.items()})
+        if deeper.assessment.ratchet.blocked and not deeper.kept:
+            return replace(deeper, failing_on_main=found.failing_on_main & ~deeper.assessment.ratchet.blame)
+        draws = np.maximum(found.assessment.next_draws, deeper.assessment.next_draws)
+        return replace(found, assessment=replace(found.assessment, next_draws=draws))
+
+    def _review(self, rounds: int, marks: Marks) -> Review:
         own = self._own
-        totals = replace(own.totals, lows=self._drawn.totals(self.marks).lows) if rounds else own.totals
-        return review(self._reference, own.assessment, totals, *self.totals(rounds), rounds)
+        totals = replace(own.totals, lows=self._drawn.totals(marks).lows) if rounds else own.totals
+        return review(self._reference, own.assessment, totals, *self.totals(rounds, marks), rounds)
 
     def owed(self) -> list[Counts]:
         """The draws that the last round still lacks, on main and of the change."""

@@ -108,7 +108,10 @@ class Reference:
 
     @property
     def _least_draws(self) -> Counts:
-        return np.where(self.rules.under_hard_rule, CAREFUL_DRAWS, 1)
+        # An entry that is much shorter than the others is of a case that has just moved on main, and may move back.
+        known = self.totals.known
+        has_moved = self.has_entry & (known <= CAREFUL_DRAWS) & (2 * known < np.median(known))
+        return np.where(self.rules.under_hard_rule | has_moved, CAREFUL_DRAWS, 1)
 
 
 @lru_cache(maxsize=8)

@@ -20,6 +20,7 @@ Marks = dict[str, Floats]
 
 _MARK_DEVIATIONS = 2.5
 _FEWEST_SCORES_FOR_A_MARK = 3
+_BOTH_LOW_FROM = 0.6  # the share of two sides' scores that one side alone cannot make low
 _ROOM_WITH_A_FLOOR = 0.1  # in place of a delta, since whoever sets a floor accepts some fall towards it
 _UNSEEN_VARIANCE = 0.1**2  # counts as one more score, since a few that agree do not show that all will
 
@@ -159,6 +160,26 @@ def score_marks(table: ScoreTable, rules: Rules) -> Marks:
         room = _ROOM_WITH_A_FLOOR * (rule.floor is not None) if rule.delta is None else rule.delta
         marks[name] = np.where(enough, medians - noise - rule.margin - room, np.nan)
     return marks
+
+
+def lowered_marks(marks: Marks, baseline: ScoreTable, sides: list[ScoreTable], rules: Rules) -> Marks:
+    """Marks that tell two sides apart where both score low, or none if there is no such case.
+
+    A mark falls as far as the better side has. It is read from both sides' scores together, so it favours neither.
+    """
+    lowered = {}
+    case = np.concatenate([side.case for side in sides])
+    for name, old in marks.items():
+        scores, new = np.concatenate([side.values[name] for side in sides]), old.copy()
+        passed = scores >= rules.pass_thresholds[name]
+        count, lows = (np.bincount(case[rows], minlength=len(old)) for rows in (passed, passed & (scores < old[case])))
+        for each in np.flatnonzero((count >= _FEWEST_SCORES_FOR_A_MARK) & (lows > _BOTH_LOW_FROM * count)):
+            before = baseline.values[name][baseline.case == each]
+            usual = np.median(before[before >= rules.pass_thresholds[name]])
+            new[each] -= max(usual - np.quantile(scores[passed & (case == each)], 0.75), 0)
+        if (new < old).any():
+            lowered[name] = new
+    return lowered
 
 
 def low_scores(table: ScoreTable, marks: Marks, judge: str) -> Flags:

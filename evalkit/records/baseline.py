@@ -18,6 +18,15 @@ class BaselineEntry(Record, frozen=True, kw_only=True):
     cost_usd: list[Amount | None] = []
     latency_s: list[Amount | None] = []
 
+    @property
+    def merit(self) -> float:
+        """The mean of its draws, by which two entries of one case are ranked. A draw counts as its judges' mean."""
+        total = 0.0
+        for draw, check in enumerate(self.checks):
+            scores = [score for each in self.judges.values() for score in each[draw : draw + 1] if score is not None]
+            total += check * (sum(scores) / len(scores) if scores else 1)
+        return round(total / max(len(self.checks), 1), 9)
+
 
 class Lowering(Record, frozen=True, kw_only=True):
     """A baseline that was accepted although the ratchet would have blocked it."""

@@ -52,7 +52,11 @@ def read_baseline(path: Path | str) -> Baseline:
 
 
 def _with_additions(path: Path) -> tuple[Baseline, dict[str, Path]]:
-    """Also the folder of each entry that an addition gave. One never replaces the entry of an unedited case."""
+    """Also the folder of each entry that an addition gave.
+
+    Where two changes measured the same case, the better entry holds, since the merge has the fixes of both. A whole
+    baseline that is newer than an addition holds in any case.
+    """
     baseline, sources = _read_part(path), {}
     parts = {each.parent: _read_part(each) for each in _additions(path)}
     for folder, part in sorted(parts.items(), key=lambda item: item[1].recorded):
@@ -66,7 +70,11 @@ def _with_additions(path: Path) -> tuple[Baseline, dict[str, Path]]:
         entries = {
             case_id: entry
             for case_id, entry in part.cases.items()
-            if (case_id not in baseline.cases or baseline.cases[case_id].fingerprint != entry.fingerprint)
+            if (
+                (old := baseline.cases.get(case_id)) is None
+                or old.fingerprint != entry.fingerprint
+                or (entry.merit > old.merit and (case_id in sources or part.recorded > baseline.recorded))
+            )
             and not (judge and any(judge.fingerprints.get(name) != marks.get(name) for name in entry.judges))
         }
         baseline = replace(baseline, judge=judge, user=user, cases=baseline.cases | entries)

@@ -1,7 +1,8 @@
 """Pooling adds main's recent runs to what a baseline knows of each case. The result is what `--history` holds a run to.
 
 A case's draws are pooled back to where it last changed on main. A clear gain or loss thus replaces its baseline entry,
-and anything less only makes that entry more exact.
+and anything less only makes that entry more exact. A loss is followed only while main is still down, and only where no
+control can run: with one, a case is held to the best that main has done, and main is asked before any block.
 """
 
 from collections.abc import Iterator, Sequence
@@ -31,8 +32,9 @@ FEWEST_DRAWS = 5  # for a case that has no baseline entry
 # The prior odds that a case changed just before a run. They are higher if that run's gate was the first to blame the
 # case, since it drew further to make sure, and if it was the first not to, since a loss is often soon made good.
 _CHANGE_ODDS, _BLAMED_ODDS, _CLEARED_ODDS = 0.01, 1.0, 0.05
-# A failing case is drawn once a run, so a fix is slow to show. With a control it costs only draws to believe one early.
-_FIXED_ODDS = 0.15
+# How unlikely the latest passes of a failing case must be by chance, to show that main has made good a loss, and to be
+# held as a fix. With a control it costs only draws to believe one early.
+_RECOVERED_BELOW, _FIXED_BELOW = 0.07, 0.25
 _DIFFERENT_FROM = 3.0  # the Bayes factor from which the baseline no longer describes a case that has changed
 _SCORE_PRIOR_MEAN, _SCORE_PRIOR_SD = 0.75, 0.3
 _LEAST_SCORE_SD = 0.05
@@ -43,6 +45,13 @@ class _Row(NamedTuple):
 
     entries: list[BaselineEntry | None]
     blamed: list[bool]
+
+
+class _Held(NamedTuple):
+    """The draws that a case is held to, and whether they stand in place of its baseline entry."""
+
+    entry: BaselineEntry
+    has_moved: bool
 
 
 def pooled(
@@ -75,21 +84,47 @@ def pooled(
     if (is_down := series.lost_most_passes() & [False, *(entry.status == "blocked" for entry in later)]).any():
         rows = list(compress(rows, ~is_down))
         series = _Series(rows, rules)
-    starts = series.last_changes([row.blamed for row in rows], has_control=has_control)
-    moved = series.differs_from_baseline(starts)
-    entries = {}
+    starts = series.last_changes([row.blamed for row in rows])
+    entries, gained, lost = {}, list[str](), list[str]()
     for index, case in enumerate(run.cases):
-        recent = [entry for row in rows[max(starts[index], 1) :] if (entry := row.entries[index])]
-        if recent and (own[index] or series.draws[:, index].sum() >= FEWEST_DRAWS):
-            entries[case.id] = _joined(own[index], recent, replaces=moved[index])
+        column = [row.entries[index] for row in rows]
+        if not any(column[1:]) or not (own[index] or series.draws[:, index].sum() >= FEWEST_DRAWS):
+            continue
+        if held := _held_to(column, series, index, starts[:, index], has_control=has_control):
+            entries[case.id] = held.entry
+            if held.has_moved and (old := own[index]):
+                (lost if held.entry.merit < old.merit else gained).append(case.id)
     if not entries:
         message = "The history has too little on these cases that is newer than the baseline, so it changed nothing."
         return baseline, [Finding(code="history_unused", level="note", message=message)]
 
-    ids, lower = [case.id for case in run.cases], series.is_below_baseline(starts)
-    gained, lost = (list(compress(ids, moved & side)) for side in (~lower, lower))
     findings = _findings(sum(any(row.entries) for row in rows[1:]), list(entries), gained, lost)
     return replace(known, judge=judge, cases=known.cases | entries), list(findings)
+
+
+def _held_to(
+    column: list[BaselineEntry | None], series: "_Series", case: int, starts: Counts, *, has_control: bool
+) -> _Held | None:
+    """What one case is held to, given its entry in each row. With none, any failure of it is put to the control."""
+    own, stretches, end = column[0], [], len(column)
+
+    def joined(rows: range, *, has_moved: bool) -> _Held:
+        recent = [entry for row in rows if row and (entry := column[row])]
+        return _Held(_joined(own, recent, replaces=has_moved), has_moved)
+
+    while any(column[1:end]):
+        rows = range(starts[end - 1], end)
+        stretches.append(joined(rows, has_moved=series.differs_from_baseline(case, rows)))
+        end = rows.start
+    latest, candidates = stretches[0], [*stretches, *([_Held(own, False)] if own else [])]
+    streak, chance = series.latest_passes(case, starts[-1])
+    if has_control and chance < _FIXED_BELOW:
+        candidates.append(joined(streak, has_moved=True))
+    best = max(candidates, key=lambda held: (held.entry.merit, len(held.entry.checks)))
+    if has_control:
+        return best if own or best.entry.merit > 0.5 else None
+    has_recovered = chance < _RECOVERED_BELOW and starts[-1] < streak.start
+    return best if has_recovered else latest
 
 
 def with_losses(verdict: Verdict) -> Verdict:
@@ -199,55 +234,49 @@ class _Series:
         lost: Flags = 2 * passes.sum(1) < draws @ ratio(passes[0], draws[0])
         return lost
 
-    def last_changes(self, blamed: list[list[bool]], *, has_control: bool) -> Counts:
-        """The row from which each case has been as it is now: the median of the posterior over all sets of changes."""
+    def last_changes(self, blamed: list[list[bool]]) -> Counts:
+        """By [row, case], the row since which the case had been as it was then: the median over all sets of changes."""
         turn = np.diff(np.array(blamed, int), axis=0, prepend=0)
-        looks_fixed = has_control & (self._sums[1] == self.draws) & self._was_failing()
-        odds = np.select([turn > 0, looks_fixed, turn < 0], [_BLAMED_ODDS, _FIXED_ODDS, _CLEARED_ODDS], _CHANGE_ODDS)
+        odds = np.select([turn > 0, turn < 0], [_BLAMED_ODDS, _CLEARED_ODDS], _CHANGE_ODDS)
         log_odds = np.where(self.draws > 0, np.log(odds), -np.inf)
         log_odds[self.draws.cumsum(0) == self.draws] = -np.inf  # Nothing can change before its first draw.
         before = np.zeros_like(log_odds)  # the log weight of a stretch starting at each row
+        starts = np.zeros(before.shape, np.int64)
         for end in range(1, len(before) + 1):
             stretches = self._sums[:, :end][:, ::-1].cumsum(1)[:, ::-1]
             starting = before[:end] + self._log_likelihood(stretches)
             evidence = np.logaddexp.reduce(starting, axis=0)
+            starts[end - 1] = (np.exp(starting - evidence).cumsum(0) >= 0.5).argmax(0)
             if end < len(before):
                 before[end] = evidence + log_odds[end]
-        starts: Counts = (np.exp(starting - evidence).cumsum(0) >= 0.5).argmax(0)
         return starts
 
-    def differs_from_baseline(self, starts: Counts) -> Flags:
-        old, new = self._either_side(starts)
-        log_factor = self._log_likelihood(old) + self._log_likelihood(new) - self._log_likelihood(old + new)
-        differs: Flags = (starts > 0) & (log_factor[0] > np.log(_DIFFERENT_FROM))
-        return differs
+    def differs_from_baseline(self, case: int, rows: range) -> bool:
+        if not rows.start:
+            return False
+        old, new = self._sums[:, 0, case], self._sums[:, rows, case].sum(1)
+        logs = self._log_likelihood(np.stack([old, new, old + new], 1)[..., None], [case])[:, 0]
+        return bool(logs[0] + logs[1] - logs[2] > np.log(_DIFFERENT_FROM))
 
-    def is_below_baseline(self, starts: Counts) -> Flags:
-        """Whether the pass rate and the judges' means have fallen, taken together."""
-        old, new = self._either_side(starts)
-        rises = (ratio(new[1::2], new[::2]) - ratio(old[1::2], old[::2])) * (old[::2] * new[::2] > 0)
-        lower: Flags = rises.sum(0)[0] < 0
-        return lower
+    def latest_passes(self, case: int, start: int) -> tuple[range, float]:
+        """The rows since the case last failed, and the chance of their passes if it has been failing since `start`."""
+        draws, passes = self._sums[:2, :, case]
+        since = int(np.flatnonzero(passes < draws).max(initial=0)) + 1
+        # If the passes are a stretch of their own, they are weighed against the run that failed.
+        drawn, passed = (each[min(start, since - 1) : since].sum() for each in (draws, passes))
+        more = np.arange(draws[since:].sum())
+        chance = np.prod((passed + 0.5 + more) / (drawn + 1 + more)) if 2 * passed <= drawn > 0 else 1
+        return range(since, len(draws)), float(chance)
 
-    def _was_failing(self) -> Flags:
-        """Whether the case passed at most half of its draws in the few rows before each."""
-        draws, passes = (
-            sum(np.pad(sums, ((back, 0), (0, 0)))[:-back] for back in (1, 2, 3)) for sums in self._sums[:2]
-        )
-        return np.asarray(2 * passes <= draws)
-
-    def _either_side(self, starts: Counts) -> tuple[Floats, Floats]:
-        is_recent = np.arange(len(self.draws))[:, None] >= np.maximum(starts, 1)
-        return self._sums[:, :1], (self._sums * is_recent).sum(1, keepdims=True)
-
-    def _log_likelihood(self, sums: Floats) -> Floats:
+    def _log_likelihood(self, sums: Floats, cases: list[int] | slice = slice(None)) -> Floats:
         """That of draws with these sums having one pass rate and one mean a judge, less what no split can change."""
+        variances = self._variances[..., cases]
         draws, passes = (2 * sums[:2]).astype(np.int64)
         gammas = self._log_gammas
         of_passes = gammas[passes] + gammas[draws - passes] - gammas[draws + 1] - 2 * gammas[0]
         counts, excess = sums[2::2], sums[3::2] - _SCORE_PRIOR_MEAN * sums[2::2]
-        narrowing = 1 + counts * _SCORE_PRIOR_SD**2 / self._variances
-        of_scores = (excess * _SCORE_PRIOR_SD / self._variances) ** 2 / narrowing - np.log(narrowing)
+        narrowing = 1 + counts * _SCORE_PRIOR_SD**2 / variances
+        of_scores = (excess * _SCORE_PRIOR_SD / variances) ** 2 / narrowing - np.log(narrowing)
         log_likelihood: Floats = of_passes + of_scores.sum(0) / 2
         return log_likelihood
 

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
+from evalkit import record_baseline, run_gate
 from evalkit.policy import Drop, decide, error_rates, plan_next, planned_calls
 from evalkit.records.policy import Policy, Rule
 from tests.fakes.runs import baseline_of, case, follow, found, live, recorded
@@ -142,3 +143,38 @@ def test_a_change_that_touches_no_case_passes_with_no_draw(policy):
     run = live(CASES, BASELINE, policy, None, untouched=NAMES, main=None)
     verdict = decide(run, BASELINE, policy)
     assert (run.draws, verdict.status, verdict.score, verdict.untouched) == ([], "pass", 1, NAMES)
+
+
+def gate_scores(on_main, here, sd=0.0, seed=0):
+    """The verdict when some cases' scores have left 0.95. A score of None is a failed check."""
+    rng = random.Random(seed)
+
+    def agent(levels):
+        async def answer(prompt):
+            level = levels.get(prompt, 0.95)
+            return "no" if level is None else f"ok {min(max(rng.gauss(level, sd), 0), 1)}"
+
+        return answer
+
+    async def judge(name, case, trace):
+        return float(trace.output.split()[1])
+
+    cases = [{"id": name, "input": name, "assert": {"contains": "ok"}, "judges": ["Goal"]} for name in NAMES]
+    options = {"judge": judge, "concurrency": 1}
+    baseline = record_baseline(cases, agent({}), **options)
+    return run_gate(cases, agent(here), main=agent(on_main), baseline=baseline, **options).verdict
+
+
+@pytest.mark.parametrize("sd", [0, 0.02])
+@pytest.mark.parametrize("dipped", [["c3"], NAMES])
+@pytest.mark.parametrize("score", [0.55, None])
+def test_a_dip_in_mains_scores_does_not_excuse_a_deeper_fall(dipped, score, sd):
+    on_main = dict.fromkeys(dipped, 0.78)
+    verdict = gate_scores(on_main, on_main | {"c3": score}, sd)
+    assert (verdict.status, verdict.regressed) == ("blocked", ["c3"])
+
+
+@pytest.mark.parametrize("score", [0.75, 0.78, 0.82])
+def test_a_dip_in_the_scores_of_both_sides_is_excused(score):
+    verdict = gate_scores({"c3": 0.78}, {"c3": score})
+    assert (verdict.status, verdict.failing_on_main) == ("pass", ["c3"])

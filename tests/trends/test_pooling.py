@@ -201,3 +201,39 @@ def test_with_a_control_a_fix_is_held_after_one_run_and_a_lucky_pass_blocks_noth
     known = {"baseline": baseline, "history": [run_gate(CASES, fixed, baseline=baseline)]}
     assert run_gate(CASES, broken, main=fixed, **known).regressed == ["refund"]
     assert run_gate(CASES, broken, main=broken, **known).status == "pass"
+
+
+GOOD, BAD_HOUR = main_run(PASS, PASS), main_run(FAIL, FAIL, blamed=True)
+
+
+@pytest.mark.parametrize("before", [[PASS] * 10, [FAIL] * 10, []])
+@pytest.mark.parametrize("bad_runs", [1, 2, 5])
+def test_a_loss_is_followed_only_while_main_is_still_down(before, bad_runs):
+    down = [GOOD] * 4 + [BAD_HOUR] * bad_runs
+    assert set(pool(before, down)[0]) == {FAIL}
+    scores, found = pool(before, [*down, GOOD])
+    assert scores.count(PASS) > 0.8 * len(scores) and "lost_on_main" not in found
+
+
+@pytest.mark.parametrize("before", [[PASS] * 10, [FAIL] * 10, []])
+@pytest.mark.parametrize("lately", [[BAD_HOUR], [BAD_HOUR] * 9, [main_run(0.6, 0.6)] * 3])
+def test_with_a_control_the_history_lowers_nothing(before, lately):
+    baseline, _ = pooled(baseline_of(before), [GOOD] * 8 + lately, RUN, Policy(), has_control=True)
+    assert baseline.cases["a"].merit > 0.8
+
+
+def test_with_a_control_a_slow_slide_leaves_the_baselines_entry():
+    before = baseline_of([PASS] * 10)
+    baseline, _ = pooled(before, [main_run(PASS, PASS, FAIL)] * 20, RUN, Policy(), has_control=True)
+    assert baseline.cases["a"] == before.cases["a"]
+
+
+def test_a_case_that_the_history_has_as_lost_is_put_to_the_control():
+    def broken(prompt):
+        return prompt.replace("refund", "")
+
+    baseline = record_baseline(CASES, lambda prompt: prompt)
+    known = {"baseline": baseline, "history": [run_gate(CASES, broken, baseline=baseline)] * 3}
+    assert run_gate(CASES, broken, main=lambda prompt: prompt, **known).regressed == ["refund"]
+    result = run_gate(CASES, broken, main=broken, **known)
+    assert (result.status, result.verdict.failing_on_main) == ("pass", ["refund"])
