@@ -57,7 +57,8 @@ def _with_additions(path: Path) -> tuple[Baseline, dict[str, Path]]:
     Where two changes measured the same case, the better entry holds, since the merge has the fixes of both. A whole
     baseline that is newer than an addition holds in any case.
     """
-    baseline, sources = _read_part(path), {}
+    baseline = _read_part(path)
+    sources: dict[str, Path] = {}
     parts = {each.parent: _read_part(each) for each in _additions(path)}
     for folder, part in sorted(parts.items(), key=lambda item: item[1].recorded):
         # Another branch may have changed a judge or the simulated user, and recorded the baseline again.

@@ -21,8 +21,8 @@ from evalkit.store.documents import read_document
 from evalkit.store.redaction import redacting
 from evalkit.store.run_folder import RunFolder, SavedRun, is_ours
 from evalkit.store.settings import SETTINGS_FILE, read_settings
+from evalkit.store.settings_edits import PolicyEdit
 from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, read_frozen, read_suite
-from evalkit.tuning.settings_edits import PolicyEdit
 
 MOST_SOURCES = 500
 

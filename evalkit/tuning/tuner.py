@@ -12,9 +12,9 @@ from evalkit.records.errors import InputError
 from evalkit.records.policy import HARD_JUDGES, USAGE, Rule
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
 from evalkit.records.verdict import RuleResult
+from evalkit.store.settings_edits import PolicyEdit
 from evalkit.tuning.forecast import Chart, Dial, Forecast
 from evalkit.tuning.session import Simulation, Tuning
-from evalkit.tuning.settings_edits import PolicyEdit
 from evalkit.views.figures import distribution_figure
 from evalkit.views.html import render
 from evalkit.views.text import caveats

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from evalkit.records.policy import Policy, Rule
 from evalkit.store.settings import parse_settings
-from evalkit.tuning.settings_edits import PolicyEdit, edit_policy, with_rule
+from evalkit.store.settings_edits import PolicyEdit, edit_policy, with_rule
 
 COMMENTED = """\
 # Our gate.
