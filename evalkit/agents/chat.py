@@ -68,7 +68,7 @@ class Request(Struct):
     arguments: Any
 
 
-class Outcome(Struct):
+class ToolOutcome(Struct):
     """An outcome is what a tool gave back."""
 
     id: str | None
@@ -88,7 +88,7 @@ class Unread(Struct):
         return f'the agent\'s output holds "{self.kind}", which evalkit cannot read'
 
 
-Part = str | Request | Outcome | Unread
+Part = str | Request | ToolOutcome | Unread
 
 
 class ChatMessage(Struct):
@@ -109,8 +109,8 @@ class ChatMessage(Struct):
         return [part for part in self.parts if isinstance(part, Request)]
 
     @property
-    def outcomes(self) -> list[Outcome]:
-        return [part for part in self.parts if isinstance(part, Outcome)]
+    def outcomes(self) -> list[ToolOutcome]:
+        return [part for part in self.parts if isinstance(part, ToolOutcome)]
 
     @property
     def unread(self) -> list[Unread]:
@@ -146,7 +146,7 @@ def read_message(value: Any) -> ChatMessage | None:
     if isinstance(content, dict) and "parts" in content:  # Mastra nests a message in the content.
         return read_message(content | {"role": role})
     parts = read_parts(content)
-    if role == "tool" and not any(isinstance(part, Request | Outcome) for part in parts):
+    if role == "tool" and not any(isinstance(part, Request | ToolOutcome) for part in parts):
         # The id of LangChain's FunctionMessage is its own, and not its call's.
         return ChatMessage(role, [read_outcome(fields | {"id": None} if kind == "function" else fields)])
     if role not in ("system", "user", "tool"):
@@ -198,11 +198,11 @@ def read_request(fields: Json) -> Request:
     return Request(as_name(first(fields, *ID_KEYS)), name, {} if arguments == "" else decoded(arguments))
 
 
-def read_outcome(fields: Json) -> Outcome:
+def read_outcome(fields: Json) -> ToolOutcome:
     result = first(fields, "content", "output", "response", "result", "parts", "contents", "server_tool_call_response")
     failed = first(fields, "is_error", "isError") is True or fields.get("status") in ("error", "failed")
     error = as_text(first(fields, "error", "errorText")) or failed or None
-    return Outcome(as_name(first(fields, *ID_KEYS)), as_name(fields.get("name")), plain_result(result), error)
+    return ToolOutcome(as_name(first(fields, *ID_KEYS)), as_name(fields.get("name")), plain_result(result), error)
 
 
 def plain_result(result: Any) -> Any:

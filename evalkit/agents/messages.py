@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from evalkit.agents.chat import ChatMessage, Outcome, Request, Unread, message_fields, read_message, unread
+from evalkit.agents.chat import ChatMessage, Request, ToolOutcome, Unread, message_fields, read_message, unread
 from evalkit.agents.plain import plain
 from evalkit.agents.values import (
     Json,
@@ -71,7 +71,7 @@ class Transcript:
             for part in run:
                 if isinstance(part, Request):
                     self.request(part, ("message", self._group) if group is None else group)
-                elif isinstance(part, Outcome):
+                elif isinstance(part, ToolOutcome):
                     self.answer(part)
                     self._group += 1
         if message.role in ("system", "user", "tool"):
@@ -128,7 +128,7 @@ class Transcript:
             if part.may_be_reply:
                 self.miss("reply", part.reason)
 
-    def request(self, request: Request, group: Hashable, outcome: Outcome | None = None) -> None:
+    def request(self, request: Request, group: Hashable, outcome: ToolOutcome | None = None) -> None:
         """Add a call, with its outcome if that is known already. Calls with equal `group` were issued together."""
         step = self._steps.setdefault(group, len(self._steps))
         index = len(self._events)
@@ -144,7 +144,7 @@ class Transcript:
         if outcome:
             self._finish(index, outcome)
 
-    def answer(self, outcome: Outcome) -> None:
+    def answer(self, outcome: ToolOutcome) -> None:
         """Give an outcome to the waiting call with its id, or failing that its name. Repeats are ignored."""
         waiting = self._waiting[outcome.id or outcome.name]
         while waiting and waiting[0] in self._answered:
@@ -152,7 +152,7 @@ class Transcript:
         if waiting:
             self._finish(waiting.popleft(), outcome)
 
-    def _finish(self, index: int, outcome: Outcome) -> None:
+    def _finish(self, index: int, outcome: ToolOutcome) -> None:
         self._answered.add(index)
         self._events[index] = replace(self._calls[index], result=outcome.result, error=outcome.error)
 

@@ -11,7 +11,7 @@ from evalkit.agents.chat import CALL_ITEMS, cut_off, read_message, unread
 from evalkit.agents.messages import joined_calls, trace_from_messages
 from evalkit.agents.outages import is_outage
 from evalkit.agents.process import with_tail
-from evalkit.agents.values import Json, as_list, as_name, as_object, as_text, at, first, objects_in
+from evalkit.agents.values import Json, as_list, as_name, as_object, as_text, at, first, first_object, objects_in
 from evalkit.records.base import written
 from evalkit.records.trace import Trace
 
@@ -39,7 +39,7 @@ def failure_in(value: Any, *, is_envelope: bool = False) -> Trace | None:
     `is_envelope` says that the value is known to be a wrapping around the answer, and not the answer itself.
     """
     fields = as_object(value)
-    choice = next(iter(objects_in(fields.get("choices"))), {})
+    choice = first_object(fields.get("choices"))
     from_model = fields.get("type") == "response.failed" or "choices" in fields or fields.get("object") == "response"
     is_bare = all(ENVELOPE_KEY.fullmatch(key) for key, item in fields.items() if item)
     error = first(fields, "error", "errors", "errorMessage")
@@ -252,7 +252,7 @@ class _Stream:
                 call |= {"state": "result", "isError": event.get("isError") or kind.endswith(("error", "denied"))}
 
     def _add_gemini(self, event: Json) -> None:
-        candidate = next(iter(objects_in(event.get("candidates"))), {})
+        candidate = first_object(event.get("candidates"))
         parts = objects_in(at(candidate, "content", "parts"))
         if parts and self.about.get("finish_reason"):
             self.end_message()

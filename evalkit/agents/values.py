@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any
 
+from evalkit.records.base import Number
 from evalkit.records.errors import InputError
 from evalkit.store.parsing import parse_json
 
 Json = dict[str, Any]
-Number = TypeVar("Number", int, float)
 
 LARGEST_AMOUNT = 1e15
 LATEST_SECOND = 1e10
@@ -25,6 +25,11 @@ def as_list(value: Any) -> list[Any]:
 
 def objects_in(value: Any) -> list[Json]:
     return [item for item in as_list(value) if isinstance(item, dict)]
+
+
+def first_object(value: Any) -> Json:
+    """The first object in a list, such as a reply's choices. It is empty if there is none."""
+    return next(iter(objects_in(value)), {})
 
 
 def as_text(value: Any) -> str | None:

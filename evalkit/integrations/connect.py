@@ -31,7 +31,7 @@ from evalkit.records.trace import Trace
 from evalkit.running.recording import Recording, Source
 from evalkit.running.setup import RunOptions, RunSetup
 from evalkit.running.simulated_user import SimulatedUser
-from evalkit.scoring.judges.judge import FunctionProvider, Judge, Provider
+from evalkit.scoring.judges.judge import FunctionProvider, HostedFunction, Judge, Provider
 from evalkit.store.parsing import raise_problems
 from evalkit.store.redaction import redacting
 from evalkit.store.settings import SETTINGS_FILE
@@ -107,7 +107,9 @@ def prepared(
 def connect_judge(source: JudgeSettings | Function, folder: Path, new_workers: Callable[[], Workers]) -> Judge:
     """The judge that a `[judge]` table or a function is. This needs no key and makes no call."""
     if not isinstance(source, JudgeSettings):
-        return Judge(FunctionProvider(UserFunction(source, "judge", place="the judge ")), JudgeSettings())
+        return Judge(
+            FunctionProvider(HostedFunction(UserFunction(source, "judge", place="the judge "))), JudgeSettings()
+        )
     return Judge(_provider(source, folder, new_workers), source)
 
 
@@ -195,10 +197,8 @@ def _provider(settings: JudgeSettings, folder: Path, new_workers: Callable[[], W
     if settings.python and (settings.model or settings.base_url or settings.provider != "openai"):
         raise InputError("[judge] names both a python function and a model or service; keep one")
     if settings.python:
-        function, workers = UserFunction(settings.python, "judge", folder, "[judge] python "), new_workers()
-        workers.functions.append(function)
-        workers.warm()
-        return FunctionProvider(function, workers)
+        function = UserFunction(settings.python, "judge", folder, "[judge] python ")
+        return FunctionProvider(_hosted(function, new_workers()))
     if settings.provider == "agentcore":
         from evalkit.integrations.aws.evaluate import AgentCoreProvider
 
@@ -226,16 +226,20 @@ def _user(
     if suite.settings.run.dask:
         raise InputError(f"{suite.place(case)}: a simulated user cannot talk to a Dask worker; remove [run] dask")
     if callable(source):
-        return SimulatedUser(UserFunction(source, "user", place="the user "), JudgeSettings())
+        return SimulatedUser(HostedFunction(UserFunction(source, "user", place="the user ")), JudgeSettings())
     if source is None or source.provider == "agentcore":
         advice = 'add a [user] table with model = "..." or python = "user.py:reply"'
         raise InputError(f"{suite.place(case)}: it has a simulated user, but nothing is set to play one; {advice}")
     if not source.python:
         return SimulatedUser(model_client(source, "user"), source)
-    function, workers = UserFunction(source.python, "user", suite.folder, "[user] python "), new_workers()
+    function = UserFunction(source.python, "user", suite.folder, "[user] python ")
+    return SimulatedUser(_hosted(function, new_workers()), source)
+
+
+def _hosted(function: UserFunction, workers: Workers) -> HostedFunction:
     workers.functions.append(function)
     workers.warm()
-    return SimulatedUser(function, source, workers)
+    return HostedFunction(function, workers)
 
 
 def _named(settings: AgentSettings, key: str, folder: Path) -> UserFunction:

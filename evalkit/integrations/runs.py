@@ -8,7 +8,19 @@ from evalkit.agents.chat import CHAT_ROLES, cut_off, lists_calls, read_message
 from evalkit.agents.messages import USAGE_KEYS, NoReply, is_cut_off, model_call, trace_from_messages
 from evalkit.agents.outages import is_outage
 from evalkit.agents.replies import answered, as_documents
-from evalkit.agents.values import Json, as_amount, as_count, as_list, as_name, as_object, as_text, at, first, objects_in
+from evalkit.agents.values import (
+    Json,
+    as_amount,
+    as_count,
+    as_list,
+    as_name,
+    as_object,
+    as_text,
+    at,
+    first,
+    first_object,
+    objects_in,
+)
 from evalkit.integrations.coding.events import reader_for, trace_from_events
 from evalkit.integrations.otel.assembly import trace_from_spans
 from evalkit.integrations.otel.spans import spans_from
@@ -93,7 +105,7 @@ def _reply(record: Json, *, has_items: bool) -> list[Any]:
     if record.get("object") == "response":
         ending: Json = {"role": "assistant", "content": [], "status": record.get("status")}
         return [ending] if cut_off(record) or not has_items else []
-    choice = next(iter(objects_in(first(record, "choices", "candidates"))), {})
+    choice = first_object(first(record, "choices", "candidates"))
     places = (choice.get("message"), choice.get("content"), at(record, "output", "message"))
     message = next(filter(is_message, (*places, record.get("response"), record.get("message"))), None)
     if message is None:

@@ -14,8 +14,7 @@ from evalkit.records.run import Finding
 from evalkit.records.settings import Suite
 from evalkit.records.wording import counted, listed
 from evalkit.store.files import read_text
-from evalkit.store.git import top_level
-from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, REPLAY_FILE, RULES_FILES
+from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, REPLAY_FILE, RULES_FILES, repository_root
 
 _APOSTROPHES = "'’ʼ"
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
@@ -178,7 +177,7 @@ def _named_files(suite: Suite) -> tuple[set[Path], list[str]]:
 
 
 def _usual_files(suite: Suite) -> set[Path]:
-    places = [(_repository_root(suite), pattern) for pattern in RULES_FILES]
+    places = [(repository_root(suite.settings.agent, suite.agent_folder), pattern) for pattern in RULES_FILES]
     places += [(suite.agent_folder, pattern) for pattern in (*RULES_FILES, *PROMPT_FILES)]
     return set().union(*(_files(suite, folder, pattern) for folder, pattern in places))
 
@@ -198,12 +197,5 @@ def _files(suite: Suite, folder: Path, pattern: str) -> set[Path]:
     return files and files - {(suite.agent_folder / name).resolve() for name in own}
 
 
-def _repository_root(suite: Suite) -> Path:
-    folder, agent = suite.agent_folder.resolve(), suite.settings.agent
-    if agent and agent.repository:
-        return folder / agent.repository
-    return top_level(folder) or folder
-
-
 def _shown(path: Path, suite: Suite) -> str:
-    return Path(os.path.relpath(path, _repository_root(suite).resolve())).as_posix()
+    return Path(os.path.relpath(path, repository_root(suite.settings.agent, suite.agent_folder))).as_posix()

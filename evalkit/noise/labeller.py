@@ -7,7 +7,7 @@ from functools import partial
 import ipywidgets as w
 
 from evalkit.noise.agreement import keep_labelled, study_agreement
-from evalkit.noise.labels import Entry, Label, labels_path, read_entries, write_entry
+from evalkit.noise.labels import Label, LabelEntry, labels_path, read_entries, write_entry
 from evalkit.noise.study import Agreement, StudiedTrace
 from evalkit.noise.views import NoiseStudy, agreement_html
 from evalkit.records.case import RUBRIC_JUDGE
@@ -29,7 +29,7 @@ class Labelling:
         self.study = study
         self.judge, self.place = "", 0
         self.traces: list[StudiedTrace] = []
-        self._entries: dict[tuple[str, str], Entry] = {}
+        self._entries: dict[tuple[str, str], LabelEntry] = {}
         self._unsaved_note: str | None = None
 
     @property
@@ -41,14 +41,14 @@ class Labelling:
         return self.traces[self.place]
 
     @property
-    def entry(self) -> Entry:
+    def entry(self) -> LabelEntry:
         """The label and the note of the trace on show."""
-        entry = self._entries.get((self.judge, self.trace.id), Entry())
+        entry = self._entries.get((self.judge, self.trace.id), LabelEntry())
         return entry if self._unsaved_note is None else entry._replace(note=self._unsaved_note)
 
     @property
     def labelled(self) -> set[str]:
-        return {each.id for each in self.traces if self._entries.get((self.judge, each.id), Entry()).label}
+        return {each.id for each in self.traces if self._entries.get((self.judge, each.id), LabelEntry()).label}
 
     @property
     def agreement(self) -> dict[str, Agreement]:
@@ -100,11 +100,11 @@ class Labelling:
 
     def label(self, word: str | None) -> None:
         """`word` is `pass` or `fail`, or None to take the label off."""
-        self._write(Entry(word, self.entry.note))
+        self._write(LabelEntry(word, self.entry.note))
         if word:
             self._go_to_unlabelled()
 
-    def _write(self, entry: Entry) -> None:
+    def _write(self, entry: LabelEntry) -> None:
         if suite := self.study.suite:
             with redacting(suite):
                 write_entry(labels_path(suite), self.judge, self.trace.id, self.trace.trace.case_id, entry)

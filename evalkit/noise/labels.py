@@ -65,7 +65,7 @@ class Label(Record, frozen=True, kw_only=True, forbid_unknown_fields=False):
         return self.judge, self.trace or (self.case_id, self.draw)
 
 
-class Entry(NamedTuple):
+class LabelEntry(NamedTuple):
     """This is what a person has entered for one trace and judge. A note needs no label."""
 
     label: Any = None
@@ -100,16 +100,16 @@ def read_labels(path: Path) -> list[Label]:
     return [label for _, label in labels.values()]
 
 
-def read_entries(path: Path) -> dict[tuple[str, str], Entry]:
+def read_entries(path: Path) -> dict[tuple[str, str], LabelEntry]:
     """By judge and trace, with the rows that have only a note."""
     if not path.exists():
         return {}
     words = {label.key: label.label for label in read_labels(path)}
     rows = filter(None, (_parse(row | {"label": "pass"}) for _, row in _rows(path)))
-    return {(row.judge, row.trace): Entry(words.get(row.key), row.note) for row in rows if row.trace}
+    return {(row.judge, row.trace): LabelEntry(words.get(row.key), row.note) for row in rows if row.trace}
 
 
-def write_entry(path: Path, judge: str, trace: str, case_id: str, entry: Entry) -> None:
+def write_entry(path: Path, judge: str, trace: str, case_id: str, entry: LabelEntry) -> None:
     """Add a row, or change the one that the trace has. Other rows and columns are kept."""
     new = {"trace": trace, "case_id": case_id, "judge": judge, "label": entry.label or "", "note": redact(entry.note)}
     with locked(path):

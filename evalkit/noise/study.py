@@ -1,6 +1,5 @@
 """A noise study scores the same traces again and again. This module has its records, files and statistics."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from evalkit.noise.labels import has_entries, write_csv
-from evalkit.records.base import Record, Share
+from evalkit.records.base import Record, Share, as_json
 from evalkit.records.errors import InputError
 from evalkit.records.policy import Policy, Rule, reaches
 from evalkit.records.run import Cost, Finding
@@ -181,7 +180,7 @@ def _row(judge: str, studied: StudiedTrace) -> dict[str, str]:
     conversation = [f"{each['role']}: {each['content']}" for each in spoken]
     texts = {
         "prompt": studied.prompt,
-        "tool_calls": "\n".join(json.dumps(call, ensure_ascii=False, default=repr) for call in calls),
+        "tool_calls": "\n".join(as_json(call) for call in calls),
         "output": "\n\n".join(conversation if len(trace.turns) > 1 or studied.history else trace.said),
     }
     row = {"trace": studied.id, "case_id": trace.case_id, "judge": judge, "label": "", "note": ""}

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from evalkit.agents.user_code import UserFunction
-from evalkit.integrations.connect import connect_agent, prepared
+from evalkit.integrations.connect import Function, connect_agent, prepared
 from evalkit.leakage.signs import cases_to_run
 from evalkit.pipeline.baseline import BASELINE_DRAWS, measure, require_own_baseline
 from evalkit.pipeline.gate import follow_main, in_folder, run_and_decide
@@ -36,7 +36,6 @@ from evalkit.trends.history import Entry
 
 T = TypeVar("T")
 Cases = Path | str | Iterable[Case | dict[str, Any]]
-Function = Callable[..., Any]
 Table = Mapping[str, Any]
 Traces = Source | Iterable[Source | dict[str, Any]]
 

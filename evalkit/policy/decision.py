@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.policy.means import Comparison, MeanCheck, check_mean
+from evalkit.policy.means import MeanCheck, ThresholdTest, check_mean
 from evalkit.policy.reference import Reference
 from evalkit.policy.rules import Rules, changed_judges
 from evalkit.policy.score_table import Totals, totals_of
@@ -91,7 +91,7 @@ def assess(reference: Reference, totals: Totals, round: int | None) -> Assessmen
     return Assessment(blocks, violated, failed_new, ratchet, means, next_draws)
 
 
-def comparisons(evaluator: str, check: MeanCheck) -> dict[str, Comparison]:
+def comparisons(evaluator: str, check: MeanCheck) -> dict[str, ThresholdTest]:
     """The two halves of a check, by the code of the finding for a miss."""
     return {"ceiling_missed" if evaluator in USAGE else "floor_missed": check.bound, "delta_missed": check.delta}
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from evalkit.policy.explain_case import case_summary, commonest_failure, violation
-from evalkit.policy.means import Comparison, means_of
+from evalkit.policy.means import ThresholdTest, means_of
 from evalkit.policy.reasons import Analysis, Reason
 from evalkit.policy.reference import Reference
 from evalkit.policy.rules import RESCORES, misses, shortfall
@@ -297,7 +297,7 @@ def _one_case(reason: Reason, analysis: Analysis, case: int) -> str:
     return f"{analysis.rules.ids[case]} {case_summary(analysis, case)}{outcome}. {commonest_failure(analysis, case)}"
 
 
-def _about_a_mean(reason: Reason, comparison: Comparison, analysis: Analysis) -> Text:
+def _about_a_mean(reason: Reason, comparison: ThresholdTest, analysis: Analysis) -> Text:
     name, is_delta = reason.evaluator, reason.code.startswith("delta")
     sums, threshold = analysis.totals.sums[name], float(comparison.threshold)
     if comparison.by_failures:

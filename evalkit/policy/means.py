@@ -27,7 +27,7 @@ class Means:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ThresholdTest:
     """A mean held against a threshold. All flags are False if the rule sets no such threshold.
 
     Attributes:
@@ -50,8 +50,8 @@ class MeanCheck:
     `near_miss` is a miss within the margin, for which the judge scores every draw once more.
     """
 
-    bound: Comparison
-    delta: Comparison
+    bound: ThresholdTest
+    delta: ThresholdTest
     near_miss: Flags
 
     @property
@@ -98,7 +98,7 @@ def check_mean(reference: Reference, evaluator: str, sums: Sums) -> MeanCheck:
         sums = sums.filled(0.0 if usage else 1.0)
     means = means_of(reference, evaluator, sums)
 
-    def compare(mean: Estimate, threshold: Floats, noise: Floats | float = 0.0) -> Comparison:
+    def compare(mean: Estimate, threshold: Floats, noise: Floats | float = 0.0) -> ThresholdTest:
         gap = shortfall(evaluator, mean.mean, threshold)
         # Amounts are skewed upwards, so their noise, a share of the mean, is allowed for on the log scale.
         missed = gap > TOLERANCE + threshold * np.expm1(CLEAR_ERRORS * noise)
@@ -106,7 +106,7 @@ def check_mean(reference: Reference, evaluator: str, sums: Sums) -> MeanCheck:
         close |= missed & (sums.count.sum(-1) < CAREFUL_DRAWS)
         if not usage:
             close &= ~(missed & (threshold >= 1))  # no later score can bring a mean back to 1
-        return Comparison(threshold, gap, missed, close & (complete | missed), np.zeros_like(missed))
+        return ThresholdTest(threshold, gap, missed, close & (complete | missed), np.zeros_like(missed))
 
     stated = (rules.bound(evaluator), rule.delta)
     limit, allowed = (np.array(np.nan if value is None else value) for value in stated)
@@ -165,10 +165,10 @@ class FailuresAsZero:
         lowered: Floats = np.fmin(threshold * self._judged_share, unchanged_agent)
         return lowered
 
-    def tighten(self, plain: Comparison, zeroed: Comparison) -> Comparison:
+    def tighten(self, plain: ThresholdTest, zeroed: ThresholdTest) -> ThresholdTest:
         """A miss of either comparison."""
         by_failures = zeroed.missed & ~plain.missed
-        return Comparison(
+        return ThresholdTest(
             threshold=plain.threshold,
             gap=np.where(zeroed.missed, np.fmax(plain.gap, zeroed.gap), plain.gap),
             missed=zeroed.missed | plain.missed,

@@ -12,8 +12,8 @@ import numpy as np
 from evalkit.policy.control import Review, may_be_lifted
 from evalkit.policy.decision import Block, comparisons, strict_look
 from evalkit.policy.means import (
-    Comparison,
     Means,
+    ThresholdTest,
     cases_no_mean_covers,
     cases_that_worsened,
     check_mean,
@@ -54,7 +54,7 @@ class Reason:
     evaluator: str = ""
     cases: Sequence[int] = ()
     rows: Sequence[int] = ()
-    comparison: Comparison | None = None
+    comparison: ThresholdTest | None = None
     draws_needed: int | None = None
 
 
@@ -221,7 +221,7 @@ def _blocks(analysis: Analysis) -> Iterator[Reason]:
         yield Reason(code, "blocked", name, _indexes(cases))
 
 
-def _missed_mean(analysis: Analysis, level: Level, code: str, name: str, comparison: Comparison) -> Reason:
+def _missed_mean(analysis: Analysis, level: Level, code: str, name: str, comparison: ThresholdTest) -> Reason:
     reference, sums = analysis.reference, analysis.totals.sums[name]
     cases = cases_that_worsened(reference, name, sums, failures_as_zero=bool(comparison.by_failures))
     if code != "delta_missed" and not comparison.by_failures:

@@ -36,3 +36,8 @@ def total(parts: list[Number | None]) -> Number | None:
 def written(value: Any) -> str:
     """Text as it is, and anything else as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def as_json(value: object) -> str:
+    """Any value as JSON for a person or a model to read. What JSON cannot hold is shown as its `repr`."""
+    return json.dumps(value, ensure_ascii=False, default=repr)

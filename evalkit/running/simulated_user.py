@@ -1,6 +1,5 @@
 """A simulated user: a model or a Python function that plays the user's side of a conversation."""
 
-import math
 import reprlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
@@ -11,14 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from evalkit.agents.calls import Budget, Caller, Rejected
-from evalkit.agents.syntax import outline_of
-from evalkit.agents.user_code import UserFunction, call, load_problems
-from evalkit.agents.workers import ThisProcess, WorkerDied, Workers
+from evalkit.agents.workers import WorkerDied
 from evalkit.records.base import fingerprint
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
 from evalkit.records.settings import JudgeSettings
 from evalkit.records.trace import Message, ModelCall
+from evalkit.scoring.judges.judge import HostedFunction
 from evalkit.store.redaction import redact
 
 if TYPE_CHECKING:
@@ -70,25 +68,19 @@ class SimulatedUser:
     Args:
         source: The function, or the client of the model.
         settings: The `[user]` table.
-        workers: Where a function that a suite names runs.
     """
 
-    def __init__(
-        self, source: "UserFunction | ModelClient", settings: JudgeSettings, workers: Workers | None = None
-    ) -> None:
-        self._source, self._settings, self._workers = source, settings, workers
+    def __init__(self, source: "HostedFunction | ModelClient", settings: JudgeSettings) -> None:
+        self._source, self._settings = source, settings
 
     def problems(self) -> list[str]:
-        if not isinstance(self._source, UserFunction):
-            return self._source.problems()
-        return self._workers.problems() if self._workers else load_problems([self._source])
+        return self._source.problems()
 
     def fingerprint(self) -> str:
         source, settings = self._source, self._settings
-        if not isinstance(source, UserFunction):
-            return fingerprint([source.model, settings.temperature, settings.options, INSTRUCTIONS, SCRIPT])
-        outline = self._workers.call(outline_of, source) if self._workers else outline_of(source)
-        return fingerprint(outline or source.name)
+        if isinstance(source, HostedFunction):
+            return fingerprint(source.outline() or source.function.name)
+        return fingerprint([source.model, settings.temperature, settings.options, INSTRUCTIONS, SCRIPT])
 
     @asynccontextmanager
     async def open(
@@ -117,23 +109,22 @@ class SimulatedUser:
             yield next_message
 
     def _player(self) -> AbstractAsyncContextManager[Player]:
-        if isinstance(self._source, UserFunction):
-            return nullcontext(partial(self._call_function, self._source))
+        if isinstance(self._source, HostedFunction):
+            return nullcontext(partial(_ask_function, self._source))
         return _model_player(self._source)
 
-    async def _call_function(self, function: UserFunction, case: Case, messages: list[Message]) -> Reply:
-        chat = [{"role": message.role, "content": message.content} for message in messages]
-        try:
-            outcome = await (self._workers or ThisProcess()).run(
-                call, function, [deepcopy(case), chat], timeout_s=math.inf
-            )
-        except WorkerDied as death:
-            raise Rejected(str(death)) from None
-        if outcome.error:
-            raise outcome.outage or Rejected(f"it raised {outcome.error}")
-        if not (outcome.value is None or (isinstance(outcome.value, str) and outcome.value.strip())):
-            raise Rejected(f"it returned {reprlib.repr(outcome.value)}; return the next message, or None to stop")
-        return Reply(outcome.value, is_last=outcome.value is None)
+
+async def _ask_function(function: HostedFunction, case: Case, messages: list[Message]) -> Reply:
+    chat = [{"role": message.role, "content": message.content} for message in messages]
+    try:
+        outcome = await function.call([deepcopy(case), chat])
+    except WorkerDied as death:
+        raise Rejected(str(death)) from None
+    if outcome.error:
+        raise outcome.outage or Rejected(f"it raised {outcome.error}")
+    if not (outcome.value is None or (isinstance(outcome.value, str) and outcome.value.strip())):
+        raise Rejected(f"it returned {reprlib.repr(outcome.value)}; return the next message, or None to stop")
+    return Reply(outcome.value, is_last=outcome.value is None)
 
 
 @asynccontextmanager

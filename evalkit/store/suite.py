@@ -16,11 +16,12 @@ from msgspec.structs import replace
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case, named_judges
 from evalkit.records.errors import InputError
-from evalkit.records.settings import Settings, Suite
+from evalkit.records.settings import AgentSettings, Settings, Suite
 from evalkit.records.trace import FrozenTrace
 from evalkit.store.cases import read_numbered_cases
 from evalkit.store.documents import Reread, read_document, read_lines, stamped, write_lines
 from evalkit.store.files import write_atomic
+from evalkit.store.git import top_level
 from evalkit.store.parsing import raise_problems
 from evalkit.store.redaction import redacted
 from evalkit.store.settings import SETTINGS_FILE, read_settings
@@ -195,3 +196,10 @@ def judge_names(cases: list[Case]) -> list[str]:
 
 def _baseline_in(folder: Path) -> Baseline | None:
     return read_baseline(folder / BASELINE_FILE) if (folder / BASELINE_FILE).exists() else None
+
+
+def repository_root(agent: AgentSettings | None, folder: Path) -> Path:
+    """The repository that an agent works in: the one that it names, or else the one that holds the suite's folder."""
+    if agent and agent.repository:
+        return (folder / agent.repository).resolve()
+    return top_level(folder.resolve()) or folder.resolve()

@@ -15,7 +15,6 @@ import msgspec
 from evalkit.agents.fingerprint import file_lines, is_suite_file
 from evalkit.agents.reach import Code
 from evalkit.agents.validation import INTERPRETER
-from evalkit.integrations.coding.repository import repository_root
 from evalkit.integrations.jupyter.notebook import notebook_path
 from evalkit.noise.labels import labels_path
 from evalkit.records.base import fingerprint
@@ -26,7 +25,7 @@ from evalkit.records.settings import AgentSettings, Suite, Version
 from evalkit.running.setup import RunSetup
 from evalkit.scoring.judges.rubric import read_rubric, rubric_files
 from evalkit.store.files import packaged, read_text
-from evalkit.store.suite import judge_names
+from evalkit.store.suite import judge_names, repository_root
 
 _CHECK_NAME = re.compile(r"test|spec|check|verif|valid|lint|expect|golden|(?<![a-z])evals?/", re.IGNORECASE)
 _SUITE_PARAMETER = re.compile(r'^suite = (None|"\.")', re.MULTILINE)
@@ -114,7 +113,7 @@ def _code_changes(old: Suite, new: Suite) -> Iterator[SuiteChange]:
 
 def _check_commands(old: Suite, new: Suite) -> Iterator[SuiteChange]:
     """A script or test that `assert.command` names could be gutted. The source that it examines is free to change."""
-    root = os.path.relpath(repository_root(new.settings.agent or AgentSettings(), new.folder), new.folder.resolve())
+    root = os.path.relpath(repository_root(new.settings.agent, new.folder), new.folder.resolve())
     commands = [asserts.command for asserts in _asserts(old) if asserts.command]
     scripts = {word for command in commands for word in _scripts_in(command)}
     for word in sorted({word.partition("::")[0] for command in commands for word in command}):

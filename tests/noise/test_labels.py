@@ -1,6 +1,6 @@
 import pytest
 
-from evalkit.noise.labels import Entry, Label, read_entries, read_labels, trace_id, write_entry
+from evalkit.noise.labels import Label, LabelEntry, read_entries, read_labels, trace_id, write_entry
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.trace import Message, Trace
@@ -54,16 +54,20 @@ def test_a_misspelt_label_column_is_not_taken_for_unlabelled_rows(tmp_path):
 @pytest.mark.parametrize("name", ["labels.jsonl", "labels.csv"])
 @pytest.mark.parametrize("note", ["- wrong; very", "'=1", "-1", "'tis"])
 def test_a_label_is_replaced_or_taken_off_and_its_note_comes_back_as_typed(tmp_path, name, note):
-    for trace, entry in [("t1", Entry("fail", "At first")), ("t2", Entry("fail")), ("t1", Entry("pass", note))]:
+    for trace, entry in [
+        ("t1", LabelEntry("fail", "At first")),
+        ("t2", LabelEntry("fail")),
+        ("t1", LabelEntry("pass", note)),
+    ]:
         write_entry(tmp_path / name, "Tone", trace, "a", entry)
-    write_entry(tmp_path / name, "Tone", "t2", "a", Entry(None, "Not sure"))
+    write_entry(tmp_path / name, "Tone", "t2", "a", LabelEntry(None, "Not sure"))
     assert read_labels(tmp_path / name) == [Label(trace="t1", case_id="a", judge="Tone", label="pass", note=note)]
-    assert read_entries(tmp_path / name)["Tone", "t2"] == Entry(None, "Not sure")
+    assert read_entries(tmp_path / name)["Tone", "t2"] == LabelEntry(None, "Not sure")
 
 
 def test_adding_a_label_keeps_the_delimiter_other_columns_and_unlabelled_rows(tmp_path):
     path = written(tmp_path, "labels.csv", "trace;judge;label;output\nt1;Tone;;Hello, you\nt2;Tone;;-3\n")
-    write_entry(path, "Tone", "t1", "a", Entry("pass", "- fine"))
+    write_entry(path, "Tone", "t1", "a", LabelEntry("pass", "- fine"))
     assert path.read_text(encoding="utf-8-sig").splitlines() == [
         "trace;judge;label;output;case_id;note",
         "t1;Tone;pass;Hello, you;a;'- fine",
@@ -74,7 +78,7 @@ def test_adding_a_label_keeps_the_delimiter_other_columns_and_unlabelled_rows(tm
 def test_a_file_that_cannot_be_read_is_not_written_over(tmp_path):
     path = written(tmp_path, "labels.jsonl", "<<<<<<< a merge conflict\n")
     with pytest.raises(InputError):
-        write_entry(path, "Tone", "t1", "a", Entry("pass"))
+        write_entry(path, "Tone", "t1", "a", LabelEntry("pass"))
     assert path.read_text() == "<<<<<<< a merge conflict\n"
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from evalkit.agents import calls
-from evalkit.noise.labels import Entry, labels_path, write_entry
+from evalkit.noise.labels import LabelEntry, labels_path, write_entry
 from evalkit.noise.measure import last_study, measure_noise
 from evalkit.pipeline.baseline import update_baseline
 from evalkit.pipeline.gate import gate
@@ -58,7 +58,7 @@ def recorded_study(suite, **options):
 def label(study, **labels):
     for each in study.saved.traces:
         if word := labels.get(each.trace.case_id):
-            write_entry(labels_path(study.suite), "Helpfulness", each.id, each.trace.case_id, Entry(word))
+            write_entry(labels_path(study.suite), "Helpfulness", each.id, each.trace.case_id, LabelEntry(word))
 
 
 def test_the_command_makes_forty_calls_for_four_traces_and_writes_their_noise(suite, server, run_evalkit, tmp_path):

@@ -233,6 +233,7 @@ def test_a_crash_of_ours_is_an_error_with_a_one_line_cause(make_suite, tmp_path,
 
 
 def test_the_public_names_are_few_and_all_load():
+    assert len(evalkit.__all__) <= 15
     assert all(getattr(evalkit, name).__name__ == name for name in evalkit.__all__)
     assert {"read_cases", "read_traces", "record_baseline", "run_gate", "Unavailable"} <= set(evalkit.__all__)
 

@@ -20,7 +20,7 @@ from evalkit.records.errors import InputError, SpendCapReached, Unavailable
 from evalkit.records.settings import JudgeSettings
 from evalkit.records.trace import Message, ToolCall, Trace
 from evalkit.scoring.judges.model_clients import HTTP_CLIENTS
-from evalkit.scoring.judges.rubric import BUILT_IN_JUDGES
+from evalkit.scoring.judges.rubric import BUILT_IN_RUBRICS
 from tests.fakes.judge_calls import check_judge, identify, open_judge
 from tests.fakes.judge_server import JudgeServer, Said, http
 from tests.fakes.secrets import redacting_settings
@@ -105,7 +105,7 @@ def test_settings_and_options_reach_the_request(server):
     assert request.headers["x-team"] == "support"
 
 
-@pytest.mark.parametrize("name", BUILT_IN_JUDGES)
+@pytest.mark.parametrize("name", sorted(path.stem for path in BUILT_IN_RUBRICS.glob("*.txt")))
 def test_every_built_in_judge_sees_the_whole_trace(server, name):
     assert score(at(server), name=name).value == 1
     text = server.requests[0].text

@@ -11,7 +11,7 @@ from typing import Any
 from evalkit.agents.values import Json
 from evalkit.integrations.aws.client import AwsError, aws_client, aws_problems, call_aws
 from evalkit.records.settings import JudgeSettings
-from evalkit.records.trace import Message, ModelCall
+from evalkit.records.trace import Message
 from evalkit.scoring.judges.model_clients import SCHEMA_NAME, Completion, ModelClient, Send
 from evalkit.store.files import extra_problems
 
@@ -48,14 +48,8 @@ class BedrockClient(ModelClient):
                 return await self._converse(client, system, messages, None)
             raise self._http_error(error.status, str(error), error.headers) from None
         blocks = reply.get("output", {}).get("message", {}).get("content", [])
-        usage = reply.get("usage", {})
-        uncounted = usage.get("cacheReadInputTokens", 0) + usage.get("cacheWriteInputTokens", 0)
-        call = ModelCall(
-            input_tokens=usage["inputTokens"] + uncounted if "inputTokens" in usage else None,
-            cached_tokens=usage.get("cacheReadInputTokens"),
-            output_tokens=usage.get("outputTokens"),
-        )
-        return self._completion("".join(block.get("text", "") for block in blocks), reply.get("stopReason"), call)
+        text = "".join(block.get("text", "") for block in blocks)
+        return self._completion(text, reply.get("stopReason"), reply.get("usage"))
 
     def _request(self, system: str, messages: Sequence[Message], schema: Json | None) -> Json:
         sampling = {"maxTokens": self.settings.max_tokens, "temperature": self.settings.temperature}

@@ -19,7 +19,6 @@ from evalkit.agents.replies import json_documents
 from evalkit.agents.session import Invoker, Session, find_program
 from evalkit.integrations.coding.events import reader_for, trace_from_events
 from evalkit.integrations.coding.presets import PRESETS, Preset
-from evalkit.integrations.coding.repository import repository_root
 from evalkit.integrations.coding.workspace import Workspace, Workspaces, open_workspaces
 from evalkit.integrations.traces import trace_from_documents
 from evalkit.records.errors import Unavailable
@@ -28,7 +27,7 @@ from evalkit.records.trace import CommandResult, Trace
 from evalkit.store.parsing import raise_problems
 from evalkit.store.redaction import redact
 from evalkit.store.settings import SETTINGS_FILE
-from evalkit.store.suite import RULES_FILES
+from evalkit.store.suite import RULES_FILES, repository_root
 
 COMMAND_OUTPUT_CHARACTERS = 4000
 KEY_REFUSED = re.compile(r"\b40[13]\b|not logged in|(invalid|incorrect) (x-)?api.key|api key not valid", re.IGNORECASE)

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalkit.agents.chat import ChatMessage, Outcome, Request, cut_off, plain_result, read_message, unread
+from evalkit.agents.chat import ChatMessage, Request, ToolOutcome, cut_off, plain_result, read_message, unread
 from evalkit.agents.messages import Transcript, cut_off_reason, model_call
 from evalkit.agents.values import (
     Json,
@@ -161,11 +161,11 @@ def _codex_items(events: list[Json]) -> list[tuple[int, Json]]:
     return list(items.values())
 
 
-def _codex_outcome(item: Json) -> Outcome:
+def _codex_outcome(item: Json) -> ToolOutcome:
     result = plain_result(at(item, "result", "content")) or first(item, "aggregated_output", "result")
     exit_code = item.get("exit_code")
     error = as_text(at(item, "error", "message")) or (f"exit code {exit_code}" if exit_code else None)
-    return Outcome(None, None, result, error or item.get("status") in ("failed", "declined") or None)
+    return ToolOutcome(None, None, result, error or item.get("status") in ("failed", "declined") or None)
 
 
 def is_opencode(event: Json) -> bool:
@@ -193,7 +193,7 @@ def read_opencode(events: list[Json]) -> Trace:
                 state = as_object(part.get("state"))
                 error = as_text(state.get("error")) or state.get("status") == "error" or None
                 request = Request(None, as_name(part.get("tool")) or "tool", state.get("input"))
-                transcript.request(request, step, Outcome(None, None, state.get("output"), error))
+                transcript.request(request, step, ToolOutcome(None, None, state.get("output"), error))
                 finished = False
             case "step_finish":
                 transcript.use(model_call(_opencode_usage(part)))
@@ -263,7 +263,7 @@ def read_gemini(events: list[Json]) -> Trace:
                     transcript.request(Request(call_id, name, event.get("parameters")), step)
                 case "tool_result":
                     error = as_text(at(event, "error", "message")) or event.get("status") == "error" or None
-                    transcript.answer(Outcome(call_id, None, event.get("output"), error))
+                    transcript.answer(ToolOutcome(call_id, None, event.get("output"), error))
                     step, reply = step + 1, ""
                 case _:
                     _skip(transcript, event, ("init", "result", "error"))

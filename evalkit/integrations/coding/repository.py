@@ -12,7 +12,7 @@ from evalkit.store.files import packaged
 from evalkit.store.git import git, top_level
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import SETTINGS_FILE
-from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, REPLAY_FILE, read_suite
+from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, REPLAY_FILE, read_suite, repository_root
 
 SUITE_NAMES = (
     SETTINGS_FILE,
@@ -64,12 +64,6 @@ class Repository:
 
     def _is_shown(self, path: Path) -> bool:
         return not (self.is_hidden(path) or (path.is_symlink() and self.is_hidden(_target(path))))
-
-
-def repository_root(settings: AgentSettings, folder: Path) -> Path:
-    if settings.repository:
-        return (folder / settings.repository).resolve()
-    return top_level(folder.resolve()) or folder.resolve()
 
 
 def unignored_files(folder: Path, git_dir: Path | None = None) -> Iterator[Path]:

@@ -16,13 +16,13 @@ from google.adk.sessions import BaseSessionService, InMemorySessionService, Sess
 from google.adk.workflow import Workflow
 from google.genai.types import Content
 
-from evalkit.agents.chat import ChatMessage, Outcome, Part, Request, cut_off, read_parts
+from evalkit.agents.chat import ChatMessage, Part, Request, ToolOutcome, cut_off, read_parts
 from evalkit.agents.messages import model_call
 from evalkit.agents.plain import plain
 from evalkit.agents.values import Json
 from evalkit.integrations.frameworks.turns import (
+    AgentTurn,
     Step,
-    Turn,
     dependencies_by_name,
     history,
     turn_function,
@@ -73,17 +73,17 @@ class _Conversation:
         )
         self.confirmations: list[str] = []
 
-    async def say(self, prompt: Any) -> Turn:
+    async def say(self, prompt: Any) -> AgentTurn:
         return await self._run([_part(written(prompt))])
 
-    async def decide(self, is_approved: bool, reason: str) -> Turn:
+    async def decide(self, is_approved: bool, reason: str) -> AgentTurn:
         answer = {"confirmed": is_approved}
-        return await self._run([_part(Outcome(each, CONFIRMATION, answer)) for each in self.confirmations])
+        return await self._run([_part(ToolOutcome(each, CONFIRMATION, answer)) for each in self.confirmations])
 
     def so_far(self) -> list[Step]:
         return _turn(list(self.recorder.events.values()), set()).steps
 
-    async def _run(self, parts: list[Json]) -> Turn:
+    async def _run(self, parts: list[Json]) -> AgentTurn:
         self.recorder.events, self.recorder.errors = {}, []
         message = Content(role="user", parts=parts)
         run = self.runner.run_async(user_id=self.session.user_id, session_id=self.session.id, new_message=message)
@@ -125,8 +125,8 @@ class _Recorder(BasePlugin):  # type: ignore[misc]
         self.errors.append(error)
 
 
-def _turn(events: list[Any], own: set[str]) -> Turn:
-    turn = Turn(not_calls={*NOT_TOOLS})
+def _turn(events: list[Any], own: set[str]) -> AgentTurn:
+    turn = AgentTurn(not_calls={*NOT_TOOLS})
     paused: dict[str, Request] = {}
     for event in (event for event in events if not event.partial):
         steps = _steps(event)
@@ -151,7 +151,7 @@ def _steps(event: Any) -> list[Step]:
         elif response.id not in event.actions.requested_tool_confirmations:
             result = plain(response.response or {})
             has_failed = bool(result.get("error")) or result.get("status") == "error"
-            parts.append(Outcome(response.id, response.name, _unwrapped(result), has_failed or None))
+            parts.append(ToolOutcome(response.id, response.name, _unwrapped(result), has_failed or None))
     role = "tool" if event.get_function_responses() else "user" if event.author == "user" else "assistant"
     # ADK calls an empty reply an error, though the model did get to its end.
     error = None if event.error_code == "MODEL_RETURNED_NO_CONTENT" else plain(event.error_code)
@@ -177,10 +177,10 @@ def _unwrapped(response: Json) -> Any:
     return response["result"] if response.keys() == {"result"} else response
 
 
-def _part(part: str | Request | Outcome) -> Json:
+def _part(part: str | Request | ToolOutcome) -> Json:
     if isinstance(part, Request):
         return {"function_call": {"id": part.id, "name": part.name, "args": part.arguments}}
-    if isinstance(part, Outcome):
+    if isinstance(part, ToolOutcome):
         response = part.result if isinstance(part.result, dict) else {"result": part.result}
         return {"function_response": {"id": part.id, "name": part.name, "response": response}}
     return {"text": part}

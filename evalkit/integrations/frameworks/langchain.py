@@ -10,11 +10,11 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableWithMessageHistory
 
-from evalkit.agents.chat import ChatMessage, Outcome, Request, read_messages
+from evalkit.agents.chat import ChatMessage, Request, ToolOutcome, read_messages
 from evalkit.agents.messages import model_call
 from evalkit.agents.plain import plain
 from evalkit.agents.values import Json, at, first
-from evalkit.integrations.frameworks.turns import Step, Turn, dependencies, dependencies_by_name, turn_function
+from evalkit.integrations.frameworks.turns import AgentTurn, Step, dependencies, dependencies_by_name, turn_function
 from evalkit.records.base import written
 from evalkit.records.errors import InputError
 from evalkit.records.trace import ModelCall
@@ -39,7 +39,7 @@ def as_reply(value: Any) -> Json | None:
     if not (isinstance(value, dict) and value.get("messages")):
         return None
     messages = convert_to_messages(value["messages"])
-    turn = Turn([step for message in messages for step in (*_usage(message), *read_messages([plain(message)]))])
+    turn = AgentTurn([step for message in messages for step in (*_usage(message), *read_messages([plain(message)]))])
     _finish(turn, value.get("structured_response"), value.get("__interrupt__"))
     return turn.reply() | {key: value[key] for key in STATED_KEYS if key in value}
 
@@ -54,19 +54,19 @@ class _Chain:
         self.configurable = dependencies_by_name(session, "fixture") | unique
         self.recorder = _Recorder()
 
-    async def say(self, prompt: Any) -> Turn:
+    async def say(self, prompt: Any) -> AgentTurn:
         recorder = self.recorder = _Recorder()
         value = await self.runnable.ainvoke(self.input(prompt), recorder.config(self.configurable))
         if isinstance(value, dict):
             value = first(value, "structured_response", "output", "answer") or value.get("messages", [value])[-1]
         is_message = isinstance(value, BaseMessage)
-        turn = Turn(
+        turn = AgentTurn(
             recorder.steps([value] if is_message else []), None if is_message else value, errors=recorder.errors
         )
         self.messages += [HumanMessage(written(prompt)), value if is_message else AIMessage(written(plain(value)))]
         return turn
 
-    async def decide(self, is_approved: bool, reason: str) -> Turn:
+    async def decide(self, is_approved: bool, reason: str) -> AgentTurn:
         return await self.say(reason)
 
     def so_far(self) -> list[Step]:
@@ -111,17 +111,17 @@ class _Graph(_Chain):
         self.context = dependencies(session)
         self.is_sync = False
         self.interrupts: Any = None
-        self.turn = Turn()
+        self.turn = AgentTurn()
         self.reported: set[str | None] = set()
 
-    async def say(self, prompt: Any) -> Turn:
+    async def say(self, prompt: Any) -> AgentTurn:
         from langgraph.types import Command
 
         if self.interrupts:
             return await self._run(Command(resume={each.id: prompt for each in self.interrupts}))
         return await self._run(self.input(prompt) if self.interrupts is None else None)
 
-    async def decide(self, is_approved: bool, reason: str) -> Turn:
+    async def decide(self, is_approved: bool, reason: str) -> AgentTurn:
         from langgraph.types import Command
 
         if self.interrupts:
@@ -142,7 +142,7 @@ class _Graph(_Chain):
         builder = getattr(self.runnable, "builder", None)
         return list(builder.schemas[builder.input_schema]) if builder else []
 
-    async def _run(self, given: Any) -> Turn:
+    async def _run(self, given: Any) -> AgentTurn:
         recorder = self.recorder = _Recorder()
         chunks = await self._stream(given, recorder.config(self.configurable))
         values = [chunk for mode, chunk in chunks if mode == "values"]
@@ -151,7 +151,7 @@ class _Graph(_Chain):
         self.interrupts = [each for pause in pauses for each in pause] if pauses else None
         state = _fields(values[-1]) if values else {}
         messages = _new_messages(values)
-        turn = self.turn = Turn(recorder.steps(messages), not_calls=set(self.reported), errors=recorder.errors)
+        turn = self.turn = AgentTurn(recorder.steps(messages), not_calls=set(self.reported), errors=recorder.errors)
         # A subgraph that pauses hands over its messages only when it ends, after their calls were seen to run.
         self.reported = self.reported | recorder.call_ids() if pauses else set()
         # The state also holds the answers of earlier turns.
@@ -201,7 +201,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
     def __init__(self) -> None:
         self.errors: list[BaseException] = []
         self._runs: dict[object, Any] = {}
-        self._outcomes: dict[object, Outcome] = {}
+        self._outcomes: dict[object, ToolOutcome] = {}
 
     def config(self, configurable: Json) -> Json:
         return {"callbacks": [self], "configurable": configurable}
@@ -218,7 +218,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
 
     def on_tool_end(self, output: Any, *, run_id: object, **_: Any) -> None:
         result = plain([output.content if isinstance(output, BaseMessage) else output])[0]
-        self._outcomes[run_id] = Outcome(
+        self._outcomes[run_id] = ToolOutcome(
             self._runs[run_id].id, None, result, getattr(output, "status", "") == "error" or None
         )
 
@@ -228,7 +228,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
             del self._runs[run_id]
         elif kind != "ParentCommand":  # A handoff leaves its tool by this exception.
             self.errors.append(error)
-            self._outcomes[run_id] = Outcome(self._runs[run_id].id, None, None, f"{kind}: {error}")
+            self._outcomes[run_id] = ToolOutcome(self._runs[run_id].id, None, None, f"{kind}: {error}")
 
     def steps(self, messages: list[Any]) -> list[Step]:
         """The messages, with each model call and each call that they leave out in its place among them."""
@@ -245,13 +245,13 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
                 if not isinstance(run, Request):
                     steps += _usage(run) or [ModelCall()]
                 elif run.id not in answered and not any(_is_same(run, request) for request in requests):
-                    outcome = self._outcomes.get(run_id) or Outcome(run.id, None, None)
+                    outcome = self._outcomes.get(run_id) or ToolOutcome(run.id, None, None)
                     steps.append(ChatMessage("assistant", [run, outcome]))
             steps += its_steps
         return steps
 
 
-def _finish(turn: Turn, structured: Any, interrupts: Any, held: list[Request] | None = None) -> None:
+def _finish(turn: AgentTurn, structured: Any, interrupts: Any, held: list[Request] | None = None) -> None:
     """Add the structured answer or the pause that the turn ended with."""
     for step in turn.steps:
         for outcome in step.outcomes if isinstance(step, ChatMessage) else ():
@@ -287,7 +287,7 @@ def _new_messages(values: list[Any]) -> list[Any]:
 
 
 def _requests(state: Json) -> list[Request]:
-    return Turn([*read_messages(plain(state.get("messages", [])))]).unanswered()
+    return AgentTurn([*read_messages(plain(state.get("messages", [])))]).unanswered()
 
 
 def _is_written(key: str, updates: list[Json]) -> bool:

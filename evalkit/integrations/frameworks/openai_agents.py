@@ -9,14 +9,14 @@ from agents.models import get_default_model
 from agents.result import RunResultBase
 from msgspec.structs import replace
 
-from evalkit.agents.chat import ChatMessage, Outcome, Request, read_message, read_messages, unread
+from evalkit.agents.chat import ChatMessage, Request, ToolOutcome, read_message, read_messages, unread
 from evalkit.agents.messages import model_call
 from evalkit.agents.plain import plain
 from evalkit.agents.values import Json, decoded
 from evalkit.integrations.frameworks.turns import (
     UNSEEN_CALLS,
+    AgentTurn,
     Step,
-    Turn,
     dependencies,
     history,
     turn_function,
@@ -53,11 +53,11 @@ class _Conversation:
         self.result: Any = None
         self.recorder = _Recorder()
 
-    async def say(self, prompt: Any) -> Turn:
+    async def say(self, prompt: Any) -> AgentTurn:
         self.result = None
         return await self._run(self.agent, [*self.items, _item("user", written(prompt))], context=self.context)
 
-    async def decide(self, is_approved: bool, reason: str) -> Turn:
+    async def decide(self, is_approved: bool, reason: str) -> AgentTurn:
         state = self.result.to_state()
         for request in self.result.interruptions:
             state.approve(request) if is_approved else state.reject(request, rejection_message=reason)
@@ -66,7 +66,7 @@ class _Conversation:
     def so_far(self) -> list[Step]:
         return self.recorder.steps
 
-    async def _run(self, agent: Any, given: Any, **options: Any) -> Turn:
+    async def _run(self, agent: Any, given: Any, **options: Any) -> AgentTurn:
         errors: dict[str | None, BaseException] = {}
         sent: list[tuple[Any, list[Any]]] = []
 
@@ -103,9 +103,9 @@ class _Recorder(RunHooks):  # type: ignore[misc]
         self.steps += [_usage(response.usage, agent), *(step for item in response.output for step in _read(item, {}))]
 
 
-def _turn(result: Any, before: Any = None, errors: dict[str | None, BaseException] | None = None) -> Turn:
+def _turn(result: Any, before: Any = None, errors: dict[str | None, BaseException] | None = None) -> AgentTurn:
     """A resumed run repeats the items and the model calls of the run `before` it."""
-    turn = Turn(errors=list((errors or {}).values()))
+    turn = AgentTurn(errors=list((errors or {}).values()))
     responses = result.raw_responses[len(before.raw_responses) if before else 0 :]
     old = [item.raw_item for item in before.new_items] if before else []
     for item in result.new_items:
@@ -153,7 +153,7 @@ def _read(raw_item: Any, errors: dict[str | None, BaseException]) -> list[Step]:
     fields = plain(raw_item)
     message = read_message(fields) or ChatMessage("assistant", [*unread(fields)])
     for place, part in enumerate(message.parts):
-        if isinstance(part, Outcome) and (part.id in errors or str(part.result).startswith(TOOL_FAILED)):
+        if isinstance(part, ToolOutcome) and (part.id in errors or str(part.result).startswith(TOOL_FAILED)):
             error = errors.get(part.id)
             message.parts[place] = replace(part, error=f"{type(error).__name__}: {error}" if error else True)
     return [message] if message.parts else []
@@ -165,9 +165,9 @@ def _usage(usage: Any, agent: Any) -> ModelCall:
     return model_call(plain(usage) if usage.total_tokens else None, model) or ModelCall()
 
 
-def _item(role: str, part: str | Request | Outcome) -> Json:
+def _item(role: str, part: str | Request | ToolOutcome) -> Json:
     if isinstance(part, Request):
         return {"type": "function_call", "call_id": part.id, "name": part.name, "arguments": written(part.arguments)}
-    if isinstance(part, Outcome):
+    if isinstance(part, ToolOutcome):
         return {"type": "function_call_output", "call_id": part.id, "output": written(part.result)}
     return {"role": role, "content": part}

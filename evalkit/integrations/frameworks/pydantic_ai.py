@@ -10,10 +10,10 @@ from pydantic_ai import DeferredToolRequests, DeferredToolResults, ToolDenied, c
 from pydantic_ai import messages as theirs
 from pydantic_ai.agent import AbstractAgent
 
-from evalkit.agents.chat import ChatMessage, Outcome, Part, Request, Unread, cut_off
+from evalkit.agents.chat import ChatMessage, Part, Request, ToolOutcome, Unread, cut_off
 from evalkit.agents.plain import plain
 from evalkit.agents.values import Json, decoded
-from evalkit.integrations.frameworks.turns import UNSEEN_CALLS, Step, Turn, dependencies, history, turn_function
+from evalkit.integrations.frameworks.turns import UNSEEN_CALLS, AgentTurn, Step, dependencies, history, turn_function
 from evalkit.records.base import written
 from evalkit.records.trace import ModelCall
 
@@ -44,13 +44,13 @@ class _Conversation:
         self.result: Any = None
         self.captured: list[Any] = []
 
-    async def say(self, prompt: Any) -> Turn:
+    async def say(self, prompt: Any) -> AgentTurn:
         # pydantic-ai adds the agent's system prompt only to a conversation that has no messages yet.
         if self.messages and self.result is None and (system := await self.agent.system_prompt_parts(deps=self.deps)):
             self.messages.insert(0, theirs.ModelRequest(system))
         return await self._run(written(prompt))
 
-    async def decide(self, is_approved: bool, reason: str) -> Turn:
+    async def decide(self, is_approved: bool, reason: str) -> AgentTurn:
         waiting = self.result.output
         answers = DeferredToolResults(
             approvals={call.tool_call_id: is_approved or ToolDenied(reason) for call in waiting.approvals},
@@ -61,14 +61,14 @@ class _Conversation:
     def so_far(self) -> list[Step]:
         return _read([each for each in self.captured if each.kind == "response" and each not in self.messages]).steps
 
-    async def _run(self, prompt: str | None, **options: Any) -> Turn:
+    async def _run(self, prompt: str | None, **options: Any) -> AgentTurn:
         with capture_run_messages() as self.captured:
             self.result = await self.agent.run(prompt, message_history=self.messages, deps=self.deps, **options)
         self.messages = self.result.all_messages()
         return _turn(self.result)
 
 
-def _turn(result: Any) -> Turn:
+def _turn(result: Any) -> AgentTurn:
     turn = _read(result.new_messages())
     if isinstance(result.output, DeferredToolRequests):
         turn.paused = [_request(call) for call in (*result.output.approvals, *result.output.calls)]
@@ -87,8 +87,8 @@ def _turn(result: Any) -> Turn:
     return turn
 
 
-def _read(messages: list[Any]) -> Turn:
-    turn = Turn()
+def _read(messages: list[Any]) -> AgentTurn:
+    turn = AgentTurn()
     requests: dict[str | None, Request] = {}
     for message in messages:
         if message.kind == "response":
@@ -128,9 +128,9 @@ def _request(part: Any) -> Request:
     return Request(part.tool_call_id, part.tool_name, decoded(plain(part.args or {})))
 
 
-def _outcome(part: Any) -> Outcome:
+def _outcome(part: Any) -> ToolOutcome:
     has_failed = getattr(part, "outcome", "failed") != "success"
-    return Outcome(part.tool_call_id, part.tool_name, plain([part.content])[0], has_failed or None)
+    return ToolOutcome(part.tool_call_id, part.tool_name, plain([part.content])[0], has_failed or None)
 
 
 def _usage(response: Any) -> ModelCall:
@@ -145,10 +145,10 @@ def _usage(response: Any) -> ModelCall:
     )
 
 
-def _message(role: str, part: str | Request | Outcome) -> theirs.ModelMessage:
+def _message(role: str, part: str | Request | ToolOutcome) -> theirs.ModelMessage:
     if isinstance(part, Request):
         return theirs.ModelResponse([theirs.ToolCallPart(part.name, part.arguments, str(part.id))])
-    if isinstance(part, Outcome):
+    if isinstance(part, ToolOutcome):
         return theirs.ModelRequest([theirs.ToolReturnPart(str(part.name), part.result, str(part.id))])
     if role == "assistant":
         return theirs.ModelResponse([theirs.TextPart(part)])

@@ -16,13 +16,13 @@ from strands.agent import AgentResult
 from strands.hooks import AfterModelCallEvent, AfterToolCallEvent, MessageAddedEvent
 from strands.multiagent.base import MultiAgentBase, MultiAgentResult
 
-from evalkit.agents.chat import Outcome, Request, read_messages
+from evalkit.agents.chat import Request, ToolOutcome, read_messages
 from evalkit.agents.messages import model_call
 from evalkit.agents.plain import plain
 from evalkit.agents.values import Json, at
 from evalkit.integrations.frameworks.turns import (
+    AgentTurn,
     Step,
-    Turn,
     dependencies_by_name,
     history,
     turn_function,
@@ -45,7 +45,7 @@ def as_function(agent: Any) -> Callable[..., Any] | None:
 def as_reply(result: Any) -> Json | None:
     if not isinstance(result, AgentResult | MultiAgentResult):
         return None
-    turn = Turn()
+    turn = AgentTurn()
     for each in _agent_results(result):
         # The metrics cover every invocation that the agent ever made.
         cycles = each.metrics.traces[-len(each.metrics.latest_agent_invocation.cycles) :]
@@ -58,7 +58,7 @@ class _Team:
     """A team is an agent with all the agents that it runs, and the record of the turn that they are taking."""
 
     def __init__(self, root: Any) -> None:
-        self.root, self.lock, self.turn = root, asyncio.Lock(), Turn()
+        self.root, self.lock, self.turn = root, asyncio.Lock(), AgentTurn()
         self.failures: dict[object, BaseException | None] = {}
         self.speakers = _speakers(root)
         self.members = list(self.speakers)
@@ -93,9 +93,9 @@ class _Conversation:
         runs = groupby(history(session), lambda each: "assistant" if each[0] == "assistant" else "user")
         self.earlier: list[Json] = [{"role": role, "content": [_block(part) for _, part in run]} for role, run in runs]
         self.interrupts: list[Any] = []
-        self.turn = Turn()
+        self.turn = AgentTurn()
 
-    async def say(self, prompt: Any) -> Turn:
+    async def say(self, prompt: Any) -> AgentTurn:
         if self.interrupts:
             return await self._answer(prompt)
         if isinstance(self.team.root, Agent):
@@ -114,17 +114,17 @@ class _Conversation:
         ]
         return turn
 
-    async def decide(self, is_approved: bool, reason: str) -> Turn:
+    async def decide(self, is_approved: bool, reason: str) -> AgentTurn:
         return await self._answer("yes" if is_approved else reason)
 
     def so_far(self) -> list[Step]:
         return self.turn.steps
 
-    async def _answer(self, response: Any) -> Turn:
+    async def _answer(self, response: Any) -> AgentTurn:
         answers = [{"interruptId": each.id, "response": response} for each in self.interrupts]
         return await self._run([{"interruptResponse": answer} for answer in answers])
 
-    async def _run(self, given: Any) -> Turn:
+    async def _run(self, given: Any) -> AgentTurn:
         team = self.team
         async with team.lock:
             found = team.snapshots()
@@ -132,7 +132,7 @@ class _Conversation:
             if isinstance(team.root, Agent):
                 team.root.messages += self.earlier
                 self.earlier = []
-            turn = team.turn = self.turn = Turn()
+            turn = team.turn = self.turn = AgentTurn()
             team.failures = {}
             try:
                 result = await team.root.invoke_async(given, invocation_state=dict(self.state))
@@ -143,7 +143,7 @@ class _Conversation:
             return _finished(turn, result)
 
 
-def _finished(turn: Turn, result: Any) -> Turn:
+def _finished(turn: AgentTurn, result: Any) -> AgentTurn:
     for each in _agent_results(result):
         turn.output = each.structured_output
         if turn.output is not None:
@@ -201,9 +201,9 @@ def _detach_storage(agent: Any) -> None:
     agent._session_manager, agent.messages = None, []
 
 
-def _block(part: str | Request | Outcome) -> Json:
+def _block(part: str | Request | ToolOutcome) -> Json:
     if isinstance(part, Request):
         return {"toolUse": {"toolUseId": part.id, "name": part.name, "input": part.arguments}}
-    if isinstance(part, Outcome):
+    if isinstance(part, ToolOutcome):
         return {"toolResult": {"toolUseId": part.id, "status": "success", "content": [{"text": written(part.result)}]}}
     return {"text": part}

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from evalkit.agents.chat import ChatMessage, Outcome, Request, read_messages
+from evalkit.agents.chat import ChatMessage, Request, ToolOutcome, read_messages
 from evalkit.agents.messages import Transcript
 from evalkit.agents.outages import infrastructure_fault
 from evalkit.agents.plain import plain
@@ -23,7 +23,7 @@ APPROVAL = {"approve": True}
 
 
 @dataclass
-class Turn:
+class AgentTurn:
     """A turn is the steps that the agent took, and how they ended.
 
     Attributes:
@@ -45,7 +45,7 @@ class Turn:
         for part in (part for step in self.steps if isinstance(step, ChatMessage) for part in step.parts):
             if isinstance(part, Request) and part.name not in self.not_calls:
                 waiting[part.id] = part
-            elif isinstance(part, Outcome):
+            elif isinstance(part, ToolOutcome):
                 waiting.pop(part.id, None)
         return list(waiting.values())
 
@@ -73,9 +73,9 @@ class Turn:
 class Conversation(Protocol):
     """A conversation is one draw of a framework's agent, with the framework's own history."""
 
-    async def say(self, prompt: Any) -> Turn: ...
+    async def say(self, prompt: Any) -> AgentTurn: ...
 
-    async def decide(self, is_approved: bool, reason: str) -> Turn:
+    async def decide(self, is_approved: bool, reason: str) -> AgentTurn:
         """Go on from the calls that wait for approval."""
 
     def so_far(self) -> list[Step]:
@@ -86,7 +86,7 @@ def turn_function(start: Callable[[Any], Conversation]) -> Callable[..., Any]:
     """The agent as a function. `start(session)` begins a draw's conversation."""
 
     async def agent(prompt: Any, session: Any) -> Json:
-        conversation, previous = session.memory.get("framework") or (start(session), Turn())
+        conversation, previous = session.memory.get("framework") or (start(session), AgentTurn())
         is_approved = prompt == APPROVAL
         try:
             turn = await (
@@ -94,7 +94,7 @@ def turn_function(start: Callable[[Any], Conversation]) -> Callable[..., Any]:
             )
         except Exception as crash:
             # A forbidden call counts also when it is what ended the run.
-            turn = Turn([*without_words(conversation.so_far()), CRASHED])
+            turn = AgentTurn([*without_words(conversation.so_far()), CRASHED])
             vars(crash)[REPLY_SO_FAR] = _following(previous, prompt, turn).reply()
             raise
         for error in turn.errors:
@@ -107,7 +107,7 @@ def turn_function(start: Callable[[Any], Conversation]) -> Callable[..., Any]:
     return agent
 
 
-def _following(previous: Turn, prompt: Any, turn: Turn) -> Turn:
+def _following(previous: AgentTurn, prompt: Any, turn: AgentTurn) -> AgentTurn:
     """Begin the turn with the user's message, and with the calls that the turn before it held back."""
     turn.steps = [step for step in turn.steps if not _is_instruction(step)]
     if previous.paused is not None:
@@ -129,7 +129,7 @@ def dependencies_by_name(session: Any, name: str) -> Json:
     return {**session.context, **(fixture if isinstance(fixture, dict) else {} if fixture is None else {name: fixture})}
 
 
-def history(session: Any) -> Iterator[tuple[str, str | Request | Outcome]]:
+def history(session: Any) -> Iterator[tuple[str, str | Request | ToolOutcome]]:
     """The parts of the earlier messages with their roles, and each outcome with its tool's name."""
     names: dict[str | None, str] = {}
     for message in read_messages(session.messages):
@@ -137,7 +137,7 @@ def history(session: Any) -> Iterator[tuple[str, str | Request | Outcome]]:
             if isinstance(part, Request):
                 names[part.id] = part.name
                 yield message.role, part
-            elif isinstance(part, Outcome):
+            elif isinstance(part, ToolOutcome):
                 yield message.role, replace(part, name=names.get(part.id, part.name))
             elif isinstance(part, str) and part:
                 yield message.role, part
@@ -148,7 +148,7 @@ def without_words(steps: Iterable[Step]) -> Iterator[Step]:
     for step in steps:
         if not isinstance(step, ChatMessage):
             yield step
-        elif parts := [part for part in step.parts if isinstance(part, Request | Outcome)]:
+        elif parts := [part for part in step.parts if isinstance(part, Request | ToolOutcome)]:
             yield ChatMessage(step.role, [*parts])
 
 
@@ -158,6 +158,6 @@ def _is_instruction(step: Step) -> bool:
 
 
 def _stays(part: object, not_calls: set[str | None], output: Any) -> bool:
-    if isinstance(part, Request | Outcome):
+    if isinstance(part, Request | ToolOutcome):
         return not {part.id, part.name} & not_calls
     return not (isinstance(output, dict | list) and decoded(part) == output)

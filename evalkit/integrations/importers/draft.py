@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from evalkit.agents.values import Json, objects_in
-from evalkit.records.base import written
+from evalkit.records.base import as_json, written
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.wording import shorten
@@ -119,7 +119,7 @@ def finish(drafts: Iterable[Draft], notes: list[Note]) -> Converted:
 
 
 def quoted(value: Any) -> str:
-    return shorten(redact(json.dumps(value, ensure_ascii=False)), MAX_QUOTED)
+    return shorten(redact(as_json(value)), MAX_QUOTED)
 
 
 def _case(draft: Draft, taken: dict[str, int]) -> Case:

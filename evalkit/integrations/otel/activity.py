@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from evalkit.agents.chat import (
     CHAT_ROLES,
     ChatMessage,
-    Outcome,
     Request,
+    ToolOutcome,
     Unread,
     cut_off,
     plain_result,
@@ -37,7 +37,7 @@ from evalkit.agents.values import (
 )
 from evalkit.integrations.otel import dialects
 from evalkit.integrations.otel.dialects import Kind
-from evalkit.integrations.otel.spans import Event, Span, joined
+from evalkit.integrations.otel.spans import Span, SpanEvent, joined
 from evalkit.records.trace import ModelCall
 
 CHOICE = "gen_ai.choice"
@@ -45,7 +45,7 @@ MESSAGE_EVENTS = {f"gen_ai.{role}.message": role for role in CHAT_ROLES}
 MAX_FLAT_DEPTH = 12
 
 
-def input_messages(attributes: Json, events: list[Event]) -> list[ChatMessage]:
+def input_messages(attributes: Json, events: list[SpanEvent]) -> list[ChatMessage]:
     messages = _listed(first(attributes, *dialects.INPUT_MESSAGES), "user")
     messages = messages or _flattened(attributes, dialects.FLAT_INPUT_MESSAGES, "user")
     for event in [] if messages else events:
@@ -54,7 +54,7 @@ def input_messages(attributes: Json, events: list[Event]) -> list[ChatMessage]:
     return messages or _inside(decoded(first(attributes, *dialects.INPUT))) or []
 
 
-def output_messages(attributes: Json, events: list[Event]) -> list[ChatMessage]:
+def output_messages(attributes: Json, events: list[SpanEvent]) -> list[ChatMessage]:
     messages = _listed(first(attributes, *dialects.OUTPUT_MESSAGES), "assistant")
     messages = messages or _flattened(attributes, dialects.FLAT_OUTPUT_MESSAGES, "assistant")
     for event in [] if messages else events:
@@ -65,7 +65,7 @@ def output_messages(attributes: Json, events: list[Event]) -> list[ChatMessage]:
     return messages or _inside(decoded(first(attributes, *dialects.OUTPUT))) or []
 
 
-def tool_arguments(attributes: Json, events: list[Event]) -> Any:
+def tool_arguments(attributes: Json, events: list[SpanEvent]) -> Any:
     value = first(attributes, *dialects.TOOL_ARGUMENTS)
     if value is None:
         for message in _listed(first(attributes, *dialects.INPUT_MESSAGES), "tool"):
@@ -81,7 +81,7 @@ def tool_arguments(attributes: Json, events: list[Event]) -> Any:
     return arguments
 
 
-def tool_outcome(attributes: Json, events: list[Event]) -> Outcome:
+def tool_outcome(attributes: Json, events: list[SpanEvent]) -> ToolOutcome:
     value = first(attributes, *dialects.TOOL_RESULT)
     if value is None:
         for message in _listed(first(attributes, *dialects.OUTPUT_MESSAGES), "tool"):
@@ -94,7 +94,7 @@ def tool_outcome(attributes: Json, events: list[Event]) -> Outcome:
     if (wrapped := read_message(result)) and wrapped.outcomes:
         return wrapped.outcomes[0]
     text = plain_result(result)
-    return Outcome(None, None, text if isinstance(text, str) else value, at(result, "isError") is True or None)
+    return ToolOutcome(None, None, text if isinstance(text, str) else value, at(result, "isError") is True or None)
 
 
 def _python_arguments(positional: list[Any], named: Json, attributes: Json) -> Any:
@@ -187,10 +187,10 @@ def _with_lists(tree: Any) -> Any:
     return {key: _with_lists(value) for key, value in tree.items()}
 
 
-def listed_events(attributes: Json) -> list[Event]:
+def listed_events(attributes: Json) -> list[SpanEvent]:
     """Older pydantic-ai keeps a span's events in an attribute."""
     events = as_list(decoded(first(attributes, "events", "all_messages_events")))
-    return [Event(str(event.get("event.name")), event) for event in objects_in(events)]
+    return [SpanEvent(str(event.get("event.name")), event) for event in objects_in(events)]
 
 
 class Activity:

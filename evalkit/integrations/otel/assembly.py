@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain, pairwise
 from typing import Any
 
-from evalkit.agents.chat import ChatMessage, Outcome, Request, read_messages
+from evalkit.agents.chat import ChatMessage, Request, ToolOutcome, read_messages
 from evalkit.agents.messages import Transcript, cut_off_reason
 from evalkit.agents.outages import is_outage
 from evalkit.agents.values import as_count, as_name, as_text, decoded, first
@@ -355,11 +355,11 @@ def _arguments(tool: Activity, request: Request | None) -> Any:
     return arguments
 
 
-def _outcome(tool: Activity) -> Outcome | None:
+def _outcome(tool: Activity) -> ToolOutcome | None:
     known = [tool_outcome(record.attributes, record.events) for record in _records(tool)]
     outcome = next((outcome for outcome in known if outcome.result is not None), known[0])
     error = tool.error or outcome.error or tool.get(dialects.TOOL_STATUS) == "error" or None
-    return Outcome(None, None, outcome.result, error) if error or outcome.result is not None else None
+    return ToolOutcome(None, None, outcome.result, error) if error or outcome.result is not None else None
 
 
 def _answer_from(messages: list[ChatMessage], transcript: Transcript) -> None:

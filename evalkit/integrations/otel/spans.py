@@ -24,7 +24,7 @@ from evalkit.agents.values import (
 from evalkit.integrations.otel.dialects import KINDS
 
 
-class Event(Struct, frozen=True):
+class SpanEvent(Struct, frozen=True):
     """An event is a named set of attributes on a span."""
 
     name: str
@@ -46,7 +46,7 @@ class Span(Struct, frozen=True, kw_only=True):
     attributes: Json = {}
     resource: Json = {}
     scope: str = ""
-    events: list[Event] = []
+    events: list[SpanEvent] = []
     error: str | None = None
     is_log: bool = False
 
@@ -189,7 +189,7 @@ def _jaeger_spans(trace: Json) -> Iterator[Span]:
             attributes=tags,
             resource=_attributes(at(trace, "processes", as_text(fields.get("processID")) or "", "tags")),
             scope=as_text(first(tags, "otel.scope.name", "otel.library.name")) or "",
-            events=[Event(as_text(log.get("event")) or "", log) for log in logs],
+            events=[SpanEvent(as_text(log.get("event")) or "", log) for log in logs],
             error=(as_text(tags.get("otel.status_description")) or "error") if failed else None,
         )
 
@@ -244,28 +244,28 @@ def _error(fields: Json) -> str | None:
     return as_text(first(status, "message", "description", "status_message", "StatusMessage")) or "error"
 
 
-def _span_events(fields: Json) -> list[Event]:
+def _span_events(fields: Json) -> list[SpanEvent]:
     columns = zip(as_list(fields.get("EventsName")), as_list(fields.get("EventsAttributes")), strict=False)
-    events = [Event(str(name), _attributes(attributes)) for name, attributes in columns]
+    events = [SpanEvent(str(name), _attributes(attributes)) for name, attributes in columns]
     for event in objects_in(first(fields, "events", "span_events")):
         attributes = _attributes(event.get("attributes"))
         name = as_text(first(event, "name", "event_name")) or ""
-        events += _log_events(event, attributes) if event.get("body") else [Event(name, attributes)]
+        events += _log_events(event, attributes) if event.get("body") else [SpanEvent(name, attributes)]
     return events
 
 
-def _log_events(fields: Json, attributes: Json) -> list[Event]:
+def _log_events(fields: Json, attributes: Json) -> list[SpanEvent]:
     """A log record's content as the span events that it stands for."""
     body = as_object(decoded(_any_value(fields.get("body"))))
     inputs, outputs = (objects_in(at(body, side, "messages")) for side in ("input", "output"))
     if not inputs and not outputs:
         name = as_name(first(fields, "eventName", "event_name")) or as_name(attributes.get("event.name"))
-        return [Event(name, body)] if name else []
-    events = [Event(f"gen_ai.{message.get('role')}.message", _content(message, "content")) for message in inputs]
+        return [SpanEvent(name, body)] if name else []
+    events = [SpanEvent(f"gen_ai.{message.get('role')}.message", _content(message, "content")) for message in inputs]
     for message in outputs:
         content = _content(message, "message")
         # AgentCore lists the assistant's earlier messages among the outputs; only a new one is under `message`.
-        events.append(Event("gen_ai.choice" if "message" in content else "gen_ai.assistant.message", content))
+        events.append(SpanEvent("gen_ai.choice" if "message" in content else "gen_ai.assistant.message", content))
     return events
 
 

@@ -10,14 +10,14 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
-from evalkit.agents.chat import ChatMessage, Outcome, read_message, read_messages, unread
+from evalkit.agents.chat import ChatMessage, ToolOutcome, read_message, read_messages, unread
 from evalkit.agents.http import DONE, event_data
 from evalkit.agents.messages import USAGE_KEYS, Transcript, model_call
 from evalkit.agents.outages import http_fault
 from evalkit.agents.prices import price
 from evalkit.agents.process import with_tail
 from evalkit.agents.streams import failure_in, messages_in_stream
-from evalkit.agents.values import Json, as_list, as_object, at, decoded, first, objects_in
+from evalkit.agents.values import Json, as_list, as_object, at, decoded, first, first_object, objects_in
 from evalkit.records.base import fingerprint, total
 from evalkit.records.errors import Unavailable
 from evalkit.records.trace import Event, Message, Missing, ModelCall, ToolCall, Trace
@@ -116,7 +116,7 @@ class Call(Struct, kw_only=True):
             return messages_in_stream(documents, has_ended=DONE in self.text[-32:])
         whole = documents[0] if documents else {}
         about = {"model": first(whole, "model", "modelVersion"), "usage": first(whole, *USAGE_KEYS)}
-        choice = next(iter(objects_in(first(whole, "choices", "candidates"))), {})
+        choice = first_object(first(whole, "choices", "candidates"))
         items = objects_in(whole.get("output")) if "output" in whole else [first(choice, "message", "content") or whole]
         return [{"type": "usage", **about}, *objects_in(items)]
 
@@ -223,7 +223,7 @@ def _read(calls: Sequence[Call]) -> tuple[list[Event], str]:
     return [event for event in events if not (isinstance(event, Missing) and event.part == "reply")], last_words
 
 
-def _new_outcomes(call: Call) -> Iterator[Outcome]:
+def _new_outcomes(call: Call) -> Iterator[ToolOutcome]:
     """Those since the model last spoke. Some servers reuse ids, so an earlier one could be taken for the latest."""
     latest = list(takewhile(lambda message: message.role != "assistant", reversed(call.sent)))
     return (outcome for message in reversed(latest) for outcome in message.outcomes)

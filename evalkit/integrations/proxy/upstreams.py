@@ -16,7 +16,7 @@ from evalkit.store.secrets import read_dotenv
 PLACEHOLDER_KEY = "evalkit-placeholder"
 
 
-class Provider(NamedTuple):
+class ModelApi(NamedTuple):
     """The first of its `variables` is always redirected. The others are only if set, as some clients refuse them."""
 
     url: str
@@ -25,13 +25,13 @@ class Provider(NamedTuple):
 
 
 PROVIDERS = (
-    Provider("https://api.openai.com/v1", ("OPENAI_BASE_URL", "OPENAI_API_BASE"), ("OPENAI_API_KEY", "CODEX_API_KEY")),
-    Provider(
+    ModelApi("https://api.openai.com/v1", ("OPENAI_BASE_URL", "OPENAI_API_BASE"), ("OPENAI_API_KEY", "CODEX_API_KEY")),
+    ModelApi(
         "https://api.anthropic.com",
         ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL", "ANTHROPIC_API_BASE"),
         ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
     ),
-    Provider(
+    ModelApi(
         "https://generativelanguage.googleapis.com", ("GOOGLE_GEMINI_BASE_URL",), ("GEMINI_API_KEY", "GOOGLE_API_KEY")
     ),
 )
@@ -39,7 +39,7 @@ PROVIDERS = (
 
 class Upstream(NamedTuple):
     url: str
-    provider: Provider
+    provider: ModelApi
     has_key: bool
 
     @property

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import regex
 from msgspec import UNSET
 
+from evalkit.records.base import as_json
 from evalkit.records.score import Miss
 from evalkit.records.trace import Trace
 from evalkit.records.wording import shorten
@@ -51,7 +52,7 @@ class CannotCheck(Exception):
     """The check has no answer for this trace. That is an error, never a pass."""
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     """The first place where two values differ. UNSET stands for a key that is not there."""
 
     path: str
@@ -64,7 +65,7 @@ class Difference(NamedTuple):
             return f"no {name}"
         if self.expected is UNSET:
             return f"{name} = {quote(self.actual)}"
-        expected, actual = (json.dumps(value, ensure_ascii=False, default=repr).strip('"') for value in self[1:])
+        expected, actual = (as_json(value).strip('"') for value in self[1:])
         return f"{name} = {quote(self.actual)} instead of {quote(self.expected)}{look_alikes(expected, actual)}"
 
 
@@ -79,11 +80,11 @@ def recorded(value: T | None, what: str, why_missing: str | None = None) -> T:
 
 def quote(value: Any) -> str:
     """The start of a value as JSON, with the characters that cannot be seen written as escapes."""
-    text = json.dumps(value[: MAX_QUOTE + 1] if isinstance(value, str) else value, ensure_ascii=False, default=repr)
-    return visible(shorten(text, MAX_QUOTE))
+    text = as_json(value[: MAX_QUOTE + 1] if isinstance(value, str) else value)
+    return escape_invisible(shorten(text, MAX_QUOTE))
 
 
-def visible(text: str) -> str:
+def escape_invisible(text: str) -> str:
     if text.isascii() and text.isprintable():
         return text
     return _INVISIBLE.sub(lambda match: json.dumps(match[0])[1:-1], text)
@@ -126,7 +127,7 @@ def normalized(value: Any) -> Any:
 
 def difference(
     expected: Any, actual: Any, *, subset: bool, path: str = "", exact_if_empty: bool = False
-) -> Difference | None:
+) -> Mismatch | None:
     """Compare normalized values. With `subset`, objects at any depth may hold further keys."""
     if isinstance(expected, dict) and isinstance(actual, dict):
         keys = expected if subset and (expected or not exact_if_empty) else expected | actual
@@ -136,7 +137,7 @@ def difference(
     elif _by_value(expected) == _by_value(actual) and isinstance(expected, bool) == isinstance(actual, bool):
         return None
     else:
-        return Difference(path, expected, actual)
+        return Mismatch(path, expected, actual)
     compare = partial(difference, subset=subset, exact_if_empty=exact_if_empty)
     inner = (compare(one, other, path=f"{path}.{key}".removeprefix(".")) for key, one, other in pairs)
     return next(filter(None, inner), None)

@@ -1,6 +1,5 @@
 """The checks on what an agent wrote. Those that forbid text read all that it said, and the others its final replies."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -11,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from evalkit.records.base import as_json
 from evalkit.records.case import Asserts
 from evalkit.records.errors import InputError
 from evalkit.records.score import Miss
@@ -19,11 +19,11 @@ from evalkit.scoring.checks.check import (
     CannotCheck,
     Check,
     difference,
+    escape_invisible,
     look_alikes,
     normalized,
     quote,
     recorded,
-    visible,
 )
 from evalkit.store.patterns import search
 
@@ -39,9 +39,13 @@ def text_checks(asserts: Asserts, *, over_turns: bool) -> Iterator[Check]:
     """With `over_turns`, the final reply of any turn may hold the text that is asked for."""
     wanted = _in_any_turn if over_turns else partial
     for pattern in asserts.must_match:
-        yield Check("must_match", f"text matching /{visible(pattern)}/", wanted(partial(_absent, search, pattern)))
+        yield Check(
+            "must_match", f"text matching /{escape_invisible(pattern)}/", wanted(partial(_absent, search, pattern))
+        )
     for pattern in asserts.must_not_match:
-        yield Check("must_not_match", f"no text matching /{visible(pattern)}/", partial(_present, search, pattern))
+        yield Check(
+            "must_not_match", f"no text matching /{escape_invisible(pattern)}/", partial(_present, search, pattern)
+        )
     for part in asserts.contains:
         yield Check("contains", f"an answer containing {quote(part)}", wanted(partial(_lacks, part)))
     for part in asserts.not_contains:
@@ -176,7 +180,7 @@ def _misfit(validator: Any, trace: Trace) -> Miss | None:
         _VALIDATING.reset(token)
     if error is None:
         return None
-    wanted, found = (json.dumps(each, ensure_ascii=False) for each in (error.validator_value, error.instance))
+    wanted, found = (as_json(each) for each in (error.validator_value, error.instance))
     remark = look_alikes(wanted, found, str.__contains__) if error.validator in ("const", "enum") else ""
     return Miss(actual=f"at {error.json_path}: {quote(error.message)}{remark}")
 

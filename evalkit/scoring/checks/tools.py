@@ -1,6 +1,5 @@
 """The checks on what an agent did: which tools it called, how often, in what order, with what, and at what cost."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import Any, TypeGuard
 import msgspec
 from msgspec import UNSET
 
+from evalkit.records.base import as_json
 from evalkit.records.case import Assertion, Asserts, CallCount, Case, ExpectedCall, Limits, TrajectoryMatch, Turn
 from evalkit.records.run import Finding
 from evalkit.records.score import FORBIDDEN_TOOLS, Miss
@@ -17,15 +17,15 @@ from evalkit.records.trace import ToolCall, Trace
 from evalkit.records.wording import listed
 from evalkit.scoring.checks.check import (
     Check,
-    Difference,
+    Mismatch,
     ValueIndex,
     count_paired,
     difference,
+    escape_invisible,
     look_alikes,
     normalized,
     quote,
     recorded,
-    visible,
 )
 from evalkit.scoring.checks.text import is_code_path, lacks_code, uses_code
 from evalkit.store.parsing import is_typo
@@ -167,7 +167,7 @@ def _all_calls(trace: Trace) -> list[ToolCall]:
 
 
 def _it_called(calls: list[ToolCall], wanted: str = "") -> str:
-    names = visible(", ".join(call.name for call in calls[:MAX_NAMES])) or "no tool"
+    names = escape_invisible(", ".join(call.name for call in calls[:MAX_NAMES])) or "no tool"
     more = f" and {len(calls) - MAX_NAMES} more" if len(calls) > MAX_NAMES else ""
     remarks = (look_alikes(wanted, call.name) for call in calls if wanted and call.name != wanted)
     return f"it called {names}{more}{next(filter(None, remarks), '')}"
@@ -214,7 +214,7 @@ def _path_used(path: str, as_tool: Check, trace: Trace) -> Miss | None:
 
 def _assertion_check(assertion: Assertion) -> Check:
     conditions = [
-        *([f"matching /{visible(assertion.regex)}/"] if assertion.regex else []),
+        *([f"matching /{escape_invisible(assertion.regex)}/"] if assertion.regex else []),
         *([f"equal to {quote(assertion.equals)}"] if assertion.equals is not UNSET else []),
         *([f"holding {quote(assertion.subset)}"] if assertion.subset is not UNSET else []),
     ]
@@ -229,7 +229,7 @@ def _wrong_argument(assertion: Assertion, trace: Trace) -> Miss | None:
     for index in indexes:
         value = _value_at(arguments_of(calls[index]), path)
         if value is not UNSET and assertion.regex and (remark := _unmatched(assertion.regex, value)) is not None:
-            actual = f"call {index + 1} had {Difference(path, UNSET, value)}{remark}"
+            actual = f"call {index + 1} had {Mismatch(path, UNSET, value)}{remark}"
             return Miss(actual=actual, call=index, param=path or None)
         if found := _wrong_value(assertion, value, path):
             return Miss(actual=f"call {index + 1} had {found}", call=index, param=found.path or None)
@@ -238,23 +238,23 @@ def _wrong_argument(assertion: Assertion, trace: Trace) -> Miss | None:
 
 def _unmatched(pattern: str, value: Any) -> str | None:
     """None if the pattern matches, and else a remark on look-alikes. 25.0 is also read as 25."""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=repr)
+    text = value if isinstance(value, str) else as_json(value)
     spellings = [text, str(int(value))] if isinstance(value, float) and value.is_integer() else [text]
     if any(search(pattern, each, by_line=False) is not None for each in spellings):
         return None
     return look_alikes(pattern, text, lambda _, plain: search(pattern, plain, by_line=False))
 
 
-def _wrong_value(assertion: Assertion, value: Any, path: str) -> Difference | None:
+def _wrong_value(assertion: Assertion, value: Any, path: str) -> Mismatch | None:
     equals, subset = normalized(assertion.equals), normalized(assertion.subset)
     if value is UNSET:
-        return Difference(path, UNSET, value)
+        return Mismatch(path, UNSET, value)
     if equals is not UNSET and (found := difference(equals, value, subset=False, path=path)):
         return found
     if isinstance(subset, list) and isinstance(value, list):
         items = ValueIndex(dict(enumerate(value)))
         paired = count_paired([items.matching(item, subset=True) for item in subset])
-        return Difference(path, UNSET, value) if paired < len(subset) else None
+        return Mismatch(path, UNSET, value) if paired < len(subset) else None
     return None if subset is UNSET else difference(subset, value, subset=True, path=path)
 
 

@@ -9,11 +9,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from copy import deepcopy
 from functools import cached_property, partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from evalkit.agents.calls import Budget, Caller
 from evalkit.agents.syntax import outline_of
-from evalkit.agents.user_code import UserFunction, call, load_problems
+from evalkit.agents.user_code import Outcome, UserFunction, call, load_problems
 from evalkit.agents.workers import ThisProcess, WorkerDied, Workers
 from evalkit.records.base import Record, fingerprint, total
 from evalkit.records.case import Case
@@ -120,32 +120,52 @@ async def _score(
     )
 
 
-class FunctionProvider:
-    """A judge that is a function. It runs in `workers` if a suite names it, and else in this process."""
+class HostedFunction(NamedTuple):
+    """A function that stands in for a model, as a judge or as a simulated user.
 
-    def __init__(self, function: UserFunction, workers: Workers | None = None) -> None:
-        self._function, self._workers = function, workers
-        target = function.target
+    It runs in `workers` if a suite names it, and else in this process.
+    """
+
+    function: UserFunction
+    workers: Workers | None = None
+
+    def problems(self) -> list[str]:
+        return self.workers.problems() if self.workers else load_problems([self.function])
+
+    def outline(self) -> object:
+        return self.workers.call(outline_of, self.function) if self.workers else outline_of(self.function)
+
+    async def call(self, arguments: list[object], extra: object = None) -> Outcome:
+        """One call with no time limit, since the `Caller` around it has one. It may raise `WorkerDied`."""
+        return await (self.workers or ThisProcess()).run(call, self.function, arguments, extra, timeout_s=math.inf)
+
+
+class FunctionProvider:
+    """The provider whose scores come from a Python function."""
+
+    def __init__(self, hosted: HostedFunction) -> None:
+        self._hosted = hosted
+        target = hosted.function.target
         self.model = target if isinstance(target, str) else getattr(target, "__qualname__", type(target).__qualname__)
 
     def definition(self, name: str) -> object:
         return self._outline or self.model
 
     def problems(self, names: list[str]) -> list[str]:
-        return self._workers.problems() if self._workers else load_problems([self._function])
+        return self._hosted.problems()
 
     def open(self) -> AbstractAsyncContextManager[Grader]:
         return nullcontext(self._grade)
 
     @cached_property
     def _outline(self) -> object:
-        return self._workers.call(outline_of, self._function) if self._workers else outline_of(self._function)
+        return self._hosted.outline()
 
     async def _grade(self, name: str, case: Case, trace: Trace, repeat: int) -> Grade:
         # What one judge does to a trace must reach neither the next nor the saved run.
-        host, arguments = self._workers or ThisProcess(), [name, case, trace if self._workers else deepcopy(trace)]
-        try:  # The caller has the time limit.
-            outcome = await host.run(call, self._function, arguments, repeat, timeout_s=math.inf)
+        own_trace = trace if self._hosted.workers else deepcopy(trace)
+        try:
+            outcome = await self._hosted.call([name, case, own_trace], repeat)
         except WorkerDied as death:
             raise CannotGrade(f"the judge gave no score: {death}") from None
         if outcome.error:

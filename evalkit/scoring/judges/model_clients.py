@@ -18,9 +18,10 @@ from msgspec.structs import replace
 from evalkit.agents.calls import Rejected
 from evalkit.agents.event_loop import in_thread
 from evalkit.agents.http_client import connection_faults, is_web_address, open_client
+from evalkit.agents.messages import model_call
 from evalkit.agents.outages import FLAGGED_INPUT, http_fault
 from evalkit.agents.prices import price, seller
-from evalkit.agents.values import Json, as_count, as_text, at, known_sum, objects_in
+from evalkit.agents.values import Json, as_count, as_text, at, objects_in
 from evalkit.records.base import Record
 from evalkit.records.errors import InputError, NoKey, Unavailable
 from evalkit.records.settings import JudgeSettings
@@ -132,7 +133,9 @@ class ModelClient(ABC):
                 merged[key] = _set_keys(request[key] | option)
         return _set_keys(merged)
 
-    def _completion(self, text: str, stop: object, call: ModelCall) -> Completion:
+    def _completion(self, text: str, stop: object, usage: object, model: object = None) -> Completion:
+        # The cost is left to `_cost`, whatever a gateway says that it charged.
+        call = replace(model_call(usage, model) or ModelCall(), cost_usd=None)
         flaw = _BAD_STOPS.get(str(stop))
         return Completion(text=text, call=call, flaw=flaw and flaw.format(role=self.role))
 
@@ -268,20 +271,12 @@ class OpenAIClient(HttpModelClient):
         choices = objects_in(at(reply, "choices"))
         if len(choices) != 1 or not isinstance(message := choices[0].get("message"), dict):
             return None
-        read, wrote, in_all = (
-            as_count(at(reply, "usage", f"{key}_tokens")) for key in ("prompt", "completion", "total")
-        )
-        if read is not None and in_all is not None:
-            wrote = max(wrote or 0, in_all - read)  # Gemini and xAI count reasoning in the total alone.
-        call = ModelCall(
-            model=" ".join(filter(None, (as_text(reply.get(key)) for key in ("model", "system_fingerprint")))) or None,
-            input_tokens=read,
-            cached_tokens=as_count(at(reply, "usage", "prompt_tokens_details", "cached_tokens")),
-            output_tokens=wrote,
-        )
+        model = " ".join(filter(None, (as_text(reply.get(key)) for key in ("model", "system_fingerprint"))))
         if refusal := as_text(message.get("refusal")):
-            return self._completion(refusal, "refusal", call)
-        return self._completion(_text(message.get("content")), choices[0].get("finish_reason"), call)
+            return self._completion(refusal, "refusal", reply.get("usage"), model)
+        return self._completion(
+            _text(message.get("content")), choices[0].get("finish_reason"), reply.get("usage"), model
+        )
 
 
 class AnthropicClient(HttpModelClient):
@@ -310,15 +305,9 @@ class AnthropicClient(HttpModelClient):
     def _read(self, reply: Any) -> Completion | None:
         if not isinstance(at(reply, "content"), list):
             return None
-        keys = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
-        fresh, cached, newly_cached, wrote = (as_count(at(reply, "usage", key)) for key in keys)
-        call = ModelCall(
-            model=as_text(reply.get("model")),
-            input_tokens=None if fresh is None else known_sum([fresh, cached, newly_cached]),
-            cached_tokens=cached,
-            output_tokens=wrote,
+        return self._completion(
+            _text(reply["content"]), reply.get("stop_reason"), reply.get("usage"), reply.get("model")
         )
-        return self._completion(_text(reply["content"]), reply.get("stop_reason"), call)
 
 
 HTTP_CLIENTS: dict[str, type[HttpModelClient]] = {"openai": OpenAIClient, "anthropic": AnthropicClient}

@@ -19,7 +19,6 @@ from evalkit.store.redaction import current_redactor
 
 RUBRICS_FOLDER = "rubrics"
 BUILT_IN_RUBRICS = Path(__file__).parents[1] / RUBRICS_FOLDER
-BUILT_IN_JUDGES = tuple(sorted(path.stem for path in BUILT_IN_RUBRICS.glob("*.txt")))
 SMALLEST_CONTEXT_TOKENS = 1024
 
 # This text is part of every model judge's fingerprint: an edit makes every user record a new baseline.

@@ -1,6 +1,5 @@
 """A transcript is a case and its trace as a judge reads them: in order, fenced as data, and without binary data."""
 
-import json
 import re
 from base64 import urlsafe_b64decode
 from collections import Counter
@@ -9,8 +8,8 @@ from itertools import groupby
 
 from msgspec import to_builtins
 
-from evalkit.agents.chat import Outcome, Request, read_messages
-from evalkit.records.base import fingerprint, written
+from evalkit.agents.chat import Request, ToolOutcome, read_messages
+from evalkit.records.base import as_json, fingerprint, written
 from evalkit.records.case import RUBRIC_JUDGE, Case
 from evalkit.records.trace import Message, Missing, ModelCall, ToolCall, Trace
 from evalkit.scoring.judges.judge import CannotGrade
@@ -84,7 +83,7 @@ def history_text(case: Case) -> str:
         f"{message.role}: {written(part if isinstance(part, str) else to_builtins(part))}"
         for message in read_messages(case.history)
         for part in message.parts
-        if part and isinstance(part, str | Request | Outcome) and message.role != "system"
+        if part and isinstance(part, str | Request | ToolOutcome) and message.role != "system"
     )
 
 
@@ -159,7 +158,7 @@ def _step_text(step: Step) -> str:
         return NOT_RECORDED
     fields = {"name": step.name, "arguments": step.arguments, "result": step.result, "error": step.error or None}
     known = {key: value for key, value in fields.items() if value is not None}
-    return json.dumps(known, ensure_ascii=False, default=repr)
+    return as_json(known)
 
 
 def _files_text(files: dict[str, str | list[str]]) -> str:
