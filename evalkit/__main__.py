@@ -1,3 +1,5 @@
+"""`python -m evalkit` runs the `evalkit` command."""
+
 from evalkit.cli import main
 
 main()

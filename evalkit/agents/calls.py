@@ -1,4 +1,4 @@
-"""The caller makes the calls to an agent or a judge, within limits on concurrency, time, retries and spend."""
+"""Calls to an agent or a judge, made within limits on concurrency, time, retries and spend."""
 
 import asyncio
 import math
@@ -34,7 +34,7 @@ class Rejected(Unavailable):
 
 
 class Budget:
-    """A budget is a run's spend cap. Calls already in flight when it is reached still finish."""
+    """A run's spend cap. Calls already in flight when it is reached still finish."""
 
     def __init__(self, max_usd: float | None = None, max_calls: int | None = None) -> None:
         self.max_usd, self.max_calls = max_usd, max_calls
@@ -53,7 +53,7 @@ class Budget:
 
 
 class Caller:
-    """A caller makes the calls to one service, and tries each again after a fault that can pass.
+    """The way to one service, which tries each call again after a fault that can pass.
 
     A call keeps its place while it waits to try again, so an outage meets `concurrency` calls and not the whole queue.
     """
@@ -126,7 +126,7 @@ class Caller:
 
 
 class _Window:
-    """A window is how many calls may be in flight: one fewer for each 429, one more for two windows of successes."""
+    """How many calls may be in flight: one fewer for each 429, one more for two windows of successes."""
 
     def __init__(self, widest: int) -> None:
         self._widest = widest

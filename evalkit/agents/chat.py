@@ -1,4 +1,4 @@
-"""A chat message comes in a different shape from every provider and framework, and this module reads them all.
+"""Chat messages, read into one shape from those of every provider and framework.
 
 What it does not understand becomes an `Unread` part, so that it is never taken for nothing having happened.
 """
@@ -61,7 +61,7 @@ READ_CALL_KEYS = ("tool_calls", "toolCalls", "invalid_tool_calls", "tool_call_ch
 
 
 class Request(Struct):
-    """A request is a tool call that a model asked for."""
+    """A tool call that a model asked for."""
 
     id: str | None
     name: str
@@ -69,7 +69,7 @@ class Request(Struct):
 
 
 class ToolOutcome(Struct):
-    """An outcome is what a tool gave back."""
+    """What a tool gave back."""
 
     id: str | None
     name: str | None
@@ -78,7 +78,7 @@ class ToolOutcome(Struct):
 
 
 class Unread(Struct):
-    """This is something in a shape that we do not know. It may hide a call, and with `may_be_reply` also words."""
+    """Something in a shape that we do not know. It may hide a call, and with `may_be_reply` also words."""
 
     kind: str
     may_be_reply: bool = False
@@ -92,7 +92,7 @@ Part = str | Request | ToolOutcome | Unread
 
 
 class ChatMessage(Struct):
-    """This is one message of any provider's, as a list of parts.
+    """One message of any provider's, as a list of parts.
 
     Attributes:
         continues: It is a Responses item, one of several that a single reply may hold.

@@ -95,7 +95,7 @@ def _inside_a_loop() -> bool:
 
 
 class _SecondInterrupt(KeyboardInterrupt):
-    pass
+    """The user interrupted again, and will not wait for the run to wind down."""
 
 
 def _drive(task: asyncio.Task[Any]) -> None:

@@ -1,4 +1,4 @@
-"""A reply or a recording may repeat the messages that came before it. This module leaves those out of its trace."""
+"""Earlier messages that a reply or a recording repeats, and how they are left out of its trace."""
 
 from collections import Counter
 from typing import Any

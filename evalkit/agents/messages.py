@@ -1,4 +1,4 @@
-"""A transcript collects the events of one draw. Every reader writes to one, starting with that of chat messages."""
+"""The transcript that every reader writes a draw's events to, and the readers of chat messages and usage."""
 
 import re
 from collections import defaultdict, deque
@@ -45,7 +45,7 @@ DETAIL_KEYS = ("prompt_tokens_details", "input_tokens_details", "input_token_det
 
 
 class Transcript:
-    """A transcript is the events of one draw as they are read, with each outcome matched to its call."""
+    """The events of one draw as they are read, with each outcome matched to its call."""
 
     def __init__(self) -> None:
         self._events: list[Event] = []

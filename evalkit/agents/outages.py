@@ -1,4 +1,4 @@
-"""An outage is a fault of the model's provider, and this module tells one from a fault of the agent's own.
+"""Telling an outage of the model's provider from a fault of the agent's own.
 
 An exception is an outage when it, or one of its causes, comes from a call to a model and says that the provider
 failed. The same failure of the agent's own database or service is a crash, which the agent could have handled.

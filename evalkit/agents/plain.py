@@ -1,4 +1,4 @@
-"""This module turns any Python value into JSON values. Workers load it, so it imports only the standard library."""
+"""Any Python value as JSON values. Workers load this module, so it imports only the standard library."""
 
 import base64
 import dataclasses

@@ -1,4 +1,4 @@
-"""This module starts programs, never through a shell, and kills them with everything that they started."""
+"""Programs, started without a shell and killed together with everything that they started."""
 
 import asyncio
 import os
@@ -27,7 +27,7 @@ HAS_GROUPS = hasattr(os, "killpg")
 
 @dataclass(frozen=True)
 class Finished:
-    """This is how a program ended and what it printed.
+    """How a program ended and what it printed.
 
     A negative `exit_code` is the signal that ended it. `overflowed` means that it was killed for printing too much.
     """
@@ -81,7 +81,7 @@ async def run_process(
 
 @dataclass(frozen=True)
 class Background:
-    """This is a program that prints to a file and not to a pipe, because what it starts may outlive it, and us."""
+    """A program that prints to a file and not to a pipe, because what it starts may outlive it, and us."""
 
     process: subprocess.Popen[bytes]
     log: IO[bytes]
@@ -168,7 +168,7 @@ def _signal_group(group: int, *, force: bool) -> None:
 
 
 class _Tree:
-    """This is a process with all that it started, noted at once because a parent's death hides its children."""
+    """A process with all that it started, noted at once because a parent's death hides its children."""
 
     def __init__(self, pid: int) -> None:
         import psutil
@@ -201,7 +201,7 @@ class _Tree:
 
 
 class _Child(asyncio.SubprocessProtocol):
-    """This collects a program's output. Streams would wait for every background child to let go of the pipes."""
+    """The collector of a program's output. Streams would wait for every background child to let go of the pipes."""
 
     def __init__(self) -> None:
         loop = asyncio.get_running_loop()

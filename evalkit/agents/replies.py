@@ -1,4 +1,4 @@
-"""This module reads what an agent returned or printed as a trace. A reply that cannot be read fails its draw."""
+"""What an agent returned or printed, read as a trace. A reply that cannot be read fails its draw."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

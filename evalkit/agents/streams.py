@@ -1,4 +1,4 @@
-"""A stream delivers a reply in pieces, and this module puts them together as the messages that they make up.
+"""A streamed reply's pieces, put together as the messages that they make up.
 
 It knows the streams of OpenAI's chat and Responses, Anthropic, Gemini, Ollama and the Vercel AI SDK, which Mastra
 shares, and it recognises a failure in any of them or in a whole reply.
@@ -112,7 +112,7 @@ def _dialect(event: Json) -> str | None:
 
 
 class _Stream:
-    """This holds the messages so far, and the blocks of the one that is arriving.
+    """The messages so far, and the blocks of the one that is arriving.
 
     Attributes:
         about: The arriving message's model, usage and finish reason.

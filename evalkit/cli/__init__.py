@@ -33,7 +33,7 @@ _MODULES = {
 
 
 class _Commands(click.Group):
-    """Loads only the command that is asked for, and keeps a crash from exiting 1, which means blocked."""
+    """The group of commands. It loads only the one that is asked for, and keeps a crash from exiting 1 (blocked)."""
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         """Run as the whole process."""

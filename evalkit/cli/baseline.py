@@ -1,4 +1,4 @@
-"""`evalkit baseline`."""
+"""`evalkit baseline` records how the agent does now, for later changes to be held to."""
 
 import sys
 from pathlib import Path

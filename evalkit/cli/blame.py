@@ -1,4 +1,4 @@
-"""`evalkit blame`."""
+"""`evalkit blame` finds the hunks of a change that cause its regression."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`evalkit compare`."""
+"""`evalkit compare` says which of several variants is better."""
 
 import sys
 from pathlib import Path

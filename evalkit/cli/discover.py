@@ -1,4 +1,4 @@
-"""`evalkit discover`."""
+"""`evalkit discover` looks for failures on prompts that the suite does not have."""
 
 from pathlib import Path
 from typing import Any

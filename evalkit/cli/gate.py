@@ -1,4 +1,4 @@
-"""`evalkit gate`."""
+"""`evalkit gate` runs a suite and exits with its verdict."""
 
 import gc
 import sys

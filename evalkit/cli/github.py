@@ -1,4 +1,4 @@
-"""`evalkit github`."""
+"""`evalkit github` has the steps that the generated workflows take before and after the gate."""
 
 import sys
 from pathlib import Path

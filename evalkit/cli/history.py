@@ -1,4 +1,4 @@
-"""`evalkit history`."""
+"""`evalkit history` adds a run to a history, or shows the trends in one."""
 
 from pathlib import Path
 

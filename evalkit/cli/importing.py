@@ -1,4 +1,4 @@
-"""`evalkit import`."""
+"""`evalkit import` adds another tool's cases to a case file."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`evalkit init`."""
+"""`evalkit init` starts a suite."""
 
 import os
 import shlex

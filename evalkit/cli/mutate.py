@@ -1,4 +1,4 @@
-"""`evalkit mutate`."""
+"""`evalkit mutate` finds which rules of a prompt file the suite protects."""
 
 import sys
 from pathlib import Path

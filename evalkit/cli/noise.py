@@ -1,4 +1,4 @@
-"""`evalkit noise`."""
+"""`evalkit noise` measures how much a judge varies."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`evalkit run`."""
+"""`evalkit run` draws traces and gives no verdict."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`evalkit schema`."""
+"""`evalkit schema` writes the JSON Schemas of the settings and of a case."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`evalkit sweep`."""
+"""`evalkit sweep` deletes the AgentCore runtimes of closed pull requests."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`evalkit teardown`."""
+"""`evalkit teardown` stops what a killed run left behind."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`evalkit try`."""
+"""`evalkit try` shows one draw of one case in full."""
 
 import sys
 import textwrap

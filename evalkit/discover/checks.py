@@ -1,4 +1,4 @@
-"""This is a Python check that cases made from finds name, so its import path must stay."""
+"""The Python check that cases made from finds name. Its import path must therefore stay."""
 
 from evalkit.records.trace import Trace
 from evalkit.records.wording import listed

@@ -39,7 +39,7 @@ DEFAULT_DRAWS = 2
 
 @dataclass(frozen=True, repr=False)
 class Discovered:
-    """`notes` say what was looked at, and what could not be."""
+    """The result of discovery. `notes` say what was looked at, and what could not be."""
 
     finds: list[Find]
     path: Path
@@ -57,7 +57,10 @@ class Discovered:
 
 
 class Discovery:
-    """Making one reads, groups and samples the input and checks the agent and the judge. Only `run` makes calls."""
+    """One search for failures.
+
+    Making one reads, groups and samples the input and checks the agent and the judge. Only `run` makes calls.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""A find is a trace that may deserve a case. This module ranks them, and lists them in the terminal."""
+"""The traces that may deserve a case, ranked and listed for the terminal."""
 
 import math
 import shlex
@@ -20,7 +20,7 @@ NOT_COVERED = "Nothing looks wrong, but no case is like it."
 
 
 class Find(Record, frozen=True, kw_only=True):
-    """A find is a `trace`, with its prompt, that stands for `similar` traces.
+    """A `trace` that may deserve a case, with its prompt. It stands for `similar` traces.
 
     `weight` is proposed for its case, and `check` holds the keys that would make the case fail for the fault found.
     """
@@ -54,7 +54,7 @@ def finds_text(finds: Sequence[Find], path: Path, *, notebook: Path, parameters:
 
 
 class _Suspect(NamedTuple):
-    """A suspect is a group's worst trace. `counts` says how many of the group's traces have each kind of symptom."""
+    """A group's worst trace. `counts` says how many of the group's traces have each kind of symptom."""
 
     group: Group
     trace: Trace

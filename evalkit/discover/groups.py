@@ -1,4 +1,4 @@
-"""This module groups near-duplicate prompts, and the groups by intent. Both take time in step with the input."""
+"""Near-duplicate prompts in groups, and the groups by intent. Both take time in step with the input."""
 
 import math
 from collections import Counter, defaultdict
@@ -32,7 +32,7 @@ _FITTING_ROUNDS = 8
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Group:
-    """A group is the traces of near-duplicate prompts.
+    """The traces of near-duplicate prompts.
 
     Attributes:
         size: How many lines of the input it stands for.

@@ -1,4 +1,4 @@
-"""Discovery's input is read here: prompts to try, or traces that have already happened."""
+"""Discovery's input: prompts to try, or traces that have already happened."""
 
 from contextlib import suppress
 from itertools import islice

@@ -42,7 +42,7 @@ _TOOLS_SUCCEED: Check = {"assert": {"python": [f"{last_calls_succeed.__module__}
 
 
 class Symptom(NamedTuple):
-    """This is one symptom in one trace.
+    """One thing that looks wrong in one trace.
 
     Attributes:
         cause: What tells it from others of its kind, such as the tool that failed.
@@ -62,7 +62,7 @@ def gravest_check(symptoms: Iterable[Symptom]) -> Check | None:
 
 
 class Examiner:
-    """An examiner finds a trace's symptoms. `routes` are the tool sequences that the suite expects or has frozen."""
+    """The finder of a trace's symptoms. `routes` are the tool sequences that the suite expects or has frozen."""
 
     def __init__(self, suite: Suite) -> None:
         frozen = [trace.tool_calls for trace in suite.frozen if trace.tool_calls is not None]

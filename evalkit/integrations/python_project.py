@@ -1,4 +1,4 @@
-"""This module reads a user's Python project: how its owners install it, on which Python, and what its build finds."""
+"""A user's Python project: how its owners install it, on which Python, and what its build finds."""
 
 import configparser
 import re
@@ -35,7 +35,7 @@ _NAMES_ITS_PACKAGES = re.compile(r"\b(packages|py_modules|package_dir|ext_module
 
 @dataclass(frozen=True)
 class Project:
-    """This is a folder that may hold a Python project, inside a repository. Both paths are absolute."""
+    """A folder that may hold a Python project, inside a repository. Both paths are absolute."""
 
     folder: Path
     repository: Path

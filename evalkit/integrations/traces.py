@@ -1,4 +1,4 @@
-"""Tells which format a trace file is in, and reads it."""
+"""Trace files of every format that evalkit reads, and how to tell which format a file is in."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator

@@ -1,1 +1,1 @@
-"""This package looks for signs that the suite has leaked into the agent, and chooses the held-out cases."""
+"""Signs that the suite has leaked into the agent, and the choice of held-out cases."""

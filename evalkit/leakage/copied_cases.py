@@ -1,4 +1,4 @@
-"""This module finds cases whose text was copied into the agent's prompt or rules files."""
+"""The search for cases whose text was copied into the agent's prompt or rules files."""
 
 import os
 import re
@@ -44,7 +44,7 @@ _NOT_THE_AGENTS = {ADDITIONS_FOLDER, ".evalkit", ".git", "__pycache__"}
 
 
 class _Spacing(dict[int, str]):
-    """This is a table for `str.translate` that fills itself as characters turn up."""
+    """A table for `str.translate` that fills itself as characters turn up."""
 
     def __missing__(self, code: int) -> str:
         character = chr(code)
@@ -72,7 +72,7 @@ def is_unspaced(word: str) -> bool:
 
 
 class Document:
-    """A document is one of the agent's files, indexed by its blocks: every `LEAST_WORDS` words in a row."""
+    """One of the agent's files, indexed by its blocks: every `LEAST_WORDS` words in a row."""
 
     def __init__(self, words: Sequence[str]) -> None:
         self._text = f" {' '.join(words)} "

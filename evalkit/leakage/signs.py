@@ -41,7 +41,7 @@ _SHUFFLES = 2000
 
 
 class Shortfalls(NamedTuple):
-    """These are the counts of one case's draws that fell short of a perfect score, in the baseline and in this run."""
+    """How many of one case's draws fell short of a perfect score, in the baseline and in this run."""
 
     before: int
     draws_before: int

@@ -1,4 +1,4 @@
-"""This module compares a judge with the suite's labels. It makes no call, and uses scores already paid for."""
+"""How well a judge agrees with the suite's labels. It takes scores that are already paid for, and no call."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -28,14 +28,14 @@ _HOW_TO_LABEL = "Run `evalkit noise`, label its traces in the noise notebook or 
 
 
 class Measurement(NamedTuple):
-    """This is a value with its 95% interval. Both are None where the labels leave it undefined."""
+    """A value with its 95% interval. Both are None where the labels leave it undefined."""
 
     value: float | None = None
     interval: tuple[float, float] | None = None
 
 
 class Confusion(NamedTuple):
-    """A confusion matrix counts traces by whether the label passes them and whether the judge does."""
+    """The counts of traces by whether the label passes them and whether the judge does."""
 
     both_pass: int
     both_fail: int

@@ -20,7 +20,7 @@ _WRAPPED_LINE = re.compile(r"\n(?=[a-z])")
 
 
 class Labelling:
-    """This is the labeller's state: the chosen judge, the trace on show, and the note as it is being typed.
+    """The labeller's state: the chosen judge, the trace on show, and the note as it is being typed.
 
     Each label and note goes to the suite's file at once. Those on the example study, which has no suite, are not saved.
     """
@@ -117,7 +117,7 @@ class Labelling:
 
 
 class Labeller:
-    """This is the widget that shows a `Labelling` and changes it."""
+    """The widget that shows a `Labelling` and changes it."""
 
     def __init__(self, labelling: Labelling) -> None:
         self.labelling = state = labelling

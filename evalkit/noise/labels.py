@@ -47,7 +47,7 @@ def _hashed_fields(call: ToolCall) -> dict[str, object]:
 
 
 class Label(Record, frozen=True, kw_only=True, forbid_unknown_fields=False):
-    """A label says whether a trace should pass a judge.
+    """A person's word on whether a trace should pass a judge.
 
     `trace` is the trace's `trace_id`, and a recorded trace may go by case and draw instead. Other keys are allowed,
     because people keep columns of their own in the file.
@@ -66,7 +66,7 @@ class Label(Record, frozen=True, kw_only=True, forbid_unknown_fields=False):
 
 
 class LabelEntry(NamedTuple):
-    """This is what a person has entered for one trace and judge. A note needs no label."""
+    """What a person has entered for one trace and judge. A note needs no label."""
 
     label: Any = None
     note: str = ""

@@ -1,4 +1,4 @@
-"""This module has the noise notebook as JupyterLab shows it: one study, which follows the suite's files."""
+"""The noise notebook as JupyterLab shows it: one study, which follows the suite's files."""
 
 from collections.abc import Sequence
 from html import escape
@@ -24,7 +24,7 @@ from evalkit.views.widgets import Notice, NumberField, SaveBar, Work, changing, 
 
 
 class StudyPage(NoiseStudy):
-    """This is the last study in a folder, or else the example, with the widgets that show it and measure the next.
+    """The last study in a folder, or else the example, with the widgets that show it and measure the next.
 
     Attributes:
         actions: The buttons that measure a new study and apply its margins.

@@ -1,4 +1,4 @@
-"""A noise study scores the same traces again and again. This module has its records, files and statistics."""
+"""The records, files and statistics of a noise study, which scores the same traces again and again."""
 
 import math
 from collections import defaultdict
@@ -36,7 +36,7 @@ CHEAP_CANARY_CALLS = 60
 
 
 class StudiedTrace(Record, frozen=True, kw_only=True):
-    """This is a trace with each judge's repeated `scores`, and its `reasons` for the lowest and the highest."""
+    """A trace with each judge's repeated `scores`, and its `reasons` for the lowest and the highest."""
 
     id: str
     prompt: str
@@ -47,7 +47,7 @@ class StudiedTrace(Record, frozen=True, kw_only=True):
 
 
 class LabelledScore(Record, frozen=True, kw_only=True):
-    """This is a trace's label beside the judge's mean score."""
+    """A trace's label beside the judge's mean score."""
 
     trace: str
     case_id: str
@@ -57,7 +57,7 @@ class LabelledScore(Record, frozen=True, kw_only=True):
 
 
 class Agreement(Record, frozen=True, kw_only=True, omit_defaults=False):
-    """This is how one judge compares with the labels.
+    """How one judge compares with the labels.
 
     A positive is a trace labelled `pass`. Intervals are 95%, and None is undefined. `unmatched` counts the labels whose
     trace was not scored, which are left out.
@@ -82,7 +82,7 @@ class Agreement(Record, frozen=True, kw_only=True, omit_defaults=False):
 
 
 class JudgeNoise(Record, frozen=True, kw_only=True, omit_defaults=False):
-    """This is how much one judge varies. None is unknown.
+    """How much one judge varies. None is unknown.
 
     Attributes:
         sd: The standard deviation within one trace.
@@ -108,7 +108,7 @@ class JudgeNoise(Record, frozen=True, kw_only=True, omit_defaults=False):
 
 
 class SavedStudy(Record, frozen=True, kw_only=True, omit_defaults=False):
-    """This is what `noise.json` holds."""
+    """The content of `noise.json`."""
 
     started: str
     suite: str

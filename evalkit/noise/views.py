@@ -1,4 +1,4 @@
-"""This module shows a noise study in words, tables and figures."""
+"""A noise study in words, tables and figures."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,7 +43,7 @@ MOST_ROWS = 30
 
 @dataclass(repr=False)
 class NoiseStudy:
-    """This is a saved study beside its suite's settings and labels, as notebooks and Python users see it.
+    """A saved study beside its suite's settings and labels, as notebooks and Python users see it.
 
     Attributes:
         saved: What the file holds.

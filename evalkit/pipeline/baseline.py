@@ -45,7 +45,10 @@ class WouldLower(EvalkitError):
 
 @dataclass(frozen=True, kw_only=True)
 class Measured:
-    """`passes` holds the passes and draws of each case that `run` measured, and `folder` is where it was written."""
+    """A baseline that has just been measured.
+
+    `passes` holds the passes and draws of each case that `run` measured, and `folder` is where it was written.
+    """
 
     baseline: Baseline
     frozen: list[FrozenTrace]

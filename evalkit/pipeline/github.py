@@ -1,4 +1,4 @@
-"""These are the verbs of `evalkit github`, which the generated workflows call before and after the gate."""
+"""The verbs of `evalkit github`, which the generated workflows call before and after the gate."""
 
 from contextlib import suppress
 from pathlib import Path

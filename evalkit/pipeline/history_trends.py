@@ -1,4 +1,4 @@
-"""This module opens the trends that trends.ipynb and `evalkit history show` show."""
+"""The trends that trends.ipynb and `evalkit history show` open."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -27,7 +27,7 @@ EXAMPLE = "data/history"
 
 
 class Trends:
-    """These are the signals and figures of one history. `path` is its file, or a folder that holds it."""
+    """The signals and figures of one history. `path` is its file, or a folder that holds it."""
 
     def __init__(self, path: Path) -> None:
         self.path = _file_of(path)

@@ -1,4 +1,4 @@
-"""This module opens the study that judge_noise.ipynb shows."""
+"""The study that judge_noise.ipynb opens."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -19,7 +19,7 @@ Name = Annotated[str, msgspec.Meta(min_length=1)]
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, forbid_unknown_fields=True):
-    """Immutable, strict about unknown keys, and written without its defaults."""
+    """The base of all records: immutable, strict about unknown keys, and written without its defaults."""
 
 
 def fingerprint(value: object) -> str:

@@ -7,7 +7,9 @@ from evalkit.records.score import JudgeIdentity
 
 
 class BaselineEntry(Record, frozen=True, kw_only=True):
-    """Each list has one value a draw, so that passes can be counted again when a rule changes.
+    """How one case did in the baseline.
+
+    Each list has one value a draw, so that passes can be counted again when a rule changes.
 
     `checks` is 0 for a crash too. `None` is a judge that skipped the draw, or a cost that was not recorded.
     """
@@ -37,6 +39,8 @@ class Lowering(Record, frozen=True, kw_only=True):
 
 
 class Baseline(Record, frozen=True, kw_only=True):
+    """The content of `baseline.json`: how each case did on main, who scored it, and each time it was lowered."""
+
     recorded: str = ""
     commit: str | None = None
     judge: JudgeIdentity | None = None

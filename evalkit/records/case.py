@@ -43,7 +43,7 @@ class ExpectedCall(_Fingerprinted, frozen=True, kw_only=True):
 
 
 class Assertion(Record, frozen=True, kw_only=True):
-    """Holds for every call of `tool`. `param` is a dotted path; without it, the arguments as a whole."""
+    """A condition on every call of `tool`. `param` is a dotted path; without it, the arguments as a whole."""
 
     tool: Name
     param: Name | None = None
@@ -53,6 +53,8 @@ class Assertion(Record, frozen=True, kw_only=True):
 
 
 class CallCount(Record, frozen=True, kw_only=True):
+    """How often a tool may be called."""
+
     min: Count = 0
     max: Count | None = None
 

@@ -29,7 +29,7 @@ class Miss(Record, frozen=True, kw_only=True):
 
 
 class Score(Record, frozen=True, kw_only=True, gc=False):
-    """`value` is None unless scored: an outage says nothing about the agent.
+    """What one evaluator made of one trace. `value` is None unless scored: an outage says nothing of the agent.
 
     Every answered draw has one score from the evaluator `checks`, 1 if all its code checks held and 0 with `misses`
     if not. A judge's score is `skipped` when the draw had already failed them. A draw with no answer has no scores.

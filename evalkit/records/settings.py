@@ -20,7 +20,10 @@ RuntimePrefix = Annotated[str, msgspec.Meta(pattern="^[a-zA-Z][a-zA-Z0-9_]*$")]
 
 
 class AgentCoreSettings(Record, frozen=True, kw_only=True):
-    """`runtime` is a name, an id or an ARN. A runtime named `prefix` and a number belongs to that pull request."""
+    """The `[agent.agentcore]` table.
+
+    `runtime` is a name, an id or an ARN. A runtime named `prefix` and a number belongs to that pull request.
+    """
 
     runtime: Name
     region: Name | None = None
@@ -44,7 +47,10 @@ Command = Annotated[list[str], Meta(min_length=1)]
 
 
 class SpanSettings(Record, frozen=True, kw_only=True):
-    """Spans are read from a collector's `file`, or else received on loopback. Port 0 is any free one."""
+    """The `[agent.spans]` table.
+
+    Spans are read from a collector's `file`, or else received on loopback. Port 0 is any free one.
+    """
 
     file: Name | None = None
     port: Annotated[int, Meta(ge=0, le=65535)] = 0
@@ -53,7 +59,10 @@ class SpanSettings(Record, frozen=True, kw_only=True):
 
 
 class ProxySettings(Record, frozen=True, kw_only=True):
-    """`ignore` holds regexes for text, such as a date, in which a replay may differ from its recording."""
+    """The `[agent.proxy]` table.
+
+    `ignore` holds regexes for text, such as a date, in which a replay may differ from its recording.
+    """
 
     ignore: list[Name] = []
 
@@ -268,7 +277,9 @@ class Version:
 
 @dataclass(frozen=True, kw_only=True)
 class Suite:
-    """`folder` holds rubrics, judge and check code. It differs from `agent_folder` only when it is a base commit's.
+    """A suite as it was read from its folder.
+
+    `folder` holds rubrics, judge and check code. It differs from `agent_folder` only when it is a base commit's.
 
     `added` are then the cases that only the change has, whose check code is in `agent_folder`. Under `--base`,
     `base` is the suite at that commit, and `fork` is the suite where the branch left it, from which edits are counted.

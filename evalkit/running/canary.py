@@ -46,6 +46,8 @@ class _Watched:
 
 @dataclass
 class _Group:
+    """One judge's passing or failing frozen traces, which are tested for drift together."""
+
     judge: str
     name: Literal["passing", "failing"]
     members: list[_Watched]

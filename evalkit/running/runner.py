@@ -43,7 +43,7 @@ _QUIET_S = 0.5
 
 
 class Runner:
-    """Draws, checks and judges for every command and notebook. All that it learns goes into its `log`."""
+    """The one runner, which draws, checks and judges for every command. All that it learns goes into its `log`."""
 
     def __init__(
         self, setup: RunSetup, folder: RunFolder | None = None, command: str = "gate", *, budget: Budget | None = None
@@ -349,6 +349,8 @@ async def _show_progress(tasks: Sequence[asyncio.Future[Any]], label: str) -> No
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
+        """A progress bar without tqdm's monitoring thread."""
+
         monitor_interval = 0
 
     Bar.set_lock(threading.RLock())  # The default lock starts multiprocessing's machinery.

@@ -58,12 +58,14 @@ Player = Callable[[Case, list[Message]], Awaitable[Reply]]
 
 
 class _Said(msgspec.Struct):
+    """The JSON object that the model is asked for."""
+
     message: str = ""
     done: bool = False
 
 
 class SimulatedUser:
-    """Plays the user in each case that has `user` instructions. It sees what was said, and nothing else.
+    """The user in each case that has `user` instructions. It sees what was said, and nothing else.
 
     Args:
         source: The function, or the client of the model.

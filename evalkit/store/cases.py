@@ -1,4 +1,4 @@
-"""Case files."""
+"""Case files: reading and checking them, and writing a case as a line of one."""
 
 import json
 import shlex

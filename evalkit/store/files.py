@@ -32,7 +32,10 @@ def extra_problems(extra: str, module: str) -> list[str]:
 
 
 class EditedFile:
-    """`text` is the file as it was last read or saved, with its byte order mark and its own line endings."""
+    """A file that is saved only if nobody else has changed it meanwhile.
+
+    `text` is the file as it was last read or saved, with its byte order mark and its own line endings.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()

@@ -1,4 +1,4 @@
-"""Running git."""
+"""The one place that runs git, clear of the variables that a git hook sets."""
 
 import os
 import subprocess

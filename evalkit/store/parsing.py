@@ -175,6 +175,8 @@ _PLAIN_WORDS = {
 
 
 class Problem(NamedTuple):
+    """One thing that is wrong with a value, and the keys that lead to it."""
+
     keys: Keys
     message: str
 

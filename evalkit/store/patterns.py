@@ -1,4 +1,4 @@
-"""Users' regular expressions are compiled and searched here, so that none can hang the gate."""
+"""Users' regular expressions, compiled and searched so that none can hang the gate."""
 
 import math
 import re

@@ -49,7 +49,7 @@ _run_redactor: ContextVar["Redactor | None"] = ContextVar("redactor", default=No
 
 
 class Redactor:
-    """A redactor masks the secrets of one run, in their usual encodings, and every well-known shape of key."""
+    """What masks the secrets of one run, in their usual encodings, and every well-known shape of key."""
 
     def __init__(self, sources: SecretSources, case_ids: frozenset[str] = frozenset()) -> None:
         self._sources = sources
@@ -147,7 +147,7 @@ def redacted(record: T) -> T:
 
 
 class _Matcher:
-    """A matcher finds a fixed set of secrets. A fast scan rules out most text before the pattern has to run."""
+    """The search for a fixed set of secrets. A fast scan rules out most text before the pattern has to run."""
 
     def __init__(self, secrets: frozenset[str], case_ids: frozenset[str]) -> None:
         self.secrets, self.case_ids = secrets, case_ids

@@ -1,4 +1,4 @@
-"""This module reads a suite's folder, and writes its baseline.
+"""Reading a suite's folder, and writing its baseline.
 
 Git cannot merge two changes that add a line at the same place, and GitHub runs no merge driver. So entries that are
 added to a baseline go into a folder of their own, an addition, which is read as part of it.

@@ -29,6 +29,8 @@ _decoder = msgspec.json.Decoder(Trace)
 
 
 class _Stamp(msgspec.Struct):
+    """The format number, which only a line that evalkit wrote has."""
+
     format: int
 
 

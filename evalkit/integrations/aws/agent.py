@@ -83,7 +83,7 @@ async def _draw(runtime: "_Runtime", waiter: SpanWaiter | None, session: Session
 
 
 class _Runtime:
-    """A runtime is the deployed agent, on which each draw runs as a session."""
+    """The deployed agent, on which each draw runs as a session."""
 
     def __init__(self, client: Any, settings: AgentSettings, arn: str, endpoint: str) -> None:
         self._client, self._settings = client, settings

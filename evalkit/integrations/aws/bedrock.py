@@ -19,7 +19,7 @@ _SCHEMA_REFUSED = re.compile(r"output_?config|textFormat|structured output", re.
 
 
 class BedrockClient(ModelClient):
-    """This client speaks Converse. Many models refuse a reply schema there, and are then asked without one."""
+    """The client for Converse. Many models refuse a reply schema there, and are then asked without one."""
 
     def __init__(self, settings: JudgeSettings, role: str = "judge") -> None:
         super().__init__(settings, role)

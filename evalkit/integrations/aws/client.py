@@ -14,7 +14,7 @@ MAX_CONNECTIONS = 256
 
 
 class AwsError(Unavailable):
-    """An AWS error is one that a service answered with. It is tried again only if it can pass."""
+    """An error that an AWS service answered with. The call is tried again only if it can pass."""
 
     def __init__(self, message: str, code: str, status: int, headers: Mapping[str, str]) -> None:
         fault = http_fault(status, message, headers)

@@ -36,7 +36,7 @@ FULL_ID = re.compile(r"(Builtin|ThirdParty)\.[\w.-]+|[a-zA-Z][\w-]*-[a-zA-Z0-9]{
 
 @dataclass(frozen=True)
 class Evaluator:
-    """An evaluator is one of AgentCore's judges, with the level that it works on and the ends of its scale."""
+    """One of AgentCore's judges, with the level that it works on and the ends of its scale."""
 
     id: str
     level: str
@@ -98,7 +98,7 @@ TICK_NS = 1_000_000
 
 
 class SpanSession:
-    """A trace is sent as one agent span over a span for each tool call. Ids are always new, so nothing is cached."""
+    """A trace as one agent span over a span for each tool call. Ids are always new, so nothing is cached."""
 
     def __init__(self, case: Case, trace: Trace) -> None:
         calls = trace.known_calls
@@ -163,7 +163,7 @@ Result = dict[str, Any]
 
 
 class AgentCoreProvider:
-    """This provider takes each judge's name for one of AgentCore's evaluators."""
+    """The provider that takes each judge's name for one of AgentCore's evaluators."""
 
     model = "AgentCore Evaluate"
 
@@ -200,7 +200,7 @@ class AgentCoreProvider:
 
 
 class _Grader:
-    """The grader holds the open clients, and the evaluators that it has looked up."""
+    """The open clients, and the evaluators that have been looked up."""
 
     def __init__(self, data_plane: Any, control_plane: Any) -> None:
         self._data_plane, self._control_plane = data_plane, control_plane

@@ -47,7 +47,7 @@ async def ready_runtime(control: Any, settings: AgentCoreSettings, clock: Clock,
 
 
 class _Watch:
-    """A watch looks at one runtime again and again, and remembers what last kept it from being ready."""
+    """The polling of one runtime, which remembers what last kept it from being ready."""
 
     def __init__(self, control: Any, settings: AgentCoreSettings) -> None:
         self._control = control

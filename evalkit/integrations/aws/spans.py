@@ -1,4 +1,4 @@
-"""A draw's spans come from CloudWatch Logs, minutes late and in any order. This module reads and awaits them."""
+"""Reading and awaiting a draw's spans, which reach CloudWatch Logs minutes late and in any order."""
 
 import asyncio
 import json
@@ -28,7 +28,7 @@ MAX_ROWS = 100_000
 
 
 class SessionLogs:
-    """This reads sessions' spans. Draws that wait together share their queries, which AWS bills for and limits."""
+    """The reader of sessions' spans. Draws that wait together share queries, which AWS bills for and limits."""
 
     def __init__(self, client: Any, runtime_group: str, poll_s: float) -> None:
         self.groups = (SHARED_GROUP, runtime_group)
@@ -116,7 +116,7 @@ class SessionLogs:
 
 
 class SpanWaiter:
-    """A span waiter holds each draw until all of its spans have arrived."""
+    """What holds each draw until all of its spans have arrived."""
 
     def __init__(self, logs: SessionLogs, clock: Clock, wait_s: float) -> None:
         self._logs, self._clock, self._wait_s = logs, clock, wait_s
@@ -163,7 +163,7 @@ class SpanWaiter:
 
 
 class _Arrivals:
-    """The arrivals are those of one turn's spans that CloudWatch has so far."""
+    """Those of one turn's spans that CloudWatch has so far."""
 
     def __init__(self, logs: SessionLogs, session: Session, reply: Trace, earlier: set[tuple[str, str]]) -> None:
         self._logs, self._session, self._reply, self._earlier = logs, session, reply, earlier

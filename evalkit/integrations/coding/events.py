@@ -1,4 +1,4 @@
-"""This module reads what a headless coding agent printed as a trace, with the lines that its editing tools wrote."""
+"""What a headless coding agent printed, read as a trace with the lines that its editing tools wrote."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any

@@ -11,7 +11,7 @@ from evalkit.records.settings import AgentSettings
 
 @dataclass(frozen=True)
 class Preset:
-    """This is how to install, start and configure one coding agent.
+    """How to install, start and configure one coding agent.
 
     `defaults` give way to the same flag in `args`. `configure` fills a scratch folder and says how to use it.
     `retry_notice` matches what the program prints when a call to its model has failed and it will try again.

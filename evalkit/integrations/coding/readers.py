@@ -1,4 +1,4 @@
-"""Each headless coding agent prints its own kind of events, and this module has a reader for each.
+"""A reader for the events of each headless coding agent.
 
 They are Claude Code (`stream-json`, `json` and saved transcripts), Codex (`exec --json`), opencode
 (`run --format json`) and Gemini CLI (`stream-json` and `json`).

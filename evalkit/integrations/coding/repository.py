@@ -37,7 +37,7 @@ WITHOUT_USER_CONFIG = {
 
 
 class Repository:
-    """These are the files that each copy gets, relative to `root`. Making one asks git, so it blocks."""
+    """The files that each copy gets, relative to `root`. Making one asks git, so it blocks."""
 
     def __init__(self, settings: AgentSettings, folder: Path) -> None:
         self.suite = folder.resolve()

@@ -24,7 +24,7 @@ _COMMIT = ("-c", "maintenance.auto=false", "commit", "--quiet", "--allow-empty",
 
 @dataclass(frozen=True)
 class Workspace:
-    """This is one draw's folders: the agent works in `copy`, and keeps its own settings and state in `config`."""
+    """One draw's folders. The agent works in `copy`, and keeps its own settings and state in `config`."""
 
     copy: Path
     config: Path
@@ -61,7 +61,7 @@ class Workspace:
 
 
 class Workspaces:
-    """This makes each workspace from one snapshot, so an edit made during a run reaches none of its draws."""
+    """The source of a run's workspaces. All come from one snapshot, so an edit during the run reaches none."""
 
     def __init__(self, repository: Repository, scratch: Path, threads: Executor) -> None:
         self._repository, self._scratch, self._threads = repository, scratch, threads

@@ -1,1 +1,1 @@
-"""This package deploys an agent, waits until it is ready, and tears it down."""
+"""Deploying an agent, waiting until it is ready, and tearing it down."""

@@ -19,7 +19,7 @@ STOP_GRACE_S = 3.0
 
 
 class Deployment(msgspec.Struct, kw_only=True):
-    """This is all that is needed to tear an agent down.
+    """All that is needed to tear an agent down.
 
     `env` keeps its `${VARIABLES}` unexpanded, so that no secret is saved. `owner` is a pid and its start time.
     """

@@ -1,4 +1,4 @@
-"""The ways to ask whether a deployed agent is ready."""
+"""The life of a deployed agent: it is started, asked whether it is ready, and torn down after the run."""
 
 import asyncio
 import os
@@ -24,7 +24,7 @@ PROBE_TIMEOUT_S = 10.0
 
 @dataclass(frozen=True)
 class Probe:
-    """A probe asks whether the agent is ready.
+    """One way to ask whether the agent is ready.
 
     `obstacle` says why it is not, to follow `name` in a sentence, or gives None once it is.
     """

@@ -1,4 +1,4 @@
-"""This package runs the agent objects of other frameworks, and reads their results.
+"""Adapters that run the agent objects of other frameworks, and read their results.
 
 Every worker imports it, so it imports no framework. An object's classes say which one it is from, and only then is
 that framework's adapter loaded. An adapter's `as_function` and `as_reply` give None for an object of any other kind.

@@ -1,4 +1,4 @@
-"""This is the adapter for Google's Agent Development Kit."""
+"""The adapter for Google's Agent Development Kit."""
 
 from collections.abc import Callable
 from functools import partial
@@ -53,7 +53,7 @@ def as_reply(value: Any) -> Json | None:
 
 
 class _Conversation:
-    """Each draw has a runner and services of its own."""
+    """One draw, with a runner and services of its own."""
 
     def __init__(self, app: Any, session: Any) -> None:
         # ADK hands a key that starts with "temp:" to a sub-agent as it is, and copies any other.
@@ -97,7 +97,7 @@ class _Conversation:
 
 
 class _OneSession(InMemorySessionService):  # type: ignore[misc]
-    """This service never copies its session, so that tools act on the fixture itself."""
+    """A session service that never copies its session, so that tools act on the fixture itself."""
 
     def __init__(self, session: Any) -> None:
         super().__init__()
@@ -111,7 +111,7 @@ class _OneSession(InMemorySessionService):  # type: ignore[misc]
 
 
 class _Recorder(BasePlugin):  # type: ignore[misc]
-    """A recorder also sees the events and failures of agents that run as tools."""
+    """A plugin that also sees the events and failures of agents that run as tools."""
 
     def __init__(self) -> None:
         super().__init__(name="evalkit")

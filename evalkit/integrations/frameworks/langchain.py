@@ -1,4 +1,4 @@
-"""This is the adapter for LangGraph's graphs, and for LangChain's agents, chains and chat models."""
+"""The adapter for LangGraph's graphs, and for LangChain's agents, chains and chat models."""
 
 from collections.abc import Callable
 from copy import copy, deepcopy
@@ -45,7 +45,7 @@ def as_reply(value: Any) -> Json | None:
 
 
 class _Chain:
-    """A chain keeps no state, so it is given the messages so far on each turn."""
+    """One draw of a chain. It keeps no state, so it is given the messages so far on each turn."""
 
     def __init__(self, runnable: Any, session: Any) -> None:
         self.runnable = runnable
@@ -96,7 +96,7 @@ class _Chain:
 
 
 class _Graph(_Chain):
-    """A graph runs as a copy with a checkpointer of its own, so that no other draw and no real database sees it."""
+    """One draw of a graph. It runs as a copy with its own checkpointer, which no other draw or database sees."""
 
     def __init__(self, graph: Any, session: Any) -> None:
         from langgraph.checkpoint.memory import InMemorySaver
@@ -184,7 +184,7 @@ class _Graph(_Chain):
 
 
 class _ByReference:
-    """This serialiser keeps values as they are, since a graph that had no checkpointer may hold anything."""
+    """A serialiser that keeps values as they are, since a graph that had no checkpointer may hold anything."""
 
     def dumps_typed(self, value: Any) -> tuple[str, Any]:
         return "object", value
@@ -194,7 +194,7 @@ class _ByReference:
 
 
 class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
-    """A recorder sees every model and tool that runs, also those of routers and sub-agents that leave no message."""
+    """A callback that sees every model and tool run, also those of routers and sub-agents that leave no message."""
 
     run_inline = True
 

@@ -1,4 +1,4 @@
-"""This is the adapter for the OpenAI Agents SDK."""
+"""The adapter for the OpenAI Agents SDK."""
 
 from collections.abc import Callable
 from functools import partial
@@ -47,6 +47,8 @@ def as_reply(result: Any) -> Json | None:
 
 
 class _Conversation:
+    """One draw, which goes on with whichever agent the last turn was handed to."""
+
     def __init__(self, agent: Any, session: Any) -> None:
         self.agent, self.context = agent, dependencies(session)
         self.items = [_item(role, part) for role, part in history(session)]

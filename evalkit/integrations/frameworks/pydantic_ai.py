@@ -1,4 +1,4 @@
-"""This is the adapter for pydantic-ai."""
+"""The adapter for pydantic-ai."""
 
 from collections.abc import Callable
 from dataclasses import is_dataclass
@@ -34,6 +34,8 @@ def as_reply(value: Any) -> Json | None:
 
 
 class _Conversation:
+    """One draw, with its dependencies and its messages so far."""
+
     def __init__(self, agent: Any, session: Any) -> None:
         self.agent, self.deps = agent, dependencies(session)
         kind = agent.deps_type

@@ -1,4 +1,4 @@
-"""This is the adapter for Strands' agents, swarms and graphs.
+"""The adapter for Strands' agents, swarms and graphs.
 
 A Strands agent keeps its conversation in itself and cannot be copied. So draws use it one turn at a time, and each
 loads its own snapshot first and leaves the agent as it was found.
@@ -55,7 +55,7 @@ def as_reply(result: Any) -> Json | None:
 
 
 class _Team:
-    """A team is an agent with all the agents that it runs, and the record of the turn that they are taking."""
+    """An agent with all the agents that it runs, and the record of the turn that they are taking."""
 
     def __init__(self, root: Any) -> None:
         self.root, self.lock, self.turn = root, asyncio.Lock(), AgentTurn()
@@ -86,6 +86,8 @@ class _Team:
 
 
 class _Conversation:
+    """One draw, kept between its turns as snapshots of the team."""
+
     def __init__(self, team: _Team, session: Any) -> None:
         self.team = team
         self.snapshots: list[Any] = []

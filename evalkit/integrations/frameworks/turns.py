@@ -24,7 +24,7 @@ APPROVAL = {"approve": True}
 
 @dataclass
 class AgentTurn:
-    """A turn is the steps that the agent took, and how they ended.
+    """The steps that the agent took in one turn, and how they ended.
 
     Attributes:
         steps: Its messages and model calls, in order.
@@ -71,7 +71,7 @@ class AgentTurn:
 
 
 class Conversation(Protocol):
-    """A conversation is one draw of a framework's agent, with the framework's own history."""
+    """One draw of a framework's agent, with the framework's own history."""
 
     async def say(self, prompt: Any) -> AgentTurn: ...
 

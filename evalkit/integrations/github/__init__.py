@@ -1,1 +1,1 @@
-"""This package writes a suite's GitHub workflows, and does their steps before and after the gate."""
+"""A suite's GitHub workflows, and their steps before and after the gate."""

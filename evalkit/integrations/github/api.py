@@ -1,4 +1,4 @@
-"""This module speaks to GitHub's REST API, for the repository and token that a workflow's environment names."""
+"""GitHub's REST API, for the repository and token that a workflow's environment names."""
 
 import os
 import re
@@ -34,10 +34,14 @@ _QUEUED_NUMBER = re.compile(r"/pr-(\d+)-[0-9a-f]+$")
 
 
 class _Numbered(msgspec.Struct):
+    """Anything of which only the number is read."""
+
     number: int
 
 
 class User(msgspec.Struct):
+    """An account on GitHub."""
+
     login: str
     type: str = "User"
 
@@ -120,26 +124,34 @@ def _decode(content: bytes | msgspec.Raw, kind: type[T], path: str) -> T:
 
 
 class Head(msgspec.Struct):
+    """The tip of a pull request's branch."""
+
     sha: str
     ref: str = ""
 
 
 class PullRequest(msgspec.Struct):
+    """The fields of a pull request that evalkit reads."""
+
     number: int
     user: User
     head: Head
 
 
 class Label(msgspec.Struct):
+    """A label on a pull request."""
+
     name: str
 
 
 class MergeGroup(msgspec.Struct):
+    """The commits that a merge queue tests together."""
+
     head_ref: str = ""
 
 
 class Event(msgspec.Struct):
-    """An event is what started the workflow run. A merge queue's has no `pull_request`."""
+    """What started the workflow run. A merge queue's event has no `pull_request`."""
 
     action: str = ""
     sender: User | None = None
@@ -149,6 +161,8 @@ class Event(msgspec.Struct):
 
 
 class _IssueEvent(msgspec.Struct):
+    """One entry in a pull request's list of events."""
+
     event: str
     created_at: str
     actor: User | None = None
@@ -156,10 +170,14 @@ class _IssueEvent(msgspec.Struct):
 
 
 class _Run(msgspec.Struct):
+    """One run of a workflow."""
+
     head_sha: str
 
 
 class _Runs(msgspec.Struct):
+    """A page of workflow runs."""
+
     workflow_runs: list[_Run]
 
 
@@ -200,6 +218,8 @@ def _head_before(time: str, pull: PullRequest) -> str | None:
 
 
 class _Post(msgspec.Struct):
+    """A comment or an issue, as GitHub lists it."""
+
     id: int
     number: int = 0
     user: User | None = None
@@ -208,7 +228,7 @@ class _Post(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Comment:
-    """This is a suite's one comment on a pull request, which also counts attempts. `id` is None until it is posted."""
+    """A suite's one comment on a pull request, which also counts attempts. `id` is None until it is posted."""
 
     pull_request: int
     suite: str

@@ -1,4 +1,4 @@
-"""These are the steps of a job before and after the gate. They hold the token, so they run none of the user's code."""
+"""The steps of a job before and after the gate. They hold the token, so they run none of the user's code."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping

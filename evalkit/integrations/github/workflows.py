@@ -1,4 +1,4 @@
-"""This module writes a suite's workflows, for pull requests and for main, and the CODEOWNERS lines that guard them."""
+"""A suite's workflows, for pull requests and for main, and the CODEOWNERS lines that guard them."""
 
 import json
 import os
@@ -216,12 +216,14 @@ def _harmless_files(suite: Path, settings: Settings) -> list[str]:
 
 
 class _Vcs(msgspec.Struct):
+    """The commit that a package was installed from."""
+
     vcs: str
     commit_id: str
 
 
 class _DirectUrl(msgspec.Struct):
-    """This is `direct_url.json`, which installers write for anything that did not come from an index."""
+    """`direct_url.json`, which installers write for anything that did not come from an index."""
 
     url: str = ""
     vcs_info: _Vcs | None = None

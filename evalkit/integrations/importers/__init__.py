@@ -1,4 +1,4 @@
-"""The importers turn other tools' case files into cases. This module tells which tool a file is from."""
+"""Importers of other tools' case files, and how to tell which tool a file is from."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""This module has what all notebooks share: where they are, whether anyone is watching, and their parameters."""
+"""What all notebooks share: where they and their suite are, and how their parameters are checked."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""An activity is a span that shows the agent at work. This module finds them, and the messages that they hold."""
+"""The spans that show the agent at work, called activities, and the messages that they hold."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +22,6 @@ from evalkit.agents.chat import (
 from evalkit.agents.messages import model_call
 from evalkit.agents.values import (
     Json,
-    Number,
     as_amount,
     as_count,
     as_list,
@@ -38,6 +37,7 @@ from evalkit.agents.values import (
 from evalkit.integrations.otel import dialects
 from evalkit.integrations.otel.dialects import Kind
 from evalkit.integrations.otel.spans import Span, SpanEvent, joined
+from evalkit.records.base import Number
 from evalkit.records.trace import ModelCall
 
 CHOICE = "gen_ai.choice"
@@ -194,7 +194,7 @@ def listed_events(attributes: Json) -> list[SpanEvent]:
 
 
 class Activity:
-    """An activity is an agent run, a chain, a model call or a tool call.
+    """An agent run, a chain, a model call or a tool call.
 
     Two instrumentations often record one call twice, one span inside the other. The inner one then `repeats`.
     """

@@ -1,4 +1,4 @@
-"""This module sorts spans into draws, and reads the spans of one draw as a trace."""
+"""Spans sorted into draws, and the spans of one draw read as a trace."""
 
 import re
 from collections import defaultdict, deque
@@ -267,7 +267,7 @@ def _unwrapped(value: Any, keys: tuple[str, ...], role: str, depth: int = MAX_UN
 
 
 class _Steps:
-    """This adds a draw's model calls and tool calls to a transcript, in the order in which they started.
+    """A draw's model calls and tool calls, added to a transcript in the order in which they started.
 
     The tool calls are those of the tool spans. Where tools are not instrumented, they are what the models asked for.
     """

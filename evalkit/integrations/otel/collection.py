@@ -40,7 +40,7 @@ HOW_TO_TIE = "continue the traceparent that evalkit sends, or record the session
 
 
 class Telemetry:
-    """This completes each draw's reply with what the agent's spans show."""
+    """A run's source of spans, which completes each draw's reply with what they show."""
 
     def __init__(self, settings: SpanSettings, clock: Clock, inbox: Inbox, source: str | SpanFile) -> None:
         """`source` is our receiver's URL, or the collector's file."""

@@ -1,4 +1,4 @@
-"""This table says what each instrumentation calls the things we read. Earlier names win."""
+"""What each instrumentation calls the things that we read. Earlier names win."""
 
 import re
 from typing import Literal

@@ -30,6 +30,8 @@ def under_our_span(headers: Mapping[str, str], session_id: str) -> Iterator[None
 
 
 class _Forwarder(SpanProcessor):
+    """A span processor that sends each finished span to the run that owns this worker."""
+
     def on_end(self, span: ReadableSpan) -> None:
         scope = span.instrumentation_scope.name if span.instrumentation_scope else ""
         notify({**json.loads(span.to_json(indent=None)), "scope": {"name": scope}})

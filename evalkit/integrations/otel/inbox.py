@@ -1,4 +1,4 @@
-"""The inbox sorts arriving spans by the draw that they belong to. They come from our receiver or from a file."""
+"""Arriving spans, sorted by the draw that they belong to. They come from our receiver or from a file."""
 
 import os
 import time
@@ -46,7 +46,7 @@ class Arrivals:
 
 
 class Inbox:
-    """The inbox hands each span to its draw.
+    """The place where spans wait for their draw.
 
     `unclaimed` holds spans by trace id until a span of that trace names a session, as often only the root does.
     """
@@ -91,7 +91,7 @@ BOOKMARK_BYTES = 4096
 
 
 class SpanFile:
-    """This follows the JSON Lines file that a collector writes, from where it ended when the run began.
+    """The JSON Lines file that a collector writes, followed from where it ended when the run began.
 
     The bookmark is the bytes before that place. When they are no longer there, the file has been started afresh.
     """

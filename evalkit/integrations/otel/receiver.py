@@ -1,4 +1,4 @@
-"""The receiver is an OTLP/HTTP server on loopback, for traces and logs in protobuf or JSON."""
+"""An OTLP/HTTP server on loopback, which receives traces and logs in protobuf or JSON."""
 
 import asyncio
 import threading
@@ -50,6 +50,8 @@ async def open_receiver(inbox: Inbox, port: int) -> AsyncIterator[str]:
 
 
 class _Receiver:
+    """The handler of an exporter's requests."""
+
     def __init__(self, inbox: Inbox, inbox_loop: asyncio.AbstractEventLoop) -> None:
         self._inbox = inbox
         self._inbox_loop = inbox_loop

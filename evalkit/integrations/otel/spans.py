@@ -1,4 +1,4 @@
-"""A span is our one model of a span or a log record, and this module finds them in any exporter's output."""
+"""Our one model of a span or a log record, and how to find them in any exporter's output."""
 
 import base64
 import re
@@ -25,14 +25,14 @@ from evalkit.integrations.otel.dialects import KINDS
 
 
 class SpanEvent(Struct, frozen=True):
-    """An event is a named set of attributes on a span."""
+    """A named set of attributes on a span."""
 
     name: str
     attributes: Json
 
 
 class Span(Struct, frozen=True, kw_only=True):
-    """A span is one timed step of a program. Ids are lower-case hex, and `parent_id` is empty on a root.
+    """One timed step of a program. Ids are lower-case hex, and `parent_id` is empty on a root.
 
     With `is_log` it is a log record: it has the ids of the span it adds content to, and is no span itself.
     """

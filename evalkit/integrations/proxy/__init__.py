@@ -1,1 +1,1 @@
-"""This package sits between an agent and its model: it sees each call, records it, and replays main's."""
+"""The proxy between an agent and its model, which sees each call, records it, and replays main's."""

@@ -1,4 +1,4 @@
-"""A call is one request that the proxy saw, with its reply. This module reads a turn's calls as a part of its trace."""
+"""The requests that the proxy saw, with their replies, read as a part of a turn's trace."""
 
 import re
 import time
@@ -38,7 +38,7 @@ _PLUMBING_HEADER = re.compile(
 
 
 class Call(Struct, kw_only=True):
-    """It holds no key, so that it can be recorded.
+    """One request with its reply. It holds no key, so that it can be recorded.
 
     Attributes:
         variable: The base-URL variable through which it came.

@@ -1,4 +1,4 @@
-"""This module says how a replayed request or trace differs from its recording, part by part."""
+"""How a replayed request or trace differs from its recording, part by part."""
 
 import json
 from collections import defaultdict

@@ -38,7 +38,10 @@ MAX_CASE_BYTES = 2**29
 
 
 class RecordedDraw(Record, frozen=True, kw_only=True):
-    """`trace` is as `Matching.stored` gives it, and `scores` are those of the code checks and the judges."""
+    """One of main's draws with its model calls.
+
+    `trace` is as `Matching.stored` gives it, and `scores` are those of the code checks and the judges.
+    """
 
     calls: list[Call]
     trace: dict[str, Any]
@@ -148,7 +151,7 @@ class _Taped(Record, frozen=True, kw_only=True):
 
 
 class Recorder:
-    """It keeps the calls of a run's live draws, also in a journal in the run's folder, from which a run resumes."""
+    """The calls of a run's live draws. They are also kept in a journal, from which the run can resume."""
 
     def __init__(self, matching: Matching, folder: Path, *, resume: bool) -> None:
         self._matching, self._journal = matching, folder.absolute() / JOURNAL_FILE

@@ -42,7 +42,7 @@ _FOR_ONE_HOP = re.compile(
 
 
 class Proxy:
-    """It serves `/TOKEN/LANE/VARIABLE/...` from a thread of its own, until its block ends.
+    """The server. It answers `/TOKEN/LANE/VARIABLE/...` from a thread of its own, until its block ends.
 
     A lane is the address of one draw, or of one worker and so of the draw that the worker is making. The token is
     random, and a request goes only to where its variable pointed, so nobody else can use this as a relay.

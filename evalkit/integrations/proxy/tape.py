@@ -74,7 +74,9 @@ class Tape:
 
 
 class Replaying(Tape):
-    """Each recorded call answers one equal request, in any order, since calls that are made together have none.
+    """A tape that answers from a recording.
+
+    Each recorded call answers one equal request, in any order, since calls that are made together have none.
 
     Attributes:
         unplayed: The recorded calls that have not been asked for, by their place, each with its compared request.

@@ -17,7 +17,10 @@ PLACEHOLDER_KEY = "evalkit-placeholder"
 
 
 class ModelApi(NamedTuple):
-    """The first of its `variables` is always redirected. The others are only if set, as some clients refuse them."""
+    """One provider's API, and the base-URL variables that its clients read.
+
+    The first of its `variables` is always redirected. The others are only if set, as some clients refuse them.
+    """
 
     url: str
     variables: tuple[str, ...]
@@ -38,6 +41,8 @@ PROVIDERS = (
 
 
 class Upstream(NamedTuple):
+    """The address to which the calls for one variable are forwarded."""
+
     url: str
     provider: ModelApi
     has_key: bool

@@ -22,7 +22,7 @@ __all__ = ["CannotCheck", "Check", "Checker", "outcome_key", "turn_of"]
 
 
 class Checker:
-    """Scores traces on one case's code checks."""
+    """One case's code checks, ready to score its traces."""
 
     def __init__(self, case: Case) -> None:
         self.case = case

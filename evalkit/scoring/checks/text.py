@@ -1,5 +1,6 @@
 """The checks on what an agent wrote. Those that forbid text read all that it said, and the others its final replies."""
 
+import json
 import re
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar

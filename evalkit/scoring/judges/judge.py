@@ -24,7 +24,7 @@ from evalkit.records.trace import ModelCall, Trace
 
 
 class Grade(Record, frozen=True, kw_only=True):
-    """A grade is one reply. Without a `value` it was unusable, `reason` says why, and the judge is asked again."""
+    """One reply of a judge. Without a `value` it was unusable, `reason` says why, and the judge is asked again."""
 
     value: float | None
     reason: str = ""
@@ -39,7 +39,7 @@ Grader = Callable[[str, Case, Trace, int], Awaitable[Grade]]
 
 
 class Provider(Protocol):
-    """A provider opens a grader, which makes one call and raises `Unavailable` or `CannotGrade` on a fault."""
+    """Whatever does a judge's scoring. Its grader makes one call, and may raise `Unavailable` or `CannotGrade`."""
 
     @property
     def model(self) -> str:

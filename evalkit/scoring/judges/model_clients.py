@@ -44,7 +44,7 @@ _BAD_STOPS = {
 
 
 class Completion(Record, frozen=True, kw_only=True):
-    """A completion is one reply of a model.
+    """One reply of a model.
 
     Attributes:
         text: What the model wrote, without the reasoning that its provider sets apart.
@@ -62,7 +62,7 @@ class InputRefused(Exception):
 
 
 class Complete(Protocol):
-    """This function makes one call, and raises `Unavailable` or `InputRefused` on a fault.
+    """A function that makes one call to a model, and raises `Unavailable` or `InputRefused` on a fault.
 
     With a JSON `schema`, a model that can is held to it. Not all can, so the prompt must ask for that shape too.
     """
@@ -74,7 +74,7 @@ Send = Callable[[str, Sequence[Message], Json | None], Awaitable[Completion]]
 
 
 class ModelClient(ABC):
-    """A model client is the way to the model that a settings table names. Making one calls nothing.
+    """The way to the model that a settings table names. Making one calls nothing.
 
     Args:
         settings: The table.
@@ -155,7 +155,7 @@ class ModelClient(ABC):
 
 
 class HttpModelClient(ModelClient):
-    """This model client makes one POST a call, with a key from the environment."""
+    """A model client that makes one POST a call, with a key from the environment."""
 
     base_url: str
     url_variable: str
@@ -236,7 +236,7 @@ class HttpModelClient(ModelClient):
 
 
 class OpenAIClient(HttpModelClient):
-    """This client speaks OpenAI's chat completions, as most gateways and local servers also do."""
+    """The client for OpenAI's chat completions, which most gateways and local servers also speak."""
 
     base_url = "https://api.openai.com/v1"
     url_variable = "OPENAI_BASE_URL"
@@ -280,7 +280,7 @@ class OpenAIClient(HttpModelClient):
 
 
 class AnthropicClient(HttpModelClient):
-    """This client speaks Anthropic's messages."""
+    """The client for Anthropic's messages."""
 
     base_url = "https://api.anthropic.com"
     url_variable = "ANTHROPIC_BASE_URL"

@@ -1,4 +1,4 @@
-"""A rubric tells a chat model how to score a transcript. This module finds it, asks the model and reads the reply."""
+"""Judging by rubric: finding the text that tells a chat model how to score, asking it, and reading its reply."""
 
 import re
 from collections.abc import AsyncIterator
@@ -57,7 +57,7 @@ def read_rubric(path: Path) -> str:
 
 
 class ChatProvider:
-    """This provider has a chat model score each trace by a rubric.
+    """The provider that has a chat model score each trace by a rubric.
 
     Args:
         client: The way to the model.
