@@ -21,15 +21,13 @@ from evalkit.agents.user_code import UserFunction, is_project_file
 from evalkit.records.base import fingerprint
 from evalkit.records.run import Snapshot
 from evalkit.records.settings import AgentSettings
-from evalkit.store.git import git_answer, top_level
+from evalkit.store.git import git_answer, git_paths, top_level, untracked_paths
 from evalkit.store.run_folder import is_ours
 from evalkit.store.settings import SETTINGS_FILE
-from evalkit.store.suite import BASELINE_FILE, FROZEN_FILE, REPLAY_FILE, RULES_FILES
+from evalkit.store.suite import RULES_FILES, SUITE_NAMES
 
 _SUITE_NAMES = frozenset(
-    {SETTINGS_FILE, BASELINE_FILE, FROZEN_FILE, REPLAY_FILE}
-    | {"cases.jsonl", "labels.jsonl", "labelled.jsonl", "history.jsonl"}
-    | {"evalkit.schema.json", "case.schema.json", "rubrics", "baseline-additions"}
+    {*SUITE_NAMES, "cases.jsonl", "evalkit.schema.json", "case.schema.json"}
     | {"gate.ipynb", "author_cases.ipynb", "judge_noise.ipynb", "trends.ipynb", "compare.ipynb"}
 )
 _RESULTS = ("run.json", "traces.jsonl", "report.html", "compare.json", "blame.json", "mutate.json")
@@ -120,11 +118,6 @@ def listed_files(root: Path) -> list[Path]:
     return [*git_paths(root, "ls-files"), *_untracked(root)]
 
 
-def git_paths(root: Path, command: str, *options: str) -> list[Path]:
-    """The paths that a git command lists."""
-    return [root / name for name in (git_answer(command, "-z", *options, cwd=root) or "").split("\0") if name]
-
-
 def is_suite_file(path: Path) -> bool:
     """Whether it holds a suite's cases, rules or records, and so is no part of an agent or a check."""
     if not _SUITE_NAMES.isdisjoint(path.parts[-2:]):
@@ -167,7 +160,7 @@ def _untracked(root: Path) -> Iterator[Path]:
     if not (root / ".git").exists():
         yield from _files_in(root)
         return
-    for path in git_paths(root, "ls-files", "--others", "--exclude-standard"):
+    for path in untracked_paths(root):
         name = path.relative_to(root)
         if is_project_file(str(path)) and (all(map(_is_plain_name, name.parts)) or str(name).startswith(RULES_FILES)):
             yield path

@@ -93,6 +93,8 @@ class Variable(NamedTuple):
 
 
 class _Module:
+    """One of the project's Python files, as its top-level statements."""
+
     def __init__(self, code: "Code", path: Path) -> None:
         self.code, self.path, self.real_path, self.problem = code, path, os.path.realpath(path), ""
         self.source = ""

@@ -32,7 +32,7 @@ def is_environment(folder: Path) -> bool:
 
 
 class Redirect:
-    """Asks the other finders, those of editable installs among them, and moves what they find."""
+    """A finder that asks the others, those of editable installs among them, and moves what they find."""
 
     def __init__(self, repository: str, copy: str) -> None:
         self._places = repository, copy

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,34 +11,19 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from evalkit.agents import redirect
-from evalkit.agents.fingerprint import git_paths, is_suite_file, modified_at
+from evalkit.agents.fingerprint import is_suite_file, modified_at
 from evalkit.agents.workers import Workers
-from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.settings import Tree
-from evalkit.store.git import git, git_answer, inherited_environment
+from evalkit.store.git import (
+    differing_paths,
+    git,
+    git_answer,
+    git_paths,
+    inherited_environment,
+)
+from evalkit.store.suite import RUBRICS_FOLDER
 
 _SITE = "site"
-
-
-def repository_of(folder: Path) -> Path:
-    try:
-        return Path(git("rev-parse", "--show-toplevel", cwd=folder).decode().strip()).resolve()
-    except Unavailable as error:
-        raise InputError(f"{folder}: --base needs git and a suite inside a repository; {error}") from None
-
-
-def find_commit(repository: Path, ref: str) -> str:
-    """Asked first, because git reports a file of a commit it does not have as a file that the commit lacks."""
-    if not ref.strip():
-        raise InputError("--base is empty; name a branch or a commit")
-    if commit := git_answer("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}", cwd=repository):
-        return commit
-    raise InputError(f'--base "{ref}": this clone has no such commit; check the name, or run `{_fetch_command(ref)}`')
-
-
-def fork_point(repository: Path, commit: str) -> str:
-    """Where the working tree's branch left the commit's. A shallow clone cannot tell, and gets the commit itself."""
-    return git_answer("merge-base", commit, "HEAD", cwd=repository) or commit
 
 
 @contextmanager
@@ -114,7 +98,7 @@ def installed_copies(repository: Path, sites: Iterable[Path] = ()) -> Iterator[P
 def lend_untracked(tree: Tree) -> None:
     """Let the copy see what git does not hold, such as `.env` or a build, but none of the change's suite."""
     for path in git_paths(tree.repository, "ls-files", "--others", "--directory"):
-        if path.name not in ("__pycache__", "rubrics") and not is_suite_file(path):
+        if path.name not in ("__pycache__", RUBRICS_FOLDER) and not is_suite_file(path):
             lend(tree, path)
 
 
@@ -131,7 +115,7 @@ def lend_written(tree: Tree, since: float) -> None:
 
 def edited_paths(tree: Tree, *commit: str) -> set[Path]:
     """The paths of the working tree at which it, or else the commit, differs from the copy's commit."""
-    return set(git_paths(tree.repository, "diff", "--name-only", "--no-renames", tree.commit, *commit, "--"))
+    return set(differing_paths(tree.repository, tree.commit, *commit))
 
 
 def lend(tree: Tree, path: Path) -> None:
@@ -148,12 +132,3 @@ def lend(tree: Tree, path: Path) -> None:
         else:
             target = Path(os.path.realpath(path))
             place.symlink_to(path if target == path or "node_modules" in target.parts else moved(tree, target))
-
-
-def _fetch_command(ref: str) -> str:
-    if re.search(r"[~^]|^[0-9a-f]{7,39}$", ref):  # A server cannot be asked for a commit by these names.
-        return "git fetch --unshallow origin"
-    if re.fullmatch(r"[0-9a-f]{40,}", ref):
-        return f"git fetch --depth=1 origin {ref}"
-    local = f"refs/remotes/{ref}" if ref.startswith("origin/") else ref
-    return shlex.join(["git", "fetch", "origin", f"{ref.removeprefix('origin/')}:{local}"])

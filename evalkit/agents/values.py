@@ -1,7 +1,6 @@
 """Reading loosely typed JSON. Other tools' formats keep changing, so a value of the wrong type counts as absent."""
 
 from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from evalkit.records.base import Number
@@ -11,8 +10,6 @@ from evalkit.store.parsing import parse_json
 Json = dict[str, Any]
 
 LARGEST_AMOUNT = 1e15
-LATEST_SECOND = 1e10
-EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def as_object(value: Any) -> Json:
@@ -52,20 +49,6 @@ def as_amount(value: Any) -> float | None:
 def as_count(value: Any) -> int | None:
     amount = as_amount(value)
     return None if amount is None else int(amount)
-
-
-def as_nanoseconds(value: Any) -> int:
-    """A time written as whole nanoseconds or fractional seconds since 1970, or in ISO 8601; otherwise 0."""
-    try:
-        if isinstance(value, float) and value < LATEST_SECOND:
-            value *= 1e9
-        if isinstance(value, str) and not value.isdigit():
-            moment = datetime.fromisoformat(value)
-            value = (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(microseconds=1) * 1000
-        nanoseconds = int(value)
-    except (TypeError, ValueError, OverflowError):
-        return 0
-    return nanoseconds if 0 < nanoseconds < 2**64 else 0
 
 
 def first(fields: Mapping[str, Any], *keys: str) -> Any:

@@ -105,6 +105,8 @@ def kill_marked(worker_id: str) -> None:
 
 
 class _Server:
+    """The loop that takes tasks from the parent and sends back their results."""
+
     def __init__(self) -> None:
         pipes, self._output = (os.dup(0), os.dup(1)), os.dup(2)
         self._requests, self._replies = os.fdopen(pipes[0], "rb"), os.fdopen(pipes[1], "wb")
@@ -333,7 +335,7 @@ class _DebuggerInput(io.TextIOWrapper):
 
 
 class _ProjectFinder:
-    """Imports each of the project's files once, and from its present source.
+    """A finder that imports each of the project's files once, and from its present source.
 
     An agent named as "bot.py" and imported by a check as `shop.bot` would otherwise be two modules, and the check
     would read the state of a copy that never ran.

@@ -28,13 +28,13 @@ from evalkit.records.errors import InputError
 from evalkit.records.settings import Settings, Suite
 from evalkit.records.trace import NO_BOOKKEEPING, Bookkeeping, FrozenTrace, Message, SavedTrace, Trace
 from evalkit.running.recording import prompt_key
-from evalkit.scoring.judges.rubric import RUBRICS_FOLDER, rubric_files
+from evalkit.scoring.judges.rubric import rubric_files
 from evalkit.store.documents import read_lines
 from evalkit.store.parsing import did_you_mean, is_typo
 from evalkit.store.redaction import current_redactor, redacting
 from evalkit.store.run_folder import RunFolder, default_out
 from evalkit.store.settings import SETTINGS_FILE, read_settings
-from evalkit.store.suite import FROZEN_FILE, read_frozen
+from evalkit.store.suite import FROZEN_FILE, RUBRICS_FOLDER, read_frozen
 
 GOLDEN_TAG = "golden"
 MOST_TRACES_A_SOURCE = 10

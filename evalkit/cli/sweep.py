@@ -6,9 +6,8 @@ from pathlib import Path
 import click
 
 from evalkit.cli import COULD_NOT_RUN, say
-from evalkit.integrations.aws.runtimes import sweep
+from evalkit.integrations.aws.runtimes import Sweep, sweep
 from evalkit.records.errors import InputError
-from evalkit.records.settings import Sweep
 from evalkit.store.documents import read_document, write_document
 
 

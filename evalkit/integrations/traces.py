@@ -41,7 +41,14 @@ Lines = Iterable[tuple[int, str]]
 
 
 def read_traces(path: Path | str) -> list[Trace]:
-    """The traces in a file of any format that evalkit reads, or in a folder of such files."""
+    """The traces in a file of any format that evalkit reads, or in a folder of such files.
+
+    Args:
+        path: The file or the folder. The format of each file is told from its content.
+
+    Raises:
+        InputError: With every problem found, each at its file and line.
+    """
     return list(iter_traces(path))
 
 

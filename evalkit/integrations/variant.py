@@ -19,7 +19,7 @@ import psutil
 from msgspec.structs import replace
 
 from evalkit.agents.agent import Agent
-from evalkit.agents.fingerprint import agent_words, file_lines, git_paths, is_run_folder, is_suite_file, modified_at
+from evalkit.agents.fingerprint import agent_words, file_lines, is_run_folder, is_suite_file, modified_at
 from evalkit.agents.reach import Code
 from evalkit.agents.redirect import is_environment
 from evalkit.agents.session import RUN_ID, Clock, Invoker, expand_variables, resolved
@@ -34,7 +34,7 @@ from evalkit.records.settings import AgentSettings, Suite, Tree
 from evalkit.records.wording import listed
 from evalkit.running.checking import ScoringCode
 from evalkit.running.setup import RunSetup
-from evalkit.store.git import git_answer
+from evalkit.store.git import differing_paths, git_answer, git_paths, untracked_paths
 from evalkit.store.redaction import current_redactor, map_text
 
 # For each kind of dependency: the files that pin it, and the commands by which a copy installs its own.
@@ -165,7 +165,7 @@ class _Copy:
         self._building = self._scripts(settings.deploy, settings.setup, every_file=True)
         self._running = self._scripts(settings.serve, settings.command, every_file=False)
         self._all = f"{self._building}\n{self._running}"
-        others = partial(git_paths, tree.repository, "ls-files", "--others", "--exclude-standard", "--directory")
+        others = partial(untracked_paths, tree.repository, "--directory")
         untracked, ignored = others(), others("--ignored")
         self._loose = [*untracked, *ignored]
         outputs = [*ignored, *(path for path in untracked if path.name in ("build", "dist", "target"))]
@@ -210,8 +210,8 @@ class _Copy:
 
     def _dependency_doubts(self) -> Iterator[str]:
         repository = self.tree.repository
-        changed = git_paths(repository, "diff", "--name-only", "--no-renames", self.tree.commit, "--")
-        changed += git_paths(repository, "ls-files", "--others", "--exclude-standard")
+        changed = differing_paths(repository, self.tree.commit)
+        changed += untracked_paths(repository)
         for path in changed:
             name = path.relative_to(repository).as_posix()
             kind = next(

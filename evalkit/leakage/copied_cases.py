@@ -14,7 +14,15 @@ from evalkit.records.run import Finding
 from evalkit.records.settings import Suite
 from evalkit.records.wording import counted, listed
 from evalkit.store.files import read_text
-from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, REPLAY_FILE, RULES_FILES, repository_root
+from evalkit.store.suite import (
+    ADDITIONS_FOLDER,
+    BASELINE_FILE,
+    FROZEN_FILE,
+    LABELS_FILE,
+    REPLAY_FILE,
+    RULES_FILES,
+    repository_root,
+)
 
 _APOSTROPHES = "'’ʼ"
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
@@ -193,7 +201,7 @@ def _files(suite: Suite, folder: Path, pattern: str) -> set[Path]:
         return set()
     paths = [path for match in matches for path in (match.rglob("*") if match.is_dir() else [match])]
     files = {path.resolve() for path in paths if path.is_file() and _NOT_THE_AGENTS.isdisjoint(path.parts[-3:])}
-    own = (suite.settings.cases, suite.settings.labels or "labels.jsonl", BASELINE_FILE, FROZEN_FILE, REPLAY_FILE)
+    own = (suite.settings.cases, suite.settings.labels or LABELS_FILE, BASELINE_FILE, FROZEN_FILE, REPLAY_FILE)
     return files and files - {(suite.agent_folder / name).resolve() for name in own}
 
 

@@ -19,10 +19,8 @@ from evalkit.store.documents import read_lines, write_lines
 from evalkit.store.files import locked
 from evalkit.store.parsing import did_you_mean
 from evalkit.store.redaction import current_redactor
-from evalkit.store.suite import judge_names
+from evalkit.store.suite import LABELLED_FILE, judge_names
 from evalkit.store.traces import next_free_draw
-
-LABELLED_FILE = "labelled.jsonl"
 
 _HOW_TO_LABEL = "Run `evalkit noise`, label its traces in the noise notebook or to-label.csv, then `evalkit baseline`."
 

@@ -19,8 +19,7 @@ from evalkit.store.documents import without_stamp, write_lines
 from evalkit.store.files import locked, read_text, write_atomic
 from evalkit.store.parsing import convert, raise_problems, read_json_values
 from evalkit.store.redaction import redact
-
-LABELS_FILE = "labels.jsonl"
+from evalkit.store.suite import LABELS_FILE
 
 _WORDS = {"true": "pass", "1": "pass", "1.0": "pass", "false": "fail", "0": "fail", "0.0": "fail"}
 _NUMBER = re.compile(r"[+-][\d.,]+")

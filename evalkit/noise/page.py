@@ -14,11 +14,10 @@ from evalkit.noise.study import study_path
 from evalkit.noise.views import NoiseStudy, noise_figures, spread_html, traces_html
 from evalkit.records.errors import EvalkitError, InputError
 from evalkit.records.wording import counted
-from evalkit.scoring.judges.rubric import RUBRICS_FOLDER
 from evalkit.store.redaction import redacting
 from evalkit.store.settings import SETTINGS_FILE, read_settings
 from evalkit.store.settings_edits import PolicyEdit, with_rule
-from evalkit.store.suite import FROZEN_FILE, read_suite
+from evalkit.store.suite import FROZEN_FILE, RUBRICS_FOLDER, read_suite
 from evalkit.views.figures import figure_output
 from evalkit.views.widgets import Notice, NumberField, SaveBar, Work, changing, html, panel, row, set_shown, watch
 

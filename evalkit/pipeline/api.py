@@ -133,8 +133,11 @@ def record_baseline(
 ) -> Baseline:
     """Measure how each case does now, raising `EvalkitError` if any evidence is missing.
 
-    The arguments are those of `run_gate`. With `out`, also write `baseline.json` and `frozen.jsonl` to that folder,
-    which must not have a baseline yet.
+    Args:
+        cases, agent, judge, user, fixture, traces: What to measure, as for `run_gate`.
+        draws: The draws for each case. It cannot be "auto".
+        rules, concurrency, max_usd, max_calls: As for `run_gate`.
+        out: A folder to write `baseline.json` and `frozen.jsonl` to, which must not have a baseline yet.
     """
     if out is not None and Path(out, BASELINE_FILE).exists():
         raise InputError(

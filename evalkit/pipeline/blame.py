@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from evalkit.agents.tree import exported, find_commit, fork_point, repository_of
+from evalkit.agents.tree import exported
 from evalkit.records.verdict import Verdict
 from evalkit.records.wording import because, counted, listed
 from evalkit.running.errors import findings_for
 from evalkit.running.setup import RunOptions
 from evalkit.store.documents import read_document
 from evalkit.store.files import read_text, write_atomic
+from evalkit.store.git import find_commit, fork_point, repository_of
 from evalkit.store.redaction import redact
 from evalkit.store.run_folder import RunFolder, default_out, is_ours
 from evalkit.store.suite import read_suite

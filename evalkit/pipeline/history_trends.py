@@ -11,8 +11,9 @@ from evalkit.records.errors import InputError
 from evalkit.store.documents import write_document
 from evalkit.store.files import packaged
 from evalkit.store.run_folder import claimed
+from evalkit.store.suite import HISTORY_FILE
 from evalkit.trends import views
-from evalkit.trends.history import HISTORY_FILE, WINDOW, Timeline, read_history
+from evalkit.trends.history import WINDOW, Timeline, read_history
 from evalkit.trends.signals import read_signals
 from evalkit.trends.views import trend_figures
 from evalkit.views.figures import figure_output, show

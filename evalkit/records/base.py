@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 FORMAT = 1
-TOLERANCE = 1e-9  # a value this close to a line is on it
+TOLERANCE = 1e-9  # A value this close to a threshold is on it.
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Count = Annotated[int, msgspec.Meta(ge=0)]

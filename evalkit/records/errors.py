@@ -27,7 +27,11 @@ class NoKey(str):
 class Unavailable(EvalkitError):
     """Something an agent or judge depends on failed. Raise it so that the failure is not scored.
 
-    `retry=False` marks a fault that another try cannot cure, such as a wrong key.
+    Args:
+        message: What failed.
+        retry: False for a fault that another try cannot cure, such as a wrong key.
+        throttled: Whether the service asked for fewer calls, so that fewer are made at once.
+        retry_after_s: How long the service asked to be left alone, if it said.
     """
 
     def __init__(

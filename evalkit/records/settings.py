@@ -33,16 +33,6 @@ class AgentCoreSettings(Record, frozen=True, kw_only=True):
     poll_s: Positive = 10
 
 
-class Sweep(Record, frozen=True, kw_only=True, omit_defaults=False):
-    """What `evalkit sweep` found. `runtimes` counts those made for a pull request, before any was deleted."""
-
-    runtimes: int
-    open_pull_requests: int
-    leftover: list[str] = []
-    deleted: list[str] = []
-    failed: dict[str, str] = {}
-
-
 Command = Annotated[list[str], Meta(min_length=1)]
 
 

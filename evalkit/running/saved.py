@@ -8,7 +8,7 @@ from datetime import datetime
 import msgspec
 from msgspec.structs import replace
 
-from evalkit.agents.fingerprint import changed_files, git_paths, modified_at, snapshot, untracked_names
+from evalkit.agents.fingerprint import changed_files, modified_at, snapshot, untracked_names
 from evalkit.records.base import fingerprint
 from evalkit.records.case import Case, named_judges
 from evalkit.records.errors import InputError
@@ -17,7 +17,7 @@ from evalkit.records.settings import AgentSettings, JudgeSettings, Suite
 from evalkit.records.wording import listed
 from evalkit.running.checking import ScoringCode
 from evalkit.running.setup import RunOptions, RunSetup, unknown_rules
-from evalkit.store.git import git_answer, top_level
+from evalkit.store.git import git_answer, git_paths, top_level
 from evalkit.store.parsing import raise_problems
 from evalkit.store.redaction import redacted
 from evalkit.store.run_folder import RunFolder, SavedRun

@@ -22,7 +22,14 @@ ASSERT_LISTS = ("must_match", "must_not_match", "must_call", "must_not_call", "c
 
 
 def read_cases(path: Path | str) -> list[Case]:
-    """Read JSON Lines or a JSON array of cases. `InputError` lists every problem in the file."""
+    """Read a case file.
+
+    Args:
+        path: A file of JSON Lines, or of one JSON array of cases.
+
+    Raises:
+        InputError: With every problem in the file.
+    """
     return [case for _, case in read_numbered_cases(Path(path))]
 
 

@@ -1,4 +1,4 @@
-"""This module says which values are secrets, where a suite keeps them, and how they look when encoded."""
+"""Which values are secrets, where a suite keeps them, and how they look when encoded."""
 
 import base64
 import html
@@ -42,7 +42,7 @@ _RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=[a-z\d]*[A-Z])(?=[A-Z\d]*[a-z])[A-Za-z\
 
 
 class SecretSources:
-    """These are a suite's secrets: the `values` that its files write out, and the variables that its settings name."""
+    """A suite's secrets: the `values` that its files write out, and the variables that its settings name."""
 
     def __init__(self, settings: Mapping[str, Any] | None = None, folders: Iterable[Path] = ()) -> None:
         self.values: set[str] = set()

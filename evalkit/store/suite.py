@@ -45,6 +45,22 @@ RULES_FILES = (
     ".github/copilot-instructions.md",
     ".github/instructions",
 )
+HISTORY_FILE = "history.jsonl"
+LABELLED_FILE = "labelled.jsonl"
+LABELS_FILE = "labels.jsonl"
+RUBRICS_FOLDER = "rubrics"
+# What a suite holds beside its cases and its code, none of which is a part of the agent.
+SUITE_NAMES = (
+    SETTINGS_FILE,
+    BASELINE_FILE,
+    FROZEN_FILE,
+    REPLAY_FILE,
+    ADDITIONS_FOLDER,
+    HISTORY_FILE,
+    LABELLED_FILE,
+    LABELS_FILE,
+    RUBRICS_FOLDER,
+)
 
 
 def read_baseline(path: Path | str) -> Baseline:
@@ -158,7 +174,14 @@ def suite_folder(suite: Path | str) -> Path:
 
 
 def read_suite(suite: Path | str) -> Suite:
-    """`InputError` lists the problems of all its files at once."""
+    """Read a suite's settings, cases and baseline. None of the user's code is run.
+
+    Args:
+        suite: Its folder, or the `evalkit.toml` in it.
+
+    Raises:
+        InputError: With the problems of all its files at once.
+    """
     folder = suite_folder(suite)
     if not (folder / SETTINGS_FILE).is_file():
         raise InputError(f"{folder}: no {SETTINGS_FILE} here; name a suite's folder, or make one with evalkit init")

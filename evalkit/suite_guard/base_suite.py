@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from evalkit.agents.tree import exported, find_commit, fork_point, lend_untracked, repository_of
+from evalkit.agents.tree import exported, lend_untracked
 from evalkit.records.baseline import Baseline
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
@@ -16,9 +16,10 @@ from evalkit.records.run import Finding, SuiteChange
 from evalkit.records.settings import JudgeSettings, Settings, Suite, Tree, Version
 from evalkit.records.wording import ACCEPT_LABEL, counted
 from evalkit.running.setup import RunSetup
-from evalkit.scoring.judges.rubric import RUBRICS_FOLDER, rubric_files
+from evalkit.scoring.judges.rubric import rubric_files
+from evalkit.store.git import find_commit, fork_point, repository_of
 from evalkit.store.settings import SETTINGS_FILE
-from evalkit.store.suite import judge_names, read_suite
+from evalkit.store.suite import RUBRICS_FOLDER, judge_names, read_suite
 from evalkit.suite_guard.changes import suite_changes
 from evalkit.suite_guard.file_changes import data_changes, file_changes
 

@@ -34,11 +34,15 @@ _EARLIER_NOTEBOOKS = frozenset({"ef4121133f688725"})
 
 
 class _Cell(msgspec.Struct):
+    """A notebook's cell, without its outputs."""
+
     cell_type: str
     source: str | list[str]
 
 
 class _Notebook(msgspec.Struct):
+    """A notebook, as far as it decides what runs."""
+
     cells: list[_Cell]
 
 

@@ -8,19 +8,18 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from evalkit.integrations.aws.runtimes import Sweep
 from evalkit.policy import baseline_entries
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.policy import HARD_JUDGES, reaches
 from evalkit.records.score import FORBIDDEN_TOOLS
-from evalkit.records.settings import Sweep
 from evalkit.records.trace import Draw
 from evalkit.records.verdict import Result
+from evalkit.scoring.judges.transcript import TOOL_JUDGES
 from evalkit.store.documents import read_document
 from evalkit.store.run_folder import RunFolder
 from evalkit.trends.history import CaseEntry, Entry, add_entry
-
-TOOL_JUDGES = ("ToolSelectionAccuracy", "ToolParameterAccuracy")
 
 ScoredDraw = tuple[Draw, dict[str, float]]
 

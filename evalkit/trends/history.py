@@ -11,20 +11,18 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from evalkit.integrations.aws.runtimes import Sweep
 from evalkit.records.base import Amount, Count, Positive, PositiveCount, Record, Share
 from evalkit.records.baseline import BaselineEntry
 from evalkit.records.errors import InputError
 from evalkit.records.run import CanaryGroup, Cost
 from evalkit.records.score import CHECKS
-from evalkit.records.settings import Sweep
 from evalkit.records.verdict import Status
 from evalkit.stats.estimates import Floats
 from evalkit.store.documents import read_lines, write_lines
 from evalkit.store.files import locked
 from evalkit.store.git import git, git_answer, top_level
 from evalkit.trends.stats import levels, means
-
-HISTORY_FILE = "history.jsonl"
 
 WINDOW = 30
 

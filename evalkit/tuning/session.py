@@ -16,13 +16,12 @@ from evalkit.records.verdict import Result, Status, Verdict
 from evalkit.running.canary import canary_calls
 from evalkit.running.saved import restated, stale
 from evalkit.running.setup import RunOptions
-from evalkit.scoring.judges.rubric import RUBRICS_FOLDER
 from evalkit.store.documents import read_document
 from evalkit.store.redaction import redacting
 from evalkit.store.run_folder import RunFolder, SavedRun, is_ours
 from evalkit.store.settings import SETTINGS_FILE, read_settings
 from evalkit.store.settings_edits import PolicyEdit
-from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, read_frozen, read_suite
+from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, RUBRICS_FOLDER, read_frozen, read_suite
 
 MOST_SOURCES = 500
 

@@ -16,7 +16,7 @@ from evalkit.records.trace import Trace
 from evalkit.records.wording import amount, because, counted, listed
 from evalkit.stats.estimates import ratio
 from evalkit.variants.experiment import Drawn, Experiment
-from evalkit.variants.pairs import Comparer, Gap, PairOutcome, Tally
+from evalkit.variants.pairs import Comparer, PairOutcome, ScoreGap, VariantTally
 from evalkit.variants.variant import Variant
 
 MOST_CASES_SHOWN = 20
@@ -66,6 +66,8 @@ class Side(Record, frozen=True, kw_only=True):
 
 
 class CaseDifference(Record, frozen=True, kw_only=True):
+    """One case on which the variants differ."""
+
     case_id: str
     prompt: str
     sides: dict[str, Side]
@@ -92,7 +94,7 @@ def compared(trial: Experiment, variants: Sequence[Variant], *, margin: float, d
     comparer = Comparer(np.array([case.weight for case in cases]), margin, draws)
     live = {variant.name: variant for variant in variants if not variant.saved}
 
-    def tallies() -> dict[str, Tally]:
+    def tallies() -> dict[str, VariantTally]:
         return {variant.name: _tally(trial.drawn(variant), [case.id for case in cases]) for variant in variants}
 
     async def steps() -> None:
@@ -178,17 +180,17 @@ def _at(variants: dict[str, VariantResult], name: str, other: str) -> str:
     return f", at {price} cost"
 
 
-def _tally(drawn: list[Drawn], ids: list[str]) -> Tally:
+def _tally(drawn: list[Drawn], ids: list[str]) -> VariantTally:
     """A crash is a failure, unless the variant never answered: it then has a fault in its setup, and no score."""
     has_answered = any(each.outcome not in ("crash", "lost") for each in drawn)
     rows = {"pass": 0, "fail": 1, "unscored": 2, "lost": 3, "crash": 1 if has_answered else 3}
     counts, columns = np.zeros((4, len(ids)), dtype=np.int64), {case: index for index, case in enumerate(ids)}
     for each in drawn:
         counts[rows[each.outcome], columns[each.draw.case_id]] += 1
-    return Tally(*counts)
+    return VariantTally(*counts)
 
 
-def _result(drawn: list[Drawn], tally: Tally, comparer: Comparer) -> VariantResult:
+def _result(drawn: list[Drawn], tally: VariantTally, comparer: Comparer) -> VariantResult:
     def mean(amount_of: str) -> float | None:
         """Over cases first, since some were drawn more often than others."""
         by_case = defaultdict(list)
@@ -217,7 +219,7 @@ def _price(trial: Experiment, variant: Variant) -> float | None:
     return fmean(known) + ((run.cost.judge_usd or 0) + (run.cost.user_usd or 0)) / len(run.draws) if known else None
 
 
-def _pair(a: str, b: str, gap: Gap, prices: list[float | None]) -> Pair:
+def _pair(a: str, b: str, gap: ScoreGap, prices: list[float | None]) -> Pair:
     known = [price for price in prices if price is not None]
     usd = round(gap.more_draws * fmean(known), 6) if gap.more_draws and known == prices else None
     return Pair(a=a, b=b, more_usd=usd, **gap._asdict())
@@ -239,7 +241,9 @@ def _findings(trial: Experiment, variants: Sequence[Variant], results: dict[str,
     return findings
 
 
-def _differences(trial: Experiment, variants: Sequence[Variant], tallies: dict[str, Tally]) -> list[CaseDifference]:
+def _differences(
+    trial: Experiment, variants: Sequence[Variant], tallies: dict[str, VariantTally]
+) -> list[CaseDifference]:
     cases, known = trial.setup.cases, np.array([tally.known for tally in tallies.values()])
     rates = ratio([tally.passes for tally in tallies.values()], known)
     low, high = rates.min(0, where=known > 0, initial=1), rates.max(0, where=known > 0, initial=0)

@@ -27,7 +27,7 @@ _LARGEST_SPLIT = 2**20
 _RELIABLE = 0.9
 
 
-class Evidence(Record, frozen=True, kw_only=True):
+class HunkEvidence(Record, frozen=True, kw_only=True):
     """The passes and draws of a case under two partial changes that differ only in the hunk."""
 
     case_id: str
@@ -51,7 +51,7 @@ class Hunk(Record, frozen=True, kw_only=True, omit_defaults=False):
     text: str
     cases: list[str] = []
     only_with: list[str] = []
-    evidence: list[Evidence] = []
+    evidence: list[HunkEvidence] = []
 
     @property
     def place(self) -> str:
@@ -177,7 +177,7 @@ def _shown(removed: list[bytes], added: list[bytes]) -> str:
 
 
 class _Drawer:
-    """Turns the draws of partial changes into passes and fails.
+    """What turns the draws of partial changes into passes and fails.
 
     A crash is a failure only if the whole change crashes in that way too. Any other means that the partial change does
     not hold together, which says nothing about its hunks.
@@ -258,13 +258,13 @@ def _by_reliability(trial: Experiment) -> tuple[list[str], list[str]]:
 
 
 def _named(hunks: list[Hunk], search: Search) -> list[Hunk]:
-    evidence: dict[int, list[Evidence]] = defaultdict(list)
+    evidence: dict[int, list[HunkEvidence]] = defaultdict(list)
     partners: dict[int, list[set[int]]] = defaultdict(list)
     for case, cause in search.causes.items():
         for contrast in search.contrasts(case, cause):
             kept, undone = search.seen[case][contrast.kept], search.seen[case][contrast.undone]
             counts = {"kept": (kept.passes, sum(kept)), "undone": (undone.passes, sum(undone))}
-            evidence[contrast.hunk].append(Evidence(case_id=case, **counts))
+            evidence[contrast.hunk].append(HunkEvidence(case_id=case, **counts))
             partners[contrast.hunk].append(set(cause.hunks) - {contrast.hunk} if cause.together else set())
     return [
         replace(

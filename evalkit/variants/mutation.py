@@ -14,9 +14,9 @@ from evalkit.records.policy import Rule, reaches
 from evalkit.records.run import Cost, Finding
 from evalkit.records.settings import Suite
 from evalkit.records.wording import because, counted, listed
-from evalkit.scoring.judges.rubric import RUBRICS_FOLDER
 from evalkit.store.files import read_text
 from evalkit.store.settings import SETTINGS_FILE
+from evalkit.store.suite import RUBRICS_FOLDER
 from evalkit.variants.experiment import Experiment
 from evalkit.variants.rules import split_rules, without
 from evalkit.variants.screening import INTACT, Deleted, Outcome, Screening, Tally

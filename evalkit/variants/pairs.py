@@ -30,7 +30,7 @@ _PRIOR_VARIANCE = 0.8
 PairOutcome = Literal["better", "worse", "same", "unclear"]
 
 
-class Tally(NamedTuple):
+class VariantTally(NamedTuple):
     """How one variant's draws of each case went. `unscored` ones were answered, and `lost` ones were not."""
 
     passes: Counts
@@ -53,7 +53,7 @@ class Tally(NamedTuple):
         return gaps
 
 
-class Gap(NamedTuple):
+class ScoreGap(NamedTuple):
     """The second variant's score less the first's.
 
     Attributes:
@@ -68,7 +68,7 @@ class Gap(NamedTuple):
 
 
 class Comparer:
-    """Decides pairs and plans draws, from the tallies alone.
+    """What decides pairs and plans draws, from the tallies alone.
 
     Args:
         weights: The weight of each case.
@@ -79,7 +79,7 @@ class Comparer:
     def __init__(self, weights: Floats, margin: float = MARGIN, draws: int = DRAWS_A_CASE) -> None:
         self._weights, self._margin, self._draws = weights / weights.sum(), margin, draws
 
-    def score(self, tally: Tally) -> tuple[float, tuple[float, float]] | None:
+    def score(self, tally: VariantTally) -> tuple[float, tuple[float, float]] | None:
         """A variant's score on the cases that have one, and its 95% interval."""
         if not (weights := self._weights * (tally.known > 0)).any():
             return None
@@ -87,12 +87,12 @@ class Comparer:
         score, size = min(float(weights @ ratio(tally.passes, tally.known)), 1.0), _size(weights, tally.known)
         return score, wilson_interval(score * size, size)
 
-    def gaps(self, tallies: Mapping[str, Tally]) -> dict[tuple[str, str], Gap]:
+    def gaps(self, tallies: Mapping[str, VariantTally]) -> dict[tuple[str, str], ScoreGap]:
         pairs = list(combinations(tallies, 2))
         threshold = _threshold(len(pairs), self._draws)
         return {(a, b): self._gap(tallies[a], tallies[b], threshold) for a, b in pairs}
 
-    def next_draws(self, tallies: Mapping[str, Tally], live: Collection[str]) -> dict[str, Counts]:
+    def next_draws(self, tallies: Mapping[str, VariantTally], live: Collection[str]) -> dict[str, Counts]:
         """The next round of the `live` variants. It is empty once further draws would settle nothing."""
         if first := {name: (tallies[name].made == 0) * 1 for name in live if not tallies[name].made.all()}:
             return first
@@ -110,7 +110,7 @@ class Comparer:
             planned[np.argmax(self._weights**2 * variances / (planned * (planned + 1)))] += 1
         return planned - made
 
-    def _gap(self, a: Tally, b: Tally, threshold: float) -> Gap:
+    def _gap(self, a: VariantTally, b: VariantTally, threshold: float) -> ScoreGap:
         weights, draws_a, draws_b = self._weights, a.known + a.gaps, b.known + b.gaps
         unseen = _UNSEEN / _size(weights, np.minimum(draws_a, draws_b))
 
@@ -125,22 +125,22 @@ class Comparer:
         low, high = bounds(a.passes + a.gaps, b.passes)[0], bounds(a.passes, b.passes + b.gaps)[1]
         interval, shared = (max(low, -1.0), min(high, 1.0)), weights * (a.known > 0) * (b.known > 0)
         if not shared.any():
-            return Gap("unclear", None, interval)
+            return ScoreGap("unclear", None, interval)
         difference = float(shared @ (ratio(b.passes, b.known) - ratio(a.passes, a.known)) / shared.sum())
         if -self._margin <= low and high <= self._margin:
-            return Gap("same", difference, interval)
+            return ScoreGap("same", difference, interval)
         if low > 0 or high < 0:
-            return Gap("better" if low > 0 else "worse", difference, interval)
+            return ScoreGap("better" if low > 0 else "worse", difference, interval)
 
         # Further draws narrow the noise, but not the part of the interval that missing scores leave open.
         missing = float(weights @ (a.gaps / draws_a + b.gaps / draws_b)) / 2
         centre, noise = abs(low + high) / 2, (high - low) / 2 - missing
         room = max(centre, self._margin - centre, self._margin / 2) - missing
         if room <= 0 and missing > noise / 2:
-            return Gap("unclear", difference, interval)
+            return ScoreGap("unclear", difference, interval)
         # While the draws all agree, the interval shrinks with their number, and otherwise with its root.
         factor = (noise / (room if room > 0 else self._margin)) ** (1 if math.isclose(noise, unseen) else 2)
-        return Gap("unclear", difference, interval, max(math.ceil((factor - 1) * (draws_a + draws_b).sum()), 2))
+        return ScoreGap("unclear", difference, interval, max(math.ceil((factor - 1) * (draws_a + draws_b).sum()), 2))
 
 
 def _size(weights: Floats, draws: Counts) -> float:

@@ -47,6 +47,8 @@ _ALIKE = np.array([(rate, rate, weight) for rate, weight in _EITHER.items()])
 
 
 class Seen(NamedTuple):
+    """What the draws of one partial change have shown."""
+
     passes: int = 0
     fails: int = 0
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import msgspec
 
-from evalkit.agents.fingerprint import digest, git_paths, is_run_folder, listed_files
-from evalkit.agents.tree import exported, find_commit, lend, repository_of
+from evalkit.agents.fingerprint import digest, is_run_folder, listed_files
+from evalkit.agents.tree import exported, lend
 from evalkit.agents.user_code import is_project_file
+from evalkit.agents.validation import KINDS
 from evalkit.integrations.connect import connect_agent
 from evalkit.integrations.traces import iter_saved_traces
 from evalkit.integrations.variant import variant as agent_in_copy
@@ -22,7 +23,16 @@ from evalkit.records.errors import InputError
 from evalkit.records.settings import AgentSettings, Suite, Tree
 from evalkit.running.recording import Recording
 from evalkit.running.setup import RunSetup
-from evalkit.store.git import current_commit, git_answer, top_level
+from evalkit.store.git import (
+    commit_of,
+    current_commit,
+    differing_paths,
+    find_commit,
+    git_answer,
+    repository_of,
+    top_level,
+    untracked_paths,
+)
 from evalkit.store.parsing import did_you_mean, raise_problems
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import SETTINGS_FILE, read_settings
@@ -30,7 +40,6 @@ from evalkit.suite_guard.base_suite import suite_in
 
 WORKING_TREE = "."
 
-_KINDS = ("python", "command", "http", "preset", "agentcore")
 
 # A file's new bytes, a file or link to copy, or None to delete it.
 Content = bytes | Path | None
@@ -70,7 +79,7 @@ def named_variant(name: str, suite: Suite) -> Variant:
         return Variant(name=name, commit=commit, overrides=overrides)
     if RunFolder(name).saved_run.is_file():
         return Variant(name=name, saved=Path(name).absolute())
-    if commit := git_answer("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}", cwd=suite.folder):
+    if commit := commit_of(suite.folder, name):
         return Variant(name=name, commit=commit)
     advice = did_you_mean(name, tables) if tables else f"add a [variants.{name}] table to {SETTINGS_FILE}"
     raise InputError(f'"{name}" is not a variant, a saved run or a ref of this clone; {advice}')
@@ -121,8 +130,8 @@ def set_up(variant: Variant, base: RunSetup, warn: Callable[[str], None]) -> Ite
 
 def changed_paths(repository: Path, commit: str) -> list[Path]:
     """Where the working tree differs from the commit, untracked files included. Keys and results are left out."""
-    changed = git_paths(repository, "diff", "--name-only", "--no-renames", "--ignore-submodules", commit, "--")
-    untracked = git_paths(repository, "ls-files", "--others", "--exclude-standard")
+    changed = differing_paths(repository, "--ignore-submodules", commit)
+    untracked = untracked_paths(repository)
     is_result = {folder: is_run_folder(folder) for folder in {path.parent for path in untracked}}
     return sorted({*changed, *(path for path in untracked if _is_source(path) and not is_result[path.parent])})
 
@@ -191,8 +200,8 @@ def _agent_in(tree: Tree, variant: Variant, suite: Suite) -> tuple[Path, AgentSe
 
 def _overridden(settings: AgentSettings | None, overrides: Mapping[str, Any]) -> AgentSettings:
     table = msgspec.to_builtins(settings or AgentSettings())
-    if overrides.keys() & _KINDS:
-        table = {key: value for key, value in table.items() if key not in _KINDS}
+    if overrides.keys() & KINDS:
+        table = {key: value for key, value in table.items() if key not in KINDS}
     added = {key: table.get(key, {}) | overrides[key] for key in ("env", "headers") if key in overrides}
     return msgspec.convert({**table, **overrides, **added}, AgentSettings)
 

@@ -30,7 +30,7 @@ class Point(NamedTuple):
     high: float
 
 
-class Chart(NamedTuple):
+class TradeOff(NamedTuple):
     """Scores against cost or latency. Each axis has three labels, for its ends and its middle."""
 
     title: str
@@ -125,7 +125,7 @@ def _clipped(hunk: Hunk) -> Iterator[str]:
         yield f"and {counted(len(lines) - _MOST_LINES, 'more line')}"
 
 
-def _chart(result: Comparison, title: str, unit: str, field: str) -> Chart:
+def _chart(result: Comparison, title: str, unit: str, field: str) -> TradeOff:
     known = [
         (number, name, getattr(each, field), each.score, each.interval)
         for number, (name, each) in enumerate(result.variants.items(), 1)
@@ -140,4 +140,4 @@ def _chart(result: Comparison, title: str, unit: str, field: str) -> Chart:
             x += 0.01  # Or one marker would hide the other.
         points.append(Point(number, name, x, y, low, high))
     x_labels = [amount(right * share, unit) for share in (0, 0.5, 1)]
-    return Chart(title, points, x_labels, [f"{y:.0%}" for y in (bottom, (1 + bottom) / 2, 1)])
+    return TradeOff(title, points, x_labels, [f"{y:.0%}" for y in (bottom, (1 + bottom) / 2, 1)])

@@ -95,8 +95,8 @@ def closing_lines(result: Result) -> str:
     verdict = result.verdict
     findings = list(_finding_lines(verdict))
     facts = [f"{label + ':':<11}{value}" for label, value in _facts(result) if value]
-    terms = glossary("\n".join([*findings, *facts]))
-    lines = [*findings, *([""] if findings else []), *filter(None, [terms]), *caveats(result.run.info), *facts]
+    meanings = glossary("\n".join([*findings, *facts]))
+    lines = [*findings, *([""] if findings else []), *filter(None, [meanings]), *caveats(result.run.info), *facts]
     return "\n".join(log_line(line) for line in lines)
 
 

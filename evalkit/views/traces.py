@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from evalkit.records.base import as_json
 from evalkit.records.case import Case, ExpectedCall
 from evalkit.records.score import Miss
 from evalkit.records.trace import Message, Missing, ModelCall, ToolCall, Trace
@@ -81,7 +82,7 @@ def _whole_timeline(trace: Trace) -> list[Message | ToolCall | Missing]:
 def chat_text(message: dict[str, Any]) -> str:
     """A chat message's words, or all of it as JSON if it has more than words."""
     content = message.get("content")
-    return content if isinstance(content, str) and not message.get("tool_calls") else _as_json(message)
+    return content if isinstance(content, str) and not message.get("tool_calls") else as_json(message)
 
 
 def state_text(trace: Trace) -> str:
@@ -133,7 +134,7 @@ def _shown(number: int, call: ToolCall, marked: set[str], *, at_fault: bool = Fa
         arguments += [Argument(path, "(missing)", True) for path in sorted(marked - {each.path for each in arguments})]
     result = call.error if call.error and call.error is not True else call.result
     if not isinstance(result, str):
-        result = "" if result is None else _as_json(result)
+        result = "" if result is None else as_json(result)
     return ShownCall(number, call.name, arguments, at_fault, result, bool(call.error))
 
 
@@ -144,12 +145,8 @@ def _arguments(value: Any, marked: set[str], path: str = "") -> Iterator[Argumen
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _arguments(item, marked, f"{path}.{key}" if path else str(key))
     else:
-        yield Argument(path, _as_json(value), path in marked)
+        yield Argument(path, as_json(value), path in marked)
 
 
 def _dotted(param: str) -> str:
     return re.sub(r"\[(\d+)\]", r".\1", param).removeprefix(".")
-
-
-def _as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=repr)

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 
-from evalkit.variants.pairs import Comparer, Tally
+from evalkit.variants.pairs import Comparer, VariantTally
 
 CASES, GAP = 30, 0.15
 T_95 = 2.045  # with 29 degrees of freedom
@@ -30,7 +30,7 @@ def simulate(suite, losers, seed, variants=2):
     rng = np.random.default_rng(seed)
     first, second = rates(suite, losers, rng)
     truth = {str(number): second if number else first for number in range(variants)}
-    tallies = {name: Tally(*np.zeros((4, CASES), dtype=int)) for name in truth}
+    tallies = {name: VariantTally(*np.zeros((4, CASES), dtype=int)) for name in truth}
     comparer = Comparer(np.ones(CASES))
     while plan := comparer.next_draws(tallies, truth):
         for name, counts in plan.items():

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from evalkit.integrations.aws.runtimes import Sweep
 from evalkit.records.run import CanaryGroup, Cost
-from evalkit.records.settings import Sweep
 from evalkit.store.documents import write_lines
 from evalkit.trends.history import CaseEntry, Entry
 

@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
+from evalkit.integrations.aws.runtimes import Sweep
 from evalkit.records.run import CanaryGroup, Cost
-from evalkit.records.settings import Sweep
 from evalkit.trends.history import CaseEntry, Entry, Timeline
 from evalkit.trends.signals import read_signals
 from tests.fakes.histories import FAULTS, SHAPES, Shape, simulate

@@ -9,7 +9,7 @@ from evalkit.pipeline.compare import compare, describe
 from evalkit.pipeline.gate import gate
 from evalkit.records.errors import InputError
 from evalkit.running.setup import RunOptions
-from evalkit.variants.pairs import Comparer, Tally
+from evalkit.variants.pairs import Comparer, VariantTally
 from tests.benchmarks.compare import simulate
 from tests.fakes.projects import PYTHON_AGENT, project
 
@@ -52,7 +52,7 @@ def suite_of(tmp_path, settings="", **keys):
 
 
 def tally(passes, fails, unscored=0):
-    return Tally(*np.broadcast_arrays(passes, fails, unscored, 0))
+    return VariantTally(*np.broadcast_arrays(passes, fails, unscored, 0))
 
 
 def outcome(a, b, weights=None):

@@ -12,8 +12,9 @@ from evalkit.agents.session import Clock, expand_variables
 from evalkit.integrations.aws.client import AwsError, aws_client, aws_errors, aws_problems, call_aws
 from evalkit.integrations.deploy.lifecycle import NeverReady
 from evalkit.integrations.github.api import open_pull_requests
+from evalkit.records.base import Record
 from evalkit.records.errors import Unavailable
-from evalkit.records.settings import AgentCoreSettings, Sweep
+from evalkit.records.settings import AgentCoreSettings
 from evalkit.store.parsing import raise_problems
 from evalkit.store.settings import SETTINGS_FILE, read_settings
 from evalkit.store.suite import suite_folder
@@ -103,6 +104,16 @@ def _require_ready(what: str, description: Description) -> None:
 
 
 TAG = "evalkit:pull-request"
+
+
+class Sweep(Record, frozen=True, kw_only=True, omit_defaults=False):
+    """What `evalkit sweep` found. `runtimes` counts those made for a pull request, before any was deleted."""
+
+    runtimes: int
+    open_pull_requests: int
+    leftover: list[str] = []
+    deleted: list[str] = []
+    failed: dict[str, str] = {}
 
 
 def sweep(suite: Path | str, *, delete: bool = False) -> Sweep | None:

@@ -12,20 +12,12 @@ from evalkit.store.files import packaged
 from evalkit.store.git import git, top_level
 from evalkit.store.run_folder import RunFolder
 from evalkit.store.settings import SETTINGS_FILE
-from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, REPLAY_FILE, read_suite, repository_root
-
-SUITE_NAMES = (
-    SETTINGS_FILE,
-    BASELINE_FILE,
-    FROZEN_FILE,
-    REPLAY_FILE,
-    ADDITIONS_FOLDER,
-    "labels.jsonl",
-    "labelled.jsonl",
-    "history.jsonl",
-    "rubrics",
-    ".evalkit",
+from evalkit.store.suite import (
+    SUITE_NAMES,
+    read_suite,
+    repository_root,
 )
+
 WITHOUT_USER_CONFIG = {
     "GIT_CONFIG_GLOBAL": os.devnull,
     "GIT_CONFIG_NOSYSTEM": "1",
@@ -105,7 +97,7 @@ def _suite_paths(folder: Path) -> Iterator[Path]:
     settings = suite.settings
     functions = [function for case in suite.cases for asserts in case.all_asserts for function in asserts.python]
     functions += [settings.judge.python] if settings.judge and settings.judge.python else []
-    names = [".", *SUITE_NAMES, settings.cases, settings.labels or ".", *map(_module_file, functions)]
+    names = [".", ".evalkit", *SUITE_NAMES, settings.cases, settings.labels or ".", *map(_module_file, functions)]
     names += [notebook.name for notebook in packaged("notebooks").glob("*.ipynb")]
     yield from (_target(folder / name) for name in names)
 

@@ -138,7 +138,7 @@ class PullRequest(msgspec.Struct):
     head: Head
 
 
-class Label(msgspec.Struct):
+class GitHubLabel(msgspec.Struct):
     """A label on a pull request."""
 
     name: str
@@ -150,12 +150,12 @@ class MergeGroup(msgspec.Struct):
     head_ref: str = ""
 
 
-class Event(msgspec.Struct):
+class WorkflowEvent(msgspec.Struct):
     """What started the workflow run. A merge queue's event has no `pull_request`."""
 
     action: str = ""
     sender: User | None = None
-    label: Label | None = None
+    label: GitHubLabel | None = None
     pull_request: PullRequest | None = None
     merge_group: MergeGroup | None = None
 
@@ -166,7 +166,7 @@ class _IssueEvent(msgspec.Struct):
     event: str
     created_at: str
     actor: User | None = None
-    label: Label | None = None
+    label: GitHubLabel | None = None
 
 
 class _Run(msgspec.Struct):
@@ -181,27 +181,29 @@ class _Runs(msgspec.Struct):
     workflow_runs: list[_Run]
 
 
-def read_event() -> Event:
+def read_event() -> WorkflowEvent:
     """Outside a workflow there is none, which reads as an event about nothing."""
     path = os.environ.get("GITHUB_EVENT_PATH")
-    return msgspec.json.decode(read_text(Path(path)), type=Event) if path else Event()
+    return msgspec.json.decode(read_text(Path(path)), type=WorkflowEvent) if path else WorkflowEvent()
 
 
-def is_vouched_for(event: Event, label: str) -> bool:
+def is_vouched_for(event: WorkflowEvent, label: str) -> bool:
     """Whether a person other than the author set the label, and set it on the very commit that is now the head."""
     pull = event.pull_request or _queued_pull_request(event)
     if pull is None:
         return False
-    if event.label == Label(label):
+    if event.label == GitHubLabel(label):
         return event.action == "labeled" and _is_other_person(event.sender, pull)
-    history = [entry for entry in _pages(f"issues/{pull.number}/events", _IssueEvent) if entry.label == Label(label)]
+    history = [
+        entry for entry in _pages(f"issues/{pull.number}/events", _IssueEvent) if entry.label == GitHubLabel(label)
+    ]
     last = max(reversed(history), key=lambda entry: entry.created_at, default=None)
     if last is None or last.event != "labeled" or not _is_other_person(last.actor, pull):
         return False
     return _head_before(last.created_at, pull) == pull.head.sha
 
 
-def _queued_pull_request(event: Event) -> PullRequest | None:
+def _queued_pull_request(event: WorkflowEvent) -> PullRequest | None:
     number = _QUEUED_NUMBER.search(event.merge_group.head_ref) if event.merge_group else None
     return _get(f"pulls/{number[1]}", PullRequest) if number else None
 

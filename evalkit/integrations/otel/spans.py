@@ -3,25 +3,17 @@
 import base64
 import re
 from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from evalkit.agents.values import (
-    LATEST_SECOND,
-    Json,
-    as_list,
-    as_name,
-    as_nanoseconds,
-    as_object,
-    as_text,
-    at,
-    decoded,
-    first,
-    objects_in,
-)
+from evalkit.agents.values import Json, as_list, as_name, as_object, as_text, at, decoded, first, objects_in
 from evalkit.integrations.otel.dialects import KINDS
+
+LATEST_SECOND = 1e10
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class SpanEvent(Struct, frozen=True):
@@ -272,3 +264,17 @@ def _log_events(fields: Json, attributes: Json) -> list[SpanEvent]:
 def _content(message: Json, key: str) -> Json:
     content = message.get("content")
     return as_object(content) if as_object(content).keys() & {"content", "message"} else {key: content}
+
+
+def as_nanoseconds(value: Any) -> int:
+    """A time written as whole nanoseconds or fractional seconds since 1970, or in ISO 8601; otherwise 0."""
+    try:
+        if isinstance(value, float) and value < LATEST_SECOND:
+            value *= 1e9
+        if isinstance(value, str) and not value.isdigit():
+            moment = datetime.fromisoformat(value)
+            value = (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(microseconds=1) * 1000
+        nanoseconds = int(value)
+    except (TypeError, ValueError, OverflowError):
+        return 0
+    return nanoseconds if 0 < nanoseconds < 2**64 else 0

@@ -16,8 +16,8 @@ from evalkit.scoring.judges.transcript import transcript
 from evalkit.store.files import read_merged_text
 from evalkit.store.parsing import did_you_mean, parse_json
 from evalkit.store.redaction import current_redactor
+from evalkit.store.suite import RUBRICS_FOLDER
 
-RUBRICS_FOLDER = "rubrics"
 BUILT_IN_RUBRICS = Path(__file__).parents[1] / RUBRICS_FOLDER
 SMALLEST_CONTEXT_TOKENS = 1024
 
