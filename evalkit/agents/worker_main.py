@@ -72,6 +72,8 @@ def main(*, is_shared: bool) -> NoReturn:
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _ProjectFinder())
     importlib.import_module = _import_module
     try:
+        # This thread interrupts the main one as soon as the requests end, which may be at once.
+        threading.Thread(target=server.read_requests, name="evalkit", daemon=True).start()
         server.serve_together() if is_shared else server.serve_in_turn()
     finally:
         server.stop()
@@ -129,7 +131,6 @@ class _Server:
         if hasattr(os, "register_at_fork"):  # A forked child that held the pipes would hide this process's death.
             os.register_at_fork(after_in_child=lambda: [os.dup2(nothing, pipe, inheritable=False) for pipe in pipes])
         sys.addaudithook(self._audit)
-        threading.Thread(target=self._read_requests, name="evalkit", daemon=True).start()
 
     def serve_in_turn(self) -> None:
         while True:
@@ -195,7 +196,7 @@ class _Server:
                 os.killpg(0, signal.SIGKILL)
             os._exit(1)
 
-    def _read_requests(self) -> None:
+    def read_requests(self) -> None:
         with suppress(EOFError, OSError, pickle.UnpicklingError):
             while True:
                 number, request = pickle.load(self._requests)
