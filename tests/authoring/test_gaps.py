@@ -1,6 +1,7 @@
 """The marked rules under the coverage, and the cases that a simulated model on loopback drafts for the gaps."""
 
 import json
+import re
 
 import pytest
 
@@ -11,6 +12,7 @@ from evalkit.authoring.marked_rules import MarkedRules
 from evalkit.authoring.workbench import Authoring
 from evalkit.records.errors import InputError
 from evalkit.store.cases import read_cases
+from tests.fakes.chat_model import chat_model
 from tests.fakes.fruit_shop import GOOD_DRAFT, PEARS, fruit_shop
 from tests.fakes.widgets import click_and_wait, text_of
 
@@ -108,3 +110,15 @@ def test_the_marks_are_stale_after_a_change_to_what_they_rest_on(shop):
     assert "stale" in MarkedRules(shop.folder).html(cases)
     (shop.folder / ".evalkit/mutate/mutate.json").write_text(json.dumps({"rules": 3}))
     assert "mutate.json" in MarkedRules(shop.folder).html(cases)
+
+
+def test_a_rubric_is_tried_by_the_suites_judge(shop):
+    def answer(messages):
+        if "test cases" in messages[0][1]:
+            return json.dumps({"cases": [{"input": "What else?", "rubric": "It offers a second fruit."}]})
+        return json.dumps({"reason": "Read.", "score": int("apples pears" in str(messages))})
+
+    with chat_model(answer) as url:
+        settings = shop.folder / "evalkit.toml"
+        settings.write_text(re.sub(r'base_url = ".*"', f'base_url = "{url}"', settings.read_text()))
+        assert draft_cases(shop.folder, RULE, []).refusals() == [""]
