@@ -17,7 +17,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from evalkit.agents.user_code import UserFunction, is_project_file
+from evalkit.agents.user_code import LIBRARY_FOLDERS, UserFunction, is_project_file
 from evalkit.records.base import fingerprint
 from evalkit.records.run import Snapshot
 from evalkit.records.settings import AgentSettings
@@ -219,7 +219,7 @@ def _imported_files(settings: AgentSettings, folder: Path, files: Iterable[Path]
     while waiting := set(filter(str.isidentifier, waiting - seen)):
         seen.add(name := waiting.pop())
         for place in _places_of(name, roots):
-            if {"site-packages", "dist-packages"}.isdisjoint(place.parts):
+            if LIBRARY_FOLDERS.isdisjoint(place.parts):
                 found = {*_files_in(place)} if place.is_dir() else {place}
                 waiting |= {imported for path in found - sources for imported in _imports_in(path)}
                 sources |= found

@@ -37,7 +37,7 @@ _PARAMETERS: dict[Role, tuple[tuple[str, ...], str | None]] = {
     "user": (("case", "messages"), None),
 }
 _PACKAGE = str(Path(__file__).parents[1])
-_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
+LIBRARY_FOLDERS = frozenset({"site-packages", "dist-packages"})
 
 # The name under which each of the project's files was first imported.
 NAMES_BY_FILE: dict[str, str] = {}
@@ -187,7 +187,7 @@ def describe_exception(error: BaseException) -> str:
 
 def is_project_file(path: str) -> bool:
     """Whether the file is the user's own, and not a part of Python, of an installed package or of evalkit."""
-    is_library = any(folder in path for folder in _LIBRARY_FOLDERS)
+    is_library = any(folder in path for folder in LIBRARY_FOLDERS)
     return not (is_library or path.startswith((_PACKAGE, str(Path(inspect.__file__).parent))))
 
 

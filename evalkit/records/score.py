@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from evalkit.records.base import Record, Share
 
 CHECKS = "checks"
@@ -48,6 +50,10 @@ class Score(Record, frozen=True, kw_only=True, gc=False):
     output_tokens: int | None = None
     cost_usd: float | None = None
     model: str | None = None
+
+    def unpaid(self) -> "Score":
+        """This score as another run reuses it, with no call and no cost of its own."""
+        return replace(self, calls=0, input_tokens=None, output_tokens=None, cost_usd=None)
 
 
 class JudgeIdentity(Record, frozen=True, kw_only=True):

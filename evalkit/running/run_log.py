@@ -119,8 +119,7 @@ class RunLog:
 
     def reuse(self, scores: Iterable[Score]) -> None:
         """Let the judge's scores from another run stand for these traces. They cost this run nothing."""
-        free = (replace(score, calls=0, input_tokens=None, output_tokens=None, cost_usd=None) for score in scores)
-        self._paid_scores[False] |= {key_of(score): score for score in free}
+        self._paid_scores[False] |= {key_of(score): score.unpaid() for score in scores}
 
     def recall_score(self, key: ScoreKey, *, on_frozen: bool) -> Score | None:
         return self._paid_scores[on_frozen].pop(key, None)

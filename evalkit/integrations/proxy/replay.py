@@ -38,7 +38,6 @@ from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
 from evalkit.records.policy import LATENCY
 from evalkit.records.run import Finding
-from evalkit.records.score import Score
 from evalkit.records.trace import Bookkeeping, Draw, Message
 from evalkit.records.wording import counted, listed
 from evalkit.running.checking import CheckedTrace
@@ -198,7 +197,7 @@ class Replay:
         own = {score.evaluator for score in checked.scores}
         passed = {score.evaluator for score in recorded.scores if score.value}
         is_judged = not differences and judges_of(each.case, self._setup.run.info).items() <= each.line.judges.items()
-        judged = [_unpaid(score) for score in recorded.scores if is_judged and score.evaluator in each.case.judge_names]
+        judged = [score.unpaid() for score in recorded.scores if is_judged and score.evaluator in each.case.judge_names]
         fails_anew = bool((own & passed) - {score.evaluator for score in checked.scores if score.value})
         scores = [replace(score, draw=number) for score in [*checked.scores, *judged]]
         each.played.append(_Played(recorded, checked._replace(scores=scores), fails_anew))
@@ -263,10 +262,6 @@ def _recorded_user(case: Case, recorded: RecordedDraw) -> NextMessage:
         return next(said, None), False
 
     return next_message
-
-
-def _unpaid(score: Score) -> Score:
-    return replace(score, calls=0, input_tokens=None, output_tokens=None, cost_usd=None)
 
 
 def _in_any_order(trace: Json) -> Json:
