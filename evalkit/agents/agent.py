@@ -38,6 +38,8 @@ class Agent:
         refusal: Gives the reason why it cannot take a case, with the line to write, or None if it can.
         is_remote: Whether one call to it makes a whole draw, on another machine.
         needs_opening: Whether its code can be imported only once it is open, as when it reads a deployed address.
+        doubt: For a control that has been drawn, gives the reason why it may share something with the change, or None.
+            It is told whether some of the draws were made by an earlier process.
     """
 
     description: str
@@ -52,6 +54,7 @@ class Agent:
     refusal: Callable[[Case], str | None] = lambda case: None
     is_remote: bool = False
     needs_opening: bool = False
+    doubt: Callable[[bool], str | None] = lambda is_resumed: None
 
     def lease(self) -> AbstractAsyncContextManager[Host]:
         """The host of one draw."""

@@ -1,4 +1,4 @@
-"""An import hook that takes a repository's modules from another copy of it.
+"""Hooks that take a repository's modules from another copy of it, and that note what a process of the copy uses.
 
 A copy of this file is the `sitecustomize` of every Python that runs for that copy, whichever environment it belongs
 to. So it needs only the standard library, and no recent syntax.
@@ -9,10 +9,14 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib.util import module_from_spec, source_from_cache, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+USES = "uses"  # the file beside the copy in which they are noted, if it exists
 
 
 def moved(path: str, repository: str, copy: str) -> str:
@@ -54,9 +58,43 @@ class Redirect:
         return spec
 
 
+class Watcher:
+    """An audit hook that notes each file that is read or written, and each local port that is called."""
+
+    def __init__(self, log: str) -> None:
+        self._log = log
+        self._noted: set[str] = set()
+
+    def __call__(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in ("open", "os.rename", "sqlite3.connect", "socket.connect") or str(arguments[0]) == self._log:
+            return
+        with suppress(OSError, TypeError, ValueError, IndexError):  # What is opened may be no path at all.
+            if event == "socket.connect":
+                if arguments[1][0] in ("localhost", "127.0.0.1", "::1"):
+                    self._note(f"connect {arguments[1][1]}")
+                return
+            path = os.fsdecode(arguments[event == "os.rename"])
+            if event == "sqlite3.connect" and path.startswith("file:"):
+                path = path[len("file:") :].partition("?")[0]
+            elif path.endswith(".pyc"):
+                path = source_from_cache(path)
+            is_written = event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR)
+            is_read = event == "sqlite3.connect" or (event == "open" and not arguments[2] & os.O_WRONLY)
+            for kind in ["read"] * is_read + ["write"] * bool(is_written):
+                self._note(f"{kind} {os.path.realpath(path)}")
+
+    def _note(self, use: str) -> None:
+        if use not in self._noted:
+            self._noted.add(use)
+            with Path(self._log).open("ab") as file:
+                file.write(os.fsencode(use) + b"\0")
+
+
 def install(repository: str, copy: str) -> None:
     """Redirect this process, and then run the `sitecustomize` that this one hides."""
     sys.path[:] = [moved(entry, repository, copy) for entry in sys.path if Path(entry) != Path(__file__).parent]
     sys.meta_path.insert(0, Redirect(repository, copy))
+    if (log := Path(copy).with_name(USES)).exists():
+        sys.addaudithook(Watcher(str(log)))
     if (hidden := PathFinder.find_spec("sitecustomize")) and hidden.loader:
         hidden.loader.exec_module(module_from_spec(hidden))

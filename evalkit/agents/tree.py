@@ -23,6 +23,7 @@ from evalkit.store.git import (
 )
 from evalkit.store.suite import RUBRICS_FOLDER
 
+SCRATCH_PREFIX = "evalkit-base-"
 _SITE = "site"
 
 
@@ -32,7 +33,7 @@ def exported(repository: Path, commit: str) -> Iterator[Tree]:
 
     With no commit the copy is empty, for the caller to fill, and `repository` may be any folder.
     """
-    with tempfile.TemporaryDirectory(prefix="evalkit-base-", ignore_cleanup_errors=True) as scratch:
+    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, ignore_cleanup_errors=True) as scratch:
         root = Path(scratch).resolve() / "tree"
         # It is a repository too, with borrowed objects, for code that asks git where the top is.
         git("init", "--quiet", "--template=", str(root), cwd=repository)

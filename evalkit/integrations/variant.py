@@ -2,6 +2,7 @@
 
 Main as the control is one. It may excuse a change, so `doubts` lists whatever could make a variant share code with the
 working tree, and in doubt there is none. The reasons are read from names and from the text of scripts, not by running.
+What only its draws can show is in sharing.py.
 """
 
 import dataclasses
@@ -23,10 +24,11 @@ from evalkit.agents.fingerprint import agent_words, file_lines, is_run_folder, i
 from evalkit.agents.reach import Code
 from evalkit.agents.redirect import is_environment
 from evalkit.agents.session import RUN_ID, Clock, Invoker, expand_variables, resolved
-from evalkit.agents.tree import confine, exported, installed_copies, lend, moved, moved_text, variables
+from evalkit.agents.tree import confine, edited_paths, exported, installed_copies, lend, moved, moved_text, variables
 from evalkit.agents.user_code import UserFunction
 from evalkit.agents.workers import Workers
 from evalkit.integrations.connect import connect_agent
+from evalkit.integrations.sharing import Sharing, own_folders
 from evalkit.records.base import fingerprint
 from evalkit.records.errors import InputError, Unavailable
 from evalkit.records.run import Finding
@@ -128,7 +130,7 @@ def variant(
     for path in [*copy.borrowed(), *(copy.builds if warn and not settings.deploy else ())]:
         lend(tree, path)
     table = map_text(msgspec.to_builtins(replace(settings, env={})), partial(moved_text, tree))
-    its_own = replace(msgspec.convert(table, AgentSettings), env=variables(tree, settings.env))
+    its_own = replace(msgspec.convert(table, AgentSettings), env=variables(tree, settings.env) | own_folders(tree))
     current_redactor().learn(its_own.env)
     agent = connect_agent(its_own, folder, stack, suite.settings.run, suite.folder)
     workers = agent.workers
@@ -144,6 +146,8 @@ def variant(
             if role == "check" and code.is_same(name, suite.folder, folder) and code.at(folder).reach(name).statements:
                 workers.functions.append(UserFunction(name, "check", folder))
     identity = partial(fingerprint, [tree.commit, settings])
+    if tree.commit and not warn:
+        agent = dataclasses.replace(agent, doubt=copy.sharing(suite, started).doubt)
     return dataclasses.replace(agent, workers=workers, fingerprint=identity, open=partial(_open, agent, copy))
 
 
@@ -180,6 +184,23 @@ class _Copy:
         yield from self._dependency_doubts()
         yield from self._source_doubts()
 
+    def sharing(self, suite: Suite, started: float) -> Sharing:
+        """Start to watch it. A change to its dependencies is already accounted for, or there would be no variant."""
+        settings, tree = self._settings, self.tree
+        cases = {Path(re.split(r":\d| \(", place)[0]).name for place in suite.case_places.values()}
+        changed = [
+            path
+            for path in sorted(edited_paths(tree))
+            if not (is_suite_file(path) or _dependency_kind(path.relative_to(tree.repository).as_posix()))
+            and not (path.name in cases and path.is_relative_to(suite.agent_folder.resolve()))
+        ]
+        commands = " ".join(self._words())
+        programs = [path for path in self._files(commands.split()) if path.is_relative_to(tree.root)]
+        lines = [line for path in programs if path.suffix != ".py" for line in file_lines(path)]
+        tasks = [name for runner, name in _TASK_FILES.items() if f"{runner} " in self._building]
+        is_watched = settings.python or settings.deploy or settings.is_coding_agent or "python" in self._running
+        return Sharing(tree, changed, "\n".join([self._building, commands, *lines, *tasks]), bool(is_watched), started)
+
     def borrowed(self) -> Iterator[Path]:
         """The keys and the installed packages that it shares with the working tree."""
         for path in self._loose:
@@ -214,9 +235,7 @@ class _Copy:
         changed += untracked_paths(repository)
         for path in changed:
             name = path.relative_to(repository).as_posix()
-            kind = next(
-                (kind for kind, (files, _) in _DEPENDENCIES.items() if re.search(f"(^|/)({files})$", name)), None
-            )
+            kind = _dependency_kind(name)
             if _WORKFLOW.fullmatch(name):
                 yield f"{name} changed, and main would run in the change's workflow"
             elif kind and not self._installs(kind, path.name):
@@ -317,6 +336,10 @@ class _Copy:
         files = [path for path in self._files(" ".join(lines).split()) if path.is_relative_to(self.tree.root)]
         scripts = [path for path in files if every_file or path.suffix in ("", ".sh", ".bash")]
         return "\n".join([*lines, *(line for path in scripts for line in file_lines(path) if not line.startswith("#"))])
+
+
+def _dependency_kind(name: str) -> str | None:
+    return next((kind for kind, (files, _) in _DEPENDENCIES.items() if re.search(f"(^|/)({files})$", name)), None)
 
 
 def _ports_held(repository: Path) -> set[int]:

@@ -48,6 +48,8 @@ def _about_the_control(reason: Reason, analysis: Analysis) -> Text | None:
     run, main, beside = analysis.run, analysis.main, analysis.beside
     if reason.code == "main_not_asked":
         cause = run.no_control or "The run ended before main had answered."
+        if main and run.no_control:
+            return Text(f"Main was asked, but its draws lift nothing. {cause}")
         return Text(f"Main was not asked whether it fails too, so nothing was lifted. {cause}")
     if reason.code == "held_to_main":
         subject = (

@@ -96,6 +96,8 @@ class Runner:
                 # The two sides take turns, so that whatever happens to the provider happens to both.
                 turns = zip_longest(self._control._calls(plan.control), self._calls(plan))
                 await together(filter(None, chain.from_iterable(turns)), "asking main")
+        if self._control:
+            self._control.note_doubt()
 
     def _calls(self, plan: Plan) -> list[Awaitable[object]]:
         made = Counter(draw.case_id for draw in self.log.draws)
@@ -295,6 +297,13 @@ class ControlRunner(Runner):
                 await self._open_agent(self.setup.agent)
                 self._is_open = True
         return self._is_open
+
+    def note_doubt(self) -> None:
+        """Once main has been drawn, say if what it used keeps it from excusing the change."""
+        log, agent = self._change.log, self.setup.agent
+        is_resumed = any(finding.code == "resumed" for finding in self.log.findings)
+        if agent and self.log.draws and not log.no_control and (doubt := agent.doubt(is_resumed)):
+            log.no_control = f"It may not be main alone, because {doubt}."
 
     async def _draw_and_judge(self, case: Case, number: int, round: int | None) -> None:
         if not self._change.log.no_control:
