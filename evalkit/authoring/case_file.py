@@ -1,4 +1,4 @@
-"""This module changes some cases of a case file, and leaves every other character of it as it was."""
+"""Edits to some cases of a case file that leave every other character of it as it was."""
 
 import json
 import re
@@ -40,7 +40,7 @@ def edit_cases(text: str, changed: Mapping[str, Case | None], added: Sequence[Ca
 
 @dataclass(frozen=True)
 class _Layout:
-    """A layout is text cut into items and the gaps around them. An item that becomes None is left out."""
+    """Text cut into items and the gaps around them. An item that becomes None is left out."""
 
     items: list[str]
     gaps: list[str]

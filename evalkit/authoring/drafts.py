@@ -1,4 +1,4 @@
-"""This module holds the cases of one file while they are edited, and merges those edits with other people's."""
+"""The cases of one file while they are edited, and the merging of those edits with other people's."""
 
 import json
 import re
@@ -27,7 +27,7 @@ _TURN_INDEX = re.compile(r"turns\[(\d+)\]")
 
 
 class Conflict(NamedTuple):
-    """This is a key that both the form and the file changed. The empty key is the whole case, and None is absent."""
+    """A key that both the form and the file changed. The empty key is the whole case, and None is absent."""
 
     key: str
     mine: Any
@@ -73,7 +73,7 @@ def _as_tables(turns: list[Any]) -> list[CaseKeys]:
 
 
 class EditedCase:
-    """This is a case as it stands in the form.
+    """A case as it stands in the form.
 
     Attributes:
         saved: The case in the file, if it is there.
@@ -170,13 +170,15 @@ class EditedCase:
 
 
 class _Unsaved(msgspec.Struct):
+    """The edits to one case that are not yet in the file."""
+
     base: CaseKeys | None
     form: Form
     is_deleted: bool
 
 
 class CaseBook:
-    """This is a case file with its unsaved edits. The file may be empty or missing, so that a suite can start here.
+    """A case file with its unsaved edits. The file may be empty or missing, so that a suite can start here.
 
     Attributes:
         unreadable: Why the file cannot be read now, if it cannot. The drafts then stay as they were.

@@ -1,4 +1,4 @@
-"""These are the widgets for browsing, editing and trying cases, and for making cases of finds."""
+"""The widgets for browsing, editing and trying cases, and for making cases of finds."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -37,7 +37,7 @@ MOST_LISTED = 500
 
 
 class CaseTrial:
-    """This widget tries the open case on a trace, and offers checks from that trace.
+    """The widget that tries the open case on a trace, and offers checks from that trace.
 
     `draft` gives the open case, and `on_edit` is called once checks have been added to it.
     """
@@ -168,7 +168,7 @@ class CaseTrial:
 
 
 class CaseEditor:
-    """This is the list of cases with the form for the open one. `listeners` are called after every change."""
+    """The list of cases with the form for the open one. `listeners` are called after every change."""
 
     def __init__(self, authoring: Authoring) -> None:
         self.authoring, self.book = authoring, authoring.book
@@ -291,7 +291,7 @@ def _title(draft: EditedCase, *, is_valid: bool) -> str:
 
 
 class FindPicker:
-    """This widget turns discovery's finds, and other traces that have no case, into cases."""
+    """The widget that turns discovery's finds, and other traces that have no case, into cases."""
 
     def __init__(self, editor: CaseEditor) -> None:
         self._authoring, self._editor = editor.authoring, editor

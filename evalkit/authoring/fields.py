@@ -1,4 +1,4 @@
-"""These are the widgets of the form for one case: its turns, and the checks on each turn and on the whole."""
+"""The widgets of the form for one case: its turns, and the checks on each turn and on the whole."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -14,7 +14,7 @@ _BLANKS = {name: field.blank for name, field in (FIELDS | TURN_FIELDS).items()} 
 
 
 class CaseFields:
-    """This is the form for one case. It calls `on_edit` with the fields that changed, and shows what `fill` is given.
+    """The form for one case. It calls `on_edit` with the fields that changed, and shows what `fill` is given.
 
     Attributes:
         inputs: The controls of the case as a whole.
@@ -98,7 +98,7 @@ class CaseFields:
 
 
 class TurnRow:
-    """This row holds whichever of the user's messages is at `place`, and the buttons that act on it."""
+    """The row for whichever of the user's messages is at `place`, with the buttons that act on it."""
 
     def __init__(self, fields: CaseFields, place: int) -> None:
         self._fields, self._place = fields, place
@@ -128,7 +128,7 @@ class TurnRow:
 
 
 class _Tabs:
-    """These are pages of controls. A tab says how many of its fields are set, so that no check is out of sight."""
+    """Pages of controls. A tab says how many of its fields are set, so that no check is out of sight."""
 
     def __init__(self, inputs: Inputs, pages: Mapping[str, w.Widget]) -> None:
         self._inputs = inputs

@@ -16,6 +16,7 @@ from typing import Any
 from msgspec import UNSET
 
 from evalkit.authoring.case_file import CaseKeys, same_json
+from evalkit.records.base import as_json
 from evalkit.records.errors import InputError
 from evalkit.store.parsing import parse_json, raise_problems
 from evalkit.views.text import visible
@@ -59,7 +60,7 @@ def form_of(table: CaseKeys) -> Form:
 def turn_form(table: CaseKeys) -> Form:
     message = table.get("input")
     is_object = isinstance(message, dict)
-    rest = table | {"input": json.dumps(message, ensure_ascii=False)} if is_object else dict(table)
+    rest = table | {"input": as_json(message)} if is_object else dict(table)
     if is_object and not _can_be_typed(rest["input"]):
         rest["input"] = json.dumps(message)
     if message == "":
@@ -96,7 +97,7 @@ def _spelt(turn: CaseKeys, form: Form) -> object:
 def _fields_of(table: CaseKeys, fields: Mapping[str, Field]) -> Form:
     rest = json.loads(json.dumps(table))
     form = {name: _take(rest, field) for name, field in fields.items()}
-    text = json.dumps(rest, ensure_ascii=False) if rest else ""
+    text = as_json(rest) if rest else ""
     return form | {REST: text if text == visible(text) else json.dumps(rest)}
 
 
@@ -198,7 +199,7 @@ def _lines(key: str, show: Callable[[Any], str] = str, read: Callable[[str], Any
 
 
 def _show_step(step: Any) -> str:
-    return step if isinstance(step, str) else f"{step['name']} {json.dumps(step['arguments'], ensure_ascii=False)}"
+    return step if isinstance(step, str) else f"{step['name']} {as_json(step['arguments'])}"
 
 
 def _read_step(line: str) -> Any:
@@ -210,7 +211,7 @@ def _read_step(line: str) -> Any:
 
 
 def _show_assertion(table: CaseKeys) -> str:
-    condition = f"~ {table['regex']}" if "regex" in table else f"= {json.dumps(table['equals'], ensure_ascii=False)}"
+    condition = f"~ {table['regex']}" if "regex" in table else f"= {as_json(table['equals'])}"
     return f"{table['tool']} {table['param']} {condition}"
 
 
@@ -228,7 +229,7 @@ def _show_message(message: CaseKeys) -> str:
         line = f"{message['role']}: {message['content']}"
         if _read_message(line) == message:
             return line
-    return json.dumps(message, ensure_ascii=False)
+    return as_json(message)
 
 
 def _read_message(line: str) -> Any:

@@ -34,7 +34,7 @@ from evalkit.store.run_folder import default_out
 from evalkit.store.suite import read_suite
 from evalkit.variants.experiment import experiment
 from evalkit.variants.mutation import Drawer, RulesFile, sources_of
-from evalkit.variants.screening import INTACT, Tally, is_worse
+from evalkit.variants.screening import INTACT, CaseTally, is_worse
 
 MODEL_WRITTEN = "model-written"
 MOST_DRAFTS = 3
@@ -67,8 +67,8 @@ class Gap(NamedTuple):
     file: str = ""
 
 
-class Draft(Record, frozen=True, kw_only=True):
-    """This holds all that a model may write of a case. Any other key of its reply is dropped."""
+class DraftedCase(Record, frozen=True, kw_only=True):
+    """All that a model may write of a case. Any other key of its reply is dropped."""
 
     input: str
     must_call: list[str] = []
@@ -85,15 +85,15 @@ class Draft(Record, frozen=True, kw_only=True):
 
 
 class Drafts(Record, frozen=True, kw_only=True):
-    """These are the drafts for one gap.
+    """The drafts for one gap.
 
     Attributes:
         tallies: For each draft of a rule, its draws with the whole file and with the rule deleted.
         sources: The digest of each file that those draws rest on.
     """
 
-    drafts: list[Draft]
-    tallies: list[tuple[Tally, Tally]] = []
+    drafts: list[DraftedCase]
+    tallies: list[tuple[CaseTally, CaseTally]] = []
     sources: dict[str, str] = {}
 
     def is_finished(self, folder: Path, gap: Gap) -> bool:
@@ -149,7 +149,7 @@ def _index(file: RulesFile, gap: Gap) -> int:
     return texts.index(gap.text)
 
 
-def _ask(suite: Suite, gap: Gap, file: RulesFile | None, tools: Sequence[str], budget: Budget) -> list[Draft]:
+def _ask(suite: Suite, gap: Gap, file: RulesFile | None, tools: Sequence[str], budget: Budget) -> list[DraftedCase]:
     judge = suite.settings.judge
     settings, role = (judge, "judge") if judge and judge.model else (suite.settings.simulated_user, "user")
     if not (settings and settings.model):
@@ -187,11 +187,11 @@ async def _complete(settings: JudgeSettings, role: str, question: str, budget: B
     return completion
 
 
-def _usable(written: list[Any], gap: Gap, *, has_judge: bool) -> Iterator[Draft]:
+def _usable(written: list[Any], gap: Gap, *, has_judge: bool) -> Iterator[DraftedCase]:
     """The drafts that make a valid case."""
     for each in (each for each in written if isinstance(each, dict)):
         with suppress(InputError, msgspec.ValidationError):
-            draft = msgspec.convert({key: each[key] for key in _FIELDS if each.get(key)}, Draft)
+            draft = msgspec.convert({key: each[key] for key in _FIELDS if each.get(key)}, DraftedCase)
             draft = replace(draft, rubric=draft.rubric if has_judge else None)
             if not gap.file:
                 draft = replace(draft, must_call=list(dict.fromkeys([gap.text, *draft.must_call])))
@@ -202,7 +202,7 @@ def _usable(written: list[Any], gap: Gap, *, has_judge: bool) -> Iterator[Draft]
 
 def _tried(found: Drafts, suite: Suite, gap: Gap, file: RulesFile, budget: Budget) -> Drafts:
     cases = [parse_case(each.table(gap) | {"id": f"draft-{n}"}) for n, each in enumerate(found.drafts, 1)]
-    sources, tallies = sources_of(file, suite), list[tuple[Tally, Tally]]()
+    sources, tallies = sources_of(file, suite), list[tuple[CaseTally, CaseTally]]()
     suite = dataclasses.replace(suite, cases=[*suite.cases, *cases])
 
     async def steps(draw: Drawer) -> None:
@@ -210,7 +210,7 @@ def _tried(found: Drafts, suite: Suite, gap: Gap, file: RulesFile, budget: Budge
         passing = {case: DRAWS for case, tally in kept.items() if tally.passes == DRAWS}
         deleted = await draw(frozenset([_index(file, gap)]), passing) if passing else {}
         if all(sum(tally) == DRAWS for tally in [*kept.values(), *deleted.values()]):
-            tallies.extend((kept[case.id], deleted.get(case.id, Tally())) for case in cases)
+            tallies.extend((kept[case.id], deleted.get(case.id, CaseTally())) for case in cases)
 
     def run(*, resume: bool) -> list[str]:
         options = RunOptions(suite=suite.folder, out=_place(suite.folder, gap), resume=resume)
@@ -227,7 +227,7 @@ def _tried(found: Drafts, suite: Suite, gap: Gap, file: RulesFile, budget: Budge
     return replace(found, tallies=tallies, sources=sources)
 
 
-def _refusal(kept: Tally, deleted: Tally) -> str:
+def _refusal(kept: CaseTally, deleted: CaseTally) -> str:
     if kept.passes < sum(kept):
         return f"passes only {kept.passes} of {sum(kept)} draws with the rule"
     if deleted.crashes:

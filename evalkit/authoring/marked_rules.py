@@ -1,4 +1,4 @@
-"""This module gives the authoring notebook the rules as `evalkit mutate` last marked them."""
+"""The rules as `evalkit mutate` last marked them, for the authoring notebook."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ from evalkit.views.html import render, static
 
 
 class MarkedRules:
-    """This is the suite's `mutate.json`, if it has one. `files` are those whose change would make it stale."""
+    """The suite's `mutate.json`, if it has one. `files` are those whose change would make it stale."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, path = folder, default_out(folder, "mutate") / "mutate.json"

@@ -1,6 +1,5 @@
-"""This module suggests what to add to a suite: checks from one trace, and the tools and kinds of case that it lacks."""
+"""What to add to a suite: checks from one trace, and the tools and kinds of case that it lacks."""
 
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import filterfalse
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import regex
 
 from evalkit.discover.symptoms import Check
+from evalkit.records.base import as_json
 from evalkit.records.case import Asserts, CallCount, Case, Turn
 from evalkit.records.trace import ToolCall, Trace
 from evalkit.scoring.checks import Checker
@@ -36,7 +36,7 @@ Idea = tuple[dict[str, Any], str]
 
 
 class Suggestion(NamedTuple):
-    """A suggestion is a check to add. `keys` go into the case, and `expected` is the check in words."""
+    """A check to add. `keys` go into the case, and `expected` is the check in words."""
 
     keys: dict[str, Any]
     expected: str
@@ -81,7 +81,7 @@ def _tested(ideas: Iterable[Idea], *, passing: Sequence[Trace], failing: Sequenc
     """Only the ideas that the real checks bear out."""
     found: dict[str, Suggestion] = {}
     for keys, why in ideas:
-        if MARK in _as_json(keys).replace("\\", ""):
+        if MARK in as_json(keys).replace("\\", ""):
             continue  # the agent never wrote that
         case = parse_case({"id": "-", "input": "-"} | keys)
         checker, python = Checker(case), (case.asserts or Asserts()).python
@@ -170,12 +170,8 @@ def _literal(text: str) -> str:
     return regex.escape(text, literal_spaces=True).replace("\\-", "-").replace("\b", r"\x08")
 
 
-def _as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=repr)
-
-
 class Covered(NamedTuple):
-    """This is a tool or a kind of case, with the cases that cover it. With none, `advice` says what to add."""
+    """A tool or a kind of case, with the cases that cover it. With none, `advice` says what to add."""
 
     name: str
     case_ids: list[str]

@@ -1,4 +1,4 @@
-"""This module gathers what author_cases.ipynb works on."""
+"""All that author_cases.ipynb works on."""
 
 import json
 import re
@@ -42,7 +42,7 @@ MOST_FINDS = 500
 
 
 class Sample(NamedTuple):
-    """A sample is a trace that a case can be tried on, and where it came from. `fault` is discovery's check for it."""
+    """A trace that a case can be tried on, and where it came from. `fault` is discovery's check for it."""
 
     origin: str
     trace: Trace
@@ -66,7 +66,7 @@ def _script_in(trace: Trace) -> str:
 
 
 class Authoring:
-    """This is a suite's cases, the traces at hand, and the finds that are not yet cases. Every trace is redacted.
+    """A suite's cases, the traces at hand, and the finds that are not yet cases. Every trace is redacted.
 
     `tools` are those given, and those that a find or a trace of one of today's cases has called.
     """
@@ -290,4 +290,4 @@ def case_fields(case: Case) -> dict[str, str]:
 def _as_text(value: object) -> str:
     if isinstance(value, list) and value:
         return "\n".join(map(_as_text, value))
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return written(value)

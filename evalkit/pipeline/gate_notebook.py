@@ -1,4 +1,4 @@
-"""This module has the steps of gate.ipynb, and what its page reads from a run's folder."""
+"""The steps of gate.ipynb, and what its page reads from a run's folder."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -86,7 +86,7 @@ def _is_free(options: RunOptions) -> bool:
 
 
 class Contents(NamedTuple):
-    """This is what a run's folder holds.
+    """What a run's folder holds.
 
     Attributes:
         result: Its verdict. If it has none, this is an `error` whose `out` is None, and which says why.

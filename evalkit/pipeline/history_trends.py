@@ -65,7 +65,7 @@ class Trends:
 
 
 class LiveTrends(Trends):
-    """These are the trends as JupyterLab shows them, which follow the first of some files that exists."""
+    """The trends as JupyterLab shows them, which follow the first of some files that exists."""
 
     def __init__(self, *paths: Path) -> None:
         import ipywidgets as w

@@ -24,7 +24,7 @@ _FINGERPRINTED = (
 
 
 class _Fingerprinted(Record, frozen=True):
-    """This is a record whose fingerprint leaves out a default text. msgspec knows one only by its identity."""
+    """A record whose fingerprint leaves out a default text. msgspec knows one only by its identity."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (type(self), {name: getattr(self, name) for name in self.__struct_fields__})

@@ -19,7 +19,7 @@ from evalkit.store.settings import SETTINGS_FILE
 from evalkit.store.suite import RUBRICS_FOLDER
 from evalkit.variants.experiment import Experiment
 from evalkit.variants.rules import split_rules, without
-from evalkit.variants.screening import INTACT, Deleted, Outcome, Screening, Tally
+from evalkit.variants.screening import INTACT, CaseTally, Deleted, Outcome, Screening
 from evalkit.variants.variant import Variant
 
 MISSED_MEANS = "A missed rule may be untested, or may be doing nothing."
@@ -30,7 +30,7 @@ _PROBES = 3
 PROBE_DRAWS = 2 * _PROBES
 
 
-class Evidence(Record, frozen=True, kw_only=True):
+class RuleEvidence(Record, frozen=True, kw_only=True):
     """The passes and draws of a case with the whole file, and with one rule deleted."""
 
     case_id: str
@@ -52,7 +52,7 @@ class MarkedRule(Record, frozen=True, kw_only=True, omit_defaults=False):
     text: str
     outcome: Outcome
     cases: list[str]
-    evidence: list[Evidence] = []
+    evidence: list[RuleEvidence] = []
     reason: str = ""
     before: str = ""
 
@@ -85,7 +85,7 @@ class Mutation(Record, frozen=True, kw_only=True, omit_defaults=False):
 
 
 class RulesFile:
-    """This is a prompt or an AGENTS.md file as it was when it was read. A link stands for the file that it leads to."""
+    """A prompt or an AGENTS.md file as it was when it was read. A link stands for the file that it leads to."""
 
     def __init__(self, path: Path) -> None:
         read_text(path)  # For its errors. The text that is kept has the file's own line endings.
@@ -109,7 +109,7 @@ class RulesFile:
 
 
 class Drawer:
-    """This draws cases with rules deleted. Its first draws must be of the whole file.
+    """What draws cases with rules deleted. Its first draws must be of the whole file.
 
     A case's draws are numbered across all variants, so an agent that is seeded by its draw does not repeat one slip.
     """
@@ -120,18 +120,18 @@ class Drawer:
         self.last_errors: dict[str, str] = {}
         self._lowest: dict[tuple[str, str], float] | None = None  # of the first draws, by case and judge
 
-    async def __call__(self, deleted: Deleted, counts: Mapping[str, int]) -> dict[str, Tally]:
+    async def __call__(self, deleted: Deleted, counts: Mapping[str, int]) -> dict[str, CaseTally]:
         variant = self._file.variant(deleted)
         tallies = await self.draw(variant, counts)
         if not deleted and variant.name in self._trial.not_running:
             raise InputError(because("The agent cannot run from a copy", self._trial.not_running[variant.name]))
         return tallies
 
-    async def draw(self, variant: Variant, counts: Mapping[str, int]) -> dict[str, Tally]:
+    async def draw(self, variant: Variant, counts: Mapping[str, int]) -> dict[str, CaseTally]:
         drawn = await self._trial.draw(variant, counts, first=self.made)
         if variant.name in self._trial.not_running:
             self.last_errors[variant.name] = self._trial.not_running[variant.name]
-            return {case: Tally(crashes=count) for case, count in counts.items()}
+            return {case: CaseTally(crashes=count) for case, count in counts.items()}
         self.made.update(counts)
         if errors := [each.draw.error for each in drawn if each.draw.error]:
             self.last_errors[variant.name] = errors[-1]
@@ -139,7 +139,7 @@ class Drawer:
         found = Counter(
             (draw.case_id, "fail" if (draw.case_id, draw.draw) in fallen else outcome) for draw, outcome, _ in drawn
         )
-        return {case: Tally(found[case, "pass"], found[case, "fail"], found[case, "crash"]) for case in counts}
+        return {case: CaseTally(found[case, "pass"], found[case, "fail"], found[case, "crash"]) for case in counts}
 
     def _fallen(self, variant: Variant) -> set[tuple[str, int]]:
         """The draws that a judge scored so far below the case's first ones that a gate would block on such scores."""
@@ -223,7 +223,7 @@ class Mutator:
         evidence = []
         for case in search.catching(index):
             kept, deleted = search.cases[case].seen[INTACT], search.cases[case].alone(index)
-            evidence.append(Evidence(case_id=case, kept=kept.out_of, deleted=deleted.out_of))
+            evidence.append(RuleEvidence(case_id=case, kept=kept.out_of, deleted=deleted.out_of))
         return MarkedRule(
             line=file.line(index),
             text=file.rule(index),

@@ -10,7 +10,7 @@ from evalkit.variants.mutation import MarkedRule, Mutation
 from evalkit.variants.views import closed, page
 
 
-class Row(NamedTuple):
+class Passage(NamedTuple):
     """A rule, or else the text between two rules."""
 
     line: int
@@ -18,15 +18,15 @@ class Row(NamedTuple):
     rule: MarkedRule | None = None
 
 
-def rows(result: Mutation) -> Iterator[Row]:
+def rows(result: Mutation) -> Iterator[Passage]:
     line = 1
     for between, rule in [*((rule.before, rule) for rule in result.rules), (result.ending, None)]:
         between = between.replace("\r", "").lstrip("\ufeff")
         if first := re.search(r"^.*\S", between, re.MULTILINE):
-            yield Row(line + between.count("\n", 0, first.start()), between[first.start() :].rstrip())
+            yield Passage(line + between.count("\n", 0, first.start()), between[first.start() :].rstrip())
         if rule:
             _, starts_a_line, indent = between.rpartition("\n")
-            yield Row(rule.line, indent * bool(starts_a_line) + rule.text, rule)
+            yield Passage(rule.line, indent * bool(starts_a_line) + rule.text, rule)
             line = rule.line + rule.text.count("\n")
 
 

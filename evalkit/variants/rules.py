@@ -31,14 +31,14 @@ _SENTENCE_END = re.compile(
 _WRAPPED = 60  # A line this long may have been broken in mid-sentence.
 
 
-class Span(NamedTuple):
+class Extent(NamedTuple):
     """Where a rule stands in its file, without the white space around it."""
 
     start: int
     end: int
 
 
-def split_rules(text: str) -> list[Span]:
+def split_rules(text: str) -> list[Extent]:
     spans = []
     for start, end in _blocks(text):
         if _ITEM.match(text, start):
@@ -50,7 +50,7 @@ def split_rules(text: str) -> list[Span]:
     return [span for span in spans if re.search(r"[^\W\d_]", text[span.start : span.end])]
 
 
-def without(text: str, spans: Iterable[Span]) -> str:
+def without(text: str, spans: Iterable[Extent]) -> str:
     """A rule that fills its lines takes them along. All else stays as it is, byte for byte."""
     for start, end in sorted(spans, reverse=True):
         before, after = text[:start].rstrip(" \t"), text[end:].lstrip(" \t")
@@ -61,7 +61,7 @@ def without(text: str, spans: Iterable[Span]) -> str:
     return text
 
 
-def _blocks(text: str) -> Iterator[Span]:
+def _blocks(text: str) -> Iterator[Extent]:
     """List items and paragraphs. An item goes on over a blank line if the next line is indented under it."""
     layout = [match.span() for match in _LAYOUT.finditer(text) if match.group().strip()]
     start = end = indent = 0
@@ -77,14 +77,14 @@ def _blocks(text: str) -> Iterator[Span]:
             goes_on = gap == "\n"
         if not (end and goes_on) or _ITEM.match(text, place):
             if end:
-                yield Span(start, end)
+                yield Extent(start, end)
             start, indent = place, own
         end = line.end()
     if end:
-        yield Span(start, end)
+        yield Extent(start, end)
 
 
-def _sentences(text: str, start: int, end: int) -> Iterator[Span]:
+def _sentences(text: str, start: int, end: int) -> Iterator[Extent]:
     for match in _SENTENCE_END.finditer(text, start, end):
         is_short_line = match.lastgroup == "line" and match.end() - text.rfind("\n", 0, match.end()) < _WRAPPED
         if (match.lastgroup == "end" or is_short_line) and text[start : match.end()].strip():
@@ -94,6 +94,6 @@ def _sentences(text: str, start: int, end: int) -> Iterator[Span]:
         yield _trimmed(text, start, end)
 
 
-def _trimmed(text: str, start: int, end: int) -> Span:
+def _trimmed(text: str, start: int, end: int) -> Extent:
     part = text[start:end]
-    return Span(end - len(part.lstrip()), start + len(part.rstrip()))
+    return Extent(end - len(part.lstrip()), start + len(part.rstrip()))

@@ -34,7 +34,7 @@ _SWEEPS = 3
 _GOOD, _BAD = np.array([7, 0.7]), np.array([0.8, 3.8])
 
 
-class Tally(NamedTuple):
+class CaseTally(NamedTuple):
     """The draws of a case that gave evidence. A variant that does not start counts as crashing."""
 
     passes: int = 0
@@ -45,12 +45,12 @@ class Tally(NamedTuple):
     def out_of(self) -> tuple[int, int]:
         return self.passes, sum(self)
 
-    def plus(self, other: "Tally") -> "Tally":
-        return Tally(*(a + b for a, b in zip(self, other, strict=True)))
+    def plus(self, other: "CaseTally") -> "CaseTally":
+        return CaseTally(*(a + b for a, b in zip(self, other, strict=True)))
 
 
 # Draws some cases so many times each, with these rules deleted.
-Drawer = Callable[[Deleted, Mapping[str, int]], Awaitable[Mapping[str, Tally]]]
+Drawer = Callable[[Deleted, Mapping[str, int]], Awaitable[Mapping[str, CaseTally]]]
 
 
 def default_draws(rules: int, cases: int) -> int:
@@ -58,7 +58,7 @@ def default_draws(rules: int, cases: int) -> int:
     return max(rules, 40) * max(cases, 20)
 
 
-def is_worse(changed: Tally, intact: Tally) -> bool:
+def is_worse(changed: CaseTally, intact: CaseTally) -> bool:
     """Whether more draws fail, by Fisher's exact test. The changed agent's crashes are no evidence."""
     draws, total = changed.passes + changed.fails, changed.passes + changed.fails + sum(intact)
     passes = changed.passes + intact.passes
@@ -68,7 +68,7 @@ def is_worse(changed: Tally, intact: Tally) -> bool:
 
 
 class CaseEvidence:
-    """This is what one case has shown.
+    """What one case has shown.
 
     Attributes:
         seen: How it did with each group deleted.
@@ -79,7 +79,7 @@ class CaseEvidence:
     """
 
     def __init__(self, rules: int) -> None:
-        self.seen: dict[Deleted, Tally] = {INTACT: Tally()}
+        self.seen: dict[Deleted, CaseTally] = {INTACT: CaseTally()}
         self.needs: set[int] = set()
         self.crashes_without: set[int] = set()
         self.lost = 0
@@ -93,20 +93,20 @@ class CaseEvidence:
         intact = self.seen[INTACT]
         return sum(intact) >= FIRST_DRAWS and 2 * intact.passes < sum(intact)
 
-    def alone(self, rule: int) -> Tally:
-        return self.seen.get(frozenset([rule]), Tally())
+    def alone(self, rule: int) -> CaseTally:
+        return self.seen.get(frozenset([rule]), CaseTally())
 
-    def add(self, deleted: Deleted, tally: Tally, prior: Floats) -> None:
+    def add(self, deleted: Deleted, tally: CaseTally, prior: Floats) -> None:
         if deleted not in self.seen:
             self._groups = np.vstack([self._groups, [rule in deleted for rule in range(len(prior))]])
             self._messages = np.vstack([self._messages, np.zeros(len(prior))])
-        self.seen[deleted] = self.seen.get(deleted, Tally()).plus(tally)
+        self.seen[deleted] = self.seen.get(deleted, CaseTally()).plus(tally)
         self._propagate(prior)
         for rule in np.flatnonzero(prior + self.log_ratios >= _SURE).tolist():
             alone = self.alone(rule)
             if is_worse(alone, self.seen[INTACT]):
                 self.needs.add(rule)
-            elif alone.crashes > alone.fails and is_worse(Tally(alone.passes, alone.crashes), self.seen[INTACT]):
+            elif alone.crashes > alone.fails and is_worse(CaseTally(alone.passes, alone.crashes), self.seen[INTACT]):
                 self.crashes_without.add(rule)
 
     def _propagate(self, prior: Floats) -> None:
@@ -128,7 +128,7 @@ class CaseEvidence:
 
 
 class Screening:
-    """This is a search among the rules of one file. It is deterministic, so a resumed run asks for the same draws."""
+    """A search among the rules of one file. It is deterministic, so a resumed run asks for the same draws."""
 
     def __init__(self, rules: int, cases: Sequence[str], draw: Drawer, max_draws: int) -> None:
         self.cases = {case: CaseEvidence(rules) for case in cases}
@@ -170,7 +170,7 @@ class Screening:
             return False
         tallies, prior = await self._draw(deleted, counts), self._prior()
         for case, count in counts.items():
-            each, tally = self.cases[case], tallies.get(case, Tally())
+            each, tally = self.cases[case], tallies.get(case, CaseTally())
             each.lost = 0 if any(tally) else each.lost + count
             if any(tally):
                 each.add(deleted, tally, prior)

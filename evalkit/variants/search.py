@@ -73,7 +73,10 @@ Drawer = Callable[[Applied, Mapping[str, int]], Awaitable[Mapping[str, Seen]]]
 
 
 class _Posterior(NamedTuple):
-    """`hunks` has a row for each cause, padded by repeating a hunk. `chances` and `no_cause` sum to 1."""
+    """How likely each cause is, given the draws so far.
+
+    `hunks` has a row for each cause, padded by repeating a hunk. `chances` and `no_cause` sum to 1.
+    """
 
     hunks: Counts
     together: Flags

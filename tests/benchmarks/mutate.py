@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.variants.screening import Screening, Tally, default_draws
+from evalkit.variants.screening import CaseTally, Screening, default_draws
 
 
 class Scenario(NamedTuple):
@@ -61,12 +61,12 @@ def simulate(scenario, seed):
         draws += sum(counts.values())
         variants.add(deleted)
         if deleted & fatal:
-            return {case: Tally(crashes=count) for case, count in counts.items()}
+            return {case: CaseTally(crashes=count) for case, count in counts.items()}
         felt = deleted - {rule for rule in exceptions if rule - 1 in deleted}
         tallies = {}
         for case, count in counts.items():
             rate = min([good[int(case)], *(rate for rule, rate in effects[int(case)].items() if rule in felt)])
-            tallies[case] = Tally(passes := int(rng.binomial(count, rate)), count - passes)
+            tallies[case] = CaseTally(passes := int(rng.binomial(count, rate)), count - passes)
         return tallies
 
     cases = [str(case) for case in range(scenario.cases)]

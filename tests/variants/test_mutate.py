@@ -10,7 +10,7 @@ from evalkit.pipeline.init import init_suite
 from evalkit.pipeline.mutate import describe, mutate
 from evalkit.records.errors import InputError
 from evalkit.running.setup import RunOptions
-from evalkit.variants.screening import Tally, is_worse
+from evalkit.variants.screening import CaseTally, is_worse
 from tests.benchmarks.mutate import SCENARIOS, Scenario, simulate
 from tests.fakes.projects import PYTHON_AGENT, project
 from tests.fakes.widgets import AWKWARD
@@ -179,9 +179,9 @@ def test_the_example_suite(tmp_path):
 
 
 def test_a_contrast_takes_seven_draws_and_no_crash_counts():
-    assert is_worse(Tally(fails=4), Tally(passes=3))  # 1 in 35
-    assert not is_worse(Tally(fails=3), Tally(passes=3))  # 1 in 20
-    assert not is_worse(Tally(crashes=9), Tally(passes=9))
+    assert is_worse(CaseTally(fails=4), CaseTally(passes=3))  # 1 in 35
+    assert not is_worse(CaseTally(fails=3), CaseTally(passes=3))  # 1 in 20
+    assert not is_worse(CaseTally(crashes=9), CaseTally(passes=9))
 
 
 def test_forty_noisy_rules_are_marked_within_a_third_of_the_draws():
