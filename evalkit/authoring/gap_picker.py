@@ -25,7 +25,7 @@ from evalkit.views.widgets import (
 
 
 class GapPicker:
-    """The widget that shows the marked rules, and offers model-written cases for a missed rule or an uncovered tool."""
+    """The widget that shows the marked rules, and offers drafted cases for a missed rule or a tool with none."""
 
     def __init__(self, editor: CaseEditor) -> None:
         self._editor, self._folder = editor, editor.authoring.folder
@@ -34,9 +34,7 @@ class GapPicker:
         self.rules, self.notice, self._price, self.offers = html(), Notice(), html(look="ek-hint"), column()
         self.inputs = Inputs({"gap": w.Dropdown(tooltip="The gap to draft cases for")}, lambda *_: self._turn())
         self.inputs["gap"].layout.width = "min(100%, 40em)"
-        self.draft = self.notice.slow_button(
-            "DraftedCase cases", self._draft, waiting="Drafting cases...", is_long=True
-        )
+        self.draft = self.notice.slow_button("Draft cases", self._draft, waiting="Drafting cases...", is_long=True)
         bar = row(html("<h3>Cases for the gaps</h3>"), self.inputs["gap"], self.draft, look="ek-bar")
         self._drafting = column(bar, self._price, self.notice.widget, self.offers, look="ek-section")
         self.widget = column(self.rules, self._drafting)
@@ -63,9 +61,7 @@ class GapPicker:
         is_finished = bool(found and found.is_finished(self._folder, gap))
         drafts = list(zip(found.drafts, found.refusals(), strict=True)) if found and is_finished else []
         has_offers = any(not refusal for _, refusal in drafts)
-        self.draft.description = (
-            "DraftedCase again" if is_finished else "Try the drafts" if found else "DraftedCase cases"
-        )
+        self.draft.description = "Draft again" if is_finished else "Try the drafts" if found else "Draft cases"
         costs = ["one call to the suite's model"] * (is_finished or not found)
         costs += [f"up to {2 * DRAWS * MOST_DRAFTS} draws"] * bool(gap.file)
         self._price.value = f"It costs {' and '.join(costs)}."
