@@ -1,6 +1,11 @@
 """The steps of gate.ipynb, and what its page reads from a run's folder."""
 
+import io
 import os
+import pickle
+import signal
+import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -153,6 +158,29 @@ def run_afresh(options: RunOptions) -> GateResult:
     for variable in ("FORCE_COLOR", "CLICOLOR_FORCE"):
         os.environ.pop(variable, None)
     return gate_with(options)
+
+
+def run_apart(options: RunOptions, show: Callable[[str], None]) -> None:
+    """Run the gate in a process of its own, so that the page keeps answering. Interrupting the kernel stops it too.
+
+    `show` gets each line of its progress. It raises `EvalkitError` if the gate could not write to its folder.
+    """
+    launch = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _run_as_child; _run_as_child()"
+    pipe, last = subprocess.PIPE, ""
+    with subprocess.Popen([sys.executable, "-c", launch], stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT) as child:
+        assert child.stdin and child.stdout
+        pickle.dump(options, child.stdin)
+        child.stdin.close()
+        for line in filter(str.strip, io.TextIOWrapper(child.stdout, errors="replace")):
+            show(last := line.strip())
+    if child.returncode:
+        raise EvalkitError(last if child.returncode > 0 else "The run's process was killed.")
+
+
+def _run_as_child() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # An idle kernel ignores it, and passes that on.
+    result = run_afresh(pickle.load(sys.stdin.buffer))
+    sys.exit(" ".join(result.verdict.reasons).replace("\n", " ") if result.out is None else 0)
 
 
 def run_age(result: GateResult) -> str:

@@ -23,6 +23,7 @@ from evalkit.store.suite import RUBRICS_FOLDER, judge_names, read_suite
 from evalkit.suite_guard.changes import suite_changes
 from evalkit.suite_guard.file_changes import data_changes, file_changes
 
+_REVIEW_IT = "Review its cases and rules before merging."
 _HOW_TO_ACCEPT = (
     "Undo that, or if it is meant, gate with --accept-suite-change. "
     f"On GitHub, someone other than the author does so by adding the label {ACCEPT_LABEL}."
@@ -86,12 +87,12 @@ def _choose(head: Suite, tree: Tree, fork_tree: Tree, accept: bool) -> tuple[Sui
         base = suite_in(tree, head)
         if base is None:
             message = f"There is no suite at the base, {tree.commit[:12]}, so the change's own ran."
-            return head, [], [Finding(code="no_base_suite", level="note", message=message)]
+            return head, [], [Finding(code="no_base_suite", level="note", message=message, remedy=_REVIEW_IT)]
         forked = base if fork_tree is tree else suite_in(fork_tree, head)
     except InputError as error:
         if accept:
             message = f"The base's suite cannot be read, so the change's own ran: {error.problems[0]}"
-            return head, [], [Finding(code="base_suite_unreadable", level="note", message=message)]
+            return head, [], [Finding(code="base_suite_unreadable", level="note", message=message, remedy=_REVIEW_IT)]
         way_out = "the base's suite cannot be read; if this change repairs it, gate with --accept-suite-change"
         raise InputError(*error.problems, way_out) from None
     fork = Version(fork_tree, forked) if forked else Version(tree, base)

@@ -5,6 +5,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from evalkit.leakage.signs import cases_to_run
 from evalkit.policy import Drop, ErrorRates, decide, error_rates, suggest, trade_off
 from evalkit.records.baseline import Baseline
@@ -14,7 +16,7 @@ from evalkit.records.policy import Policy
 from evalkit.records.settings import Suite
 from evalkit.records.verdict import Result, Status, Verdict
 from evalkit.running.canary import canary_calls
-from evalkit.running.saved import restated, stale
+from evalkit.running.saved import restated
 from evalkit.running.setup import RunOptions
 from evalkit.store.documents import read_document
 from evalkit.store.redaction import redacting
@@ -80,7 +82,7 @@ class Tuning:
             self.sources.append(self._folder / read_settings(self._folder / SETTINGS_FILE).cases)
             self._take_suite(read_suite(self._folder), RunFolder(result.out or ""))
         except InputError as error:
-            self.caveat = f"This is the run on the cases and baseline it had at the time. {error.problems[0]}"
+            self.caveat = f"{error.problems[0]}. What is shown is the run on the cases and baseline that it had."
             self.is_stale = True
 
     def verdict(self) -> Verdict:
@@ -113,12 +115,9 @@ class Tuning:
         picked = [*ran] if info.is_partial else ()
         with redacting(suite):
             options = RunOptions(suite=self._folder, tier=info.tier, saved=source.path, cases=picked)
-            self.run = restated(SavedRun(run=self.run), suite, cases, options)
+            self.run = restated(replace(saved, run=self.run), suite, cases, options)
         # The run's own copies are redacted, which would part them from their baseline entries.
         self.cases = cases
         is_pooled = any(finding.code == "history_pooled" for finding in self.run.findings)
         if not (is_pooled and self.baseline and suite.baseline and self.baseline.recorded == suite.baseline.recorded):
             self.baseline = suite.baseline
-        if changed := stale(saved, suite, cases, no_judges=info.no_judges):
-            self.caveat = f"This run is stale, because {changed} changed since. Run again for today's verdict."
-            self.is_stale = True

@@ -7,9 +7,8 @@ from pathlib import Path
 import ipywidgets as w
 import msgspec
 
-from evalkit.pipeline.gate_notebook import read_folder, run_afresh, run_age, unused_parameters
+from evalkit.pipeline.gate_notebook import read_folder, run_age, run_apart, unused_parameters
 from evalkit.pipeline.result import GateResult
-from evalkit.records.errors import EvalkitError
 from evalkit.records.verdict import Result
 from evalkit.records.wording import listed
 from evalkit.running.setup import RunOptions
@@ -57,12 +56,8 @@ class RunPage:
         self._is_running = False
         self._sections: dict[Section, tuple[w.HTML, w.Widget]] = {}
         self.notice, self.problem, self.status = Notice(), Notice(), html()
-        self.run = self.notice.slow_button(
-            "Run again", lambda: self._start(resume=False), waiting=_WAITING, is_long=True
-        )
-        self.finish = self.notice.slow_button(
-            "Finish the run", lambda: self._start(resume=True), waiting=_WAITING, is_long=True
-        )
+        self.run = self.notice.slow_button("Run again", lambda: self._start(resume=False), waiting=_WAITING)
+        self.finish = self.notice.slow_button("Finish the run", lambda: self._start(resume=True), waiting=_WAITING)
         self.bar = panel(row(self.finish, self.run, self.notice.widget), self.status, self.problem.widget)
         self.tuner_holder = column()
 
@@ -156,13 +151,11 @@ class RunPage:
 
         def work() -> None:
             try:
-                result = run_afresh(options)
+                run_apart(options, lambda line: self.notice.say(f"{_WAITING}\n{line}"))
             finally:
                 with changing:
                     self._is_running = False
                     self.load()
-            if result.out is None:
-                raise EvalkitError("\n".join(result.verdict.reasons))
 
         return work
 
