@@ -163,7 +163,7 @@ def test_notebook_that_hides_the_verdict_changes_neither_the_status_nor_the_firs
     [
         (gate_notebook_text(without=("parameters",)), 'no cell tagged "parameters"'),
         (notebook_text([code_cell("suite = None\noutput = None", "parameters")]), 'unknown parameter "out"'),
-        ("<<<<<<< HEAD", "not a notebook"),
+        ("<<<<<<< HEAD", "a git conflict marker"),
         ("[]", "not a notebook"),
     ],
     ids=["no parameters cell", "renamed parameter", "merge conflict", "other JSON"],

@@ -146,3 +146,17 @@ def test_show_writes_the_signals_and_a_report_that_draws_offline(hostile_history
     assert '<img src="x"' in page.locator("table").inner_text()
     assert (page.locator("img").count(), page.outside_requests) == (0, [])
     assert run_evalkit("history", "show", hostile_history).returncode == 0  # it knows its own files again
+
+
+def test_a_run_that_is_decided_again_keeps_one_line(make_suite, tmp_path):
+    settings = '[agent]\npython = "agent.py:answer"\n'
+    cases = [{"id": "greet", "input": "Hi", "assert": {"contains": "hello"}}]
+    suite, history = (
+        make_suite(cases, settings, {"agent.py": "def answer(p):\n    return 'hello'"}),
+        tmp_path / "h.jsonl",
+    )
+    out = gate(suite).out
+    assert add_run(out, history)
+    (suite / "evalkit.toml").write_text(settings + "[rules.checks]\nfloor = 0.9\n")
+    assert not add_run(gate(suite, saved=out).out, history)
+    assert [entry.floors for entry in read_history(history)] == [{"checks": 0.9}]

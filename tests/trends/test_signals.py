@@ -5,6 +5,7 @@ from evalkit.integrations.aws.runtimes import Sweep
 from evalkit.records.run import CanaryGroup, Cost
 from evalkit.trends.history import CaseEntry, Entry, Timeline
 from evalkit.trends.signals import read_signals
+from evalkit.trends.views import trend_figures
 from tests.fakes.histories import FAULTS, SHAPES, Shape, simulate
 
 STEADY = CaseEntry(fingerprint="f", passes=3, draws=3, scores={"Helpfulness": 0.9}, cost_usd=0.01, toolless=0)
@@ -148,3 +149,33 @@ def test_what_a_history_cannot_tell_is_unchecked_and_never_quiet():
     assert {signal.state for signal in signals(only_errors).values()} == {"unchecked"}
     short = signals(month(days=5))
     assert [name for name, signal in short.items() if signal.state != "unchecked"] == ["missing_tool_spans"]
+
+
+def test_a_chart_has_the_runs_own_means_with_a_break_at_an_edited_judge_and_the_slide_stays_flagged():
+    means = [0.85] * 14 + [round(0.85 - 0.02 * step, 2) for step in range(1, 9)] + [0.69] * 5
+    history = month(
+        lambda day, _: scoring(means[day - 1]), lambda day: {"judges": {"Helpfulness": f"{day > 22}"}}, days=27
+    )
+    timeline = Timeline(history)
+    lines = [each["y"] for each in next(trend_figures(timeline, []))["data"] if each["name"] == "mean"]
+    assert lines == [means[:22] + [None] * 5, [None] * 22 + means[22:]]
+    assert "from 0.85 to 0.69" in signals(history)["compression"].message
+
+
+def test_drift_has_its_size_and_a_chart_and_ends_with_a_new_baseline():
+    def entry_on(day):
+        if day > 20:
+            return canary(0.7, 0.7) | {"baseline": "second"}
+        return canary(0.9, 0.7 if day > 15 else 0.9, drifted=day > 15) | {"baseline": "first"}
+
+    history = month(entry_on=entry_on, days=22)
+    assert "fell from 0.90 to 0.70" in signals(history[:20])["judge_drift"].message
+    assert fired(history) == fired([replace(entry, baseline=None) for entry in history]) == []
+    chart = list(trend_figures(Timeline(history), read_signals(Timeline(history))))[1]
+    assert [each["y"][14:22:3] for each in chart["data"]] == [[0.9, 0.7, 0.7], [0.9, 0.9, 0.7]]
+
+
+def test_runs_of_one_day_have_ticks_of_their_own():
+    history = month(entry_on=lambda run: {"started": f"2026-03-01T1{run}:00:00+00:00"}, days=3)
+    ticks = next(trend_figures(Timeline(history), []))["layout"]["xaxis"]["ticktext"]
+    assert ticks == ["03-01<br>11:00", "03-01<br>12:00", "03-01<br>13:00"]

@@ -262,3 +262,44 @@ def test_figure_has_both_distributions_the_noise_band_the_floor_and_the_delta():
     )
     assert (baseline.y.index(1), candidate.y.index(1)) == (9, 7)
     assert [band.x[0], band.x[-1], mean.x[0], floor.x[0], delta.x[0]] == pytest.approx([0.65, 0.75, 0.7, 0.5, 0.8])
+
+
+def first_views(result):
+    return [text_of(overview_html(result)), summary_markdown(result), closing_lines(result)]
+
+
+def test_first_views_explain_their_terms_and_do_not_call_a_regressed_case_flaky():
+    result = result_of([GREET], greetings("hello", "bye", "bye"), baseline=baseline_of({"greet": "111"}, [GREET]))
+    assert result.verdict.flaky == result.verdict.regressed == ["greet"]
+    screen, comment, terminal = views = first_views(result)
+    assert all("A draw is" in view and "pass^" not in view and view.count("Pass rate") == 1 for view in views)
+    assert ("Flaky 0" in screen, "0 flaky" in comment, "Flaky" in terminal) == (True, True, False)
+    assert "`checks`" not in comment
+
+
+def test_a_note_with_nothing_to_do_is_only_at_the_end_of_the_report():
+    notes = [Finding(level="note", message="Idle."), Finding(level="note", message="Useful.", remedy="Do this.")]
+    result = result_of([GREET], greetings("hello"), findings=notes, cost=Cost(user_calls=4, user_usd=0.25))
+    assert all("Useful." in view and "Idle." not in view for view in first_views(result))
+    end = text_of(report.provenance(result).outputs[0]["text/html"])
+    assert ("Idle." in end, "Simulated user 4 calls, $0.25" in end) == (True, True)
+
+
+def test_a_change_that_always_crashes_is_not_cleared_and_a_missed_kappa_is_not_called_drift():
+    crashed = result_of([GREET], [Trace(case_id="greet", error="KeyError: 1")])
+    assert all("may be the cause" in view and "not a regression" not in view for view in first_views(crashed))
+    kappa = Finding(code="kappa_missed", level="inconclusive", message="Tone disagrees with the labels.")
+    views = first_views(result_of([GREET], greetings("hello"), findings=[kappa]))
+    assert not any(re.search("drift|moved|changed", view) for view in views)
+
+
+def test_a_phone_shows_each_reason_whole_and_search_reaches_the_last_case(page, tmp_path):
+    cases = [replace(GREET, id=f"Dr. No {number}") for number in range(400)]
+    traces = [trace for case in cases for trace in greetings(f"bye-{case.id[7:]}-", case_id=case.id)]
+    page.set_viewport_size({"width": 375, "height": 667})
+    open_report(page, report_of(result_of(cases, traces), tmp_path))
+    reason = page.locator(".ek-why li > div").first
+    assert re.match("Dr. No 0 .* failed .*hello", reason.inner_text())
+    assert reason.evaluate("each => each.scrollHeight <= each.clientHeight")
+    page.get_by_role("searchbox").fill("bye-399-")
+    assert page.locator(".ek-case:not([hidden]) .ek-name b").all_text_contents() == ["Dr. No 399"]
