@@ -25,7 +25,7 @@ from evalkit.views.widgets import (
 
 
 class GapPicker:
-    """The widget that shows the marked rules, and offers drafted cases for a missed rule or a tool with none."""
+    """The widget that shows the marked rules, and offers drafted cases for a missed rule or an uncovered tool."""
 
     def __init__(self, editor: CaseEditor) -> None:
         self._editor, self._folder = editor, editor.authoring.folder
