@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -29,7 +30,8 @@ _SETUP = re.compile(
     r"|(^|/)((GNU)?[Mm]akefile|[Jj]ustfile|Taskfile[^/]*|Procfile|CMakeLists\.txt|env\.(example|sample|template))$"
     r"|(^|/)(migrations?|migrate|alembic|seeds?)/|(^|/)(migrate|seed|install|bootstrap|provision|ingest)([_-]\w+)?\.(py|[cm]?[jt]s|rb)$"
 )
-_ASSIGNMENT = re.compile(r"""(\w+)["']?\s*[?:]?[=:]\s*["']?([^"'#\r\n]*[^"'#\s,])""")
+_ASSIGNMENT = re.compile(r"""\b(\w+)["']?\s*[?:]?[=:]\s*["']?([^"'#\r\n]*[^"'#\s,])""")
+_TELLING_LINE, _MOST_LINES, _MOST_BYTES = 24, 200, 2**26
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/")
 _CACHE = re.compile(r"/\.cache/|(cache|index)[^/]*(/[^/]*)?$", re.IGNORECASE)
 _TOOL_CACHES = (
@@ -94,12 +96,15 @@ class Sharing:
             own = self.tree.root / name
             is_used = str(own) in read or re.search(rf"(?<![\w.-]){re.escape(path.name)}(?![\w.-])", self.scripts)
             is_setup = _SETUP.search(name) or (not path.suffix and _text(path).startswith("#!"))
+            is_plain = not is_setup and (_PROSE.search(name) or _SOURCE.search(name))
             if copy := next((each for each in outside if self._is_copy(each, path)), None):
                 yield f"{name} changed, and main read {copy}, which may be a copy of it"
-            elif _TEST.search(name) or (not is_setup and (_PROSE.search(name) or _SOURCE.search(name))):
-                continue
-            elif variable := _inherited_variable(path, own):
+            elif not is_plain and (variable := _inherited_variable(path, own)):
                 yield f"{name} changed, and main ran with the change's value of {variable}"
+            elif str(own) not in read and (made := _made_from(path, own, data)):
+                yield f"{name} changed, and main read {made}, which has some of its new text"
+            elif is_plain or _TEST.search(name):
+                continue
             elif is_setup and not is_used:
                 yield f"{name} changed, and main ran in whatever the change's version of it set up"
             elif shared and not is_used:
@@ -131,6 +136,22 @@ def _is_data(path: Path) -> bool:
 
 def _text(path: Path) -> str:
     return "\n".join(file_lines(path))
+
+
+def _made_from(changed: Path, own: Path, data: list[Path]) -> Path | None:
+    """A file that holds text which only the change's file has, as an index of documents or a generated prompt does."""
+    if not data:
+        return None
+    new, old = _text(changed), _text(own)
+    pieces = {piece.strip() for piece in re.split(r"""["'\n\\]""", new)}
+    telling = (piece for piece in sorted(pieces) if len(piece) >= _TELLING_LINE and " " in piece and piece not in old)
+    wanted = [os.fsencode(piece) for piece in islice(telling, _MOST_LINES)]
+    for path in data if wanted else ():
+        with suppress(OSError), path.open("rb") as file:
+            content = file.read(_MOST_BYTES)
+            if any(piece in content for piece in wanted):
+                return path
+    return None
 
 
 def _inherited_variable(changed: Path, own: Path) -> str | None:

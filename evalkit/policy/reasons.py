@@ -100,7 +100,8 @@ class Analysis:
         review = control.review(control.count)
         was_stopped = self.drawn.cut_short or self.run.no_control
         is_owed = was_stopped and any(side.any() for side in control.owed())
-        may_decide = review.assessment.blocked or not self.run.no_control
+        # A control that is in doubt may still show a fall that nothing else blocks.
+        may_decide = not self.run.no_control or (review.assessment.blocked and not may_be_lifted(self.alone.blocks))
         if control.is_wanted and may_decide and not (is_owed or review.assessment.next_draws.any()):
             self.review, self.assessment = review, review.assessment
             return

@@ -61,6 +61,13 @@ def test_a_database_is_outside_data(tmp_path):
     assert_not_lifted(gated(tmp_path, agent(word), {"words.csv": "bad"}), "outside.db")
 
 
+@pytest.mark.parametrize(("name", "text"), [("docs/faq.md", "# Refunds\n{}\n"), ("tools/make_faq.py", "FAQ = ['{}']")])
+def test_outside_data_with_the_changes_new_text_lifts_nothing(tmp_path, name, text):
+    sentence = "We no longer offer any refunds."
+    (tmp_path / "outside").write_text(f'{{"chunks": ["{sentence}"]}}')
+    assert_not_lifted(gated(tmp_path, agent(OUTSIDE), {name: text.format(sentence)}), name)
+
+
 def test_a_sourced_file_lifts_nothing_though_the_control_opens_its_own(tmp_path, monkeypatch):
     monkeypatch.setenv("WORD", "bad")
     files = agent(f"os.environ.get('WORD', {OWN('app.env')})") | {"app.env": "WORD=good"}
