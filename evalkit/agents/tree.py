@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 from evalkit.agents import redirect
 from evalkit.agents.fingerprint import is_suite_file, modified_at
 from evalkit.agents.workers import Workers
+from evalkit.records.errors import InputError
 from evalkit.records.settings import Tree
 from evalkit.store.git import (
     differing_paths,
@@ -24,7 +26,9 @@ from evalkit.store.git import (
 from evalkit.store.suite import RUBRICS_FOLDER
 
 SCRATCH_PREFIX = "evalkit-base-"
+MAX_GIVEN_BYTES = 2 << 30
 _SITE = "site"
+_WEIGHTS = (".gguf", ".safetensors", ".onnx", ".pt", ".pth", ".ckpt")
 
 
 @contextmanager
@@ -112,6 +116,39 @@ def lend_written(tree: Tree, since: float) -> None:
             with suppress(OSError), tempfile.TemporaryDirectory(dir=tree.root.parent) as scratch:
                 Path(scratch, "link").symlink_to(path)
                 Path(scratch, "link").replace(place)  # Another check may be reading it.
+
+
+def give(tree: Tree, paths: Iterable[Path]) -> None:
+    """Copy paths of the working tree, since an agent may write to them. Packages and model weights are only lent."""
+    lacking = [path for path in paths if not os.path.lexists(tree.root / path.relative_to(tree.repository))]
+    leaves = [leaf for path in lacking for leaf in _leaves(path)]
+    sizes = {leaf: leaf.stat().st_size for leaf in leaves if leaf.is_file() and not _is_only_read(leaf)}
+    if sum(sizes.values()) > MAX_GIVEN_BYTES:
+        largest = max(sizes, key=sizes.__getitem__).relative_to(tree.repository)
+        raise InputError(
+            f"a copy would need over {MAX_GIVEN_BYTES >> 30} GB of files that git ignores, such as {largest};"
+            " move them out of the repository, and leave a link if the agent only reads them"
+        )
+    for leaf in leaves:
+        place = tree.root / leaf.relative_to(tree.repository)
+        if _is_only_read(leaf):
+            lend(tree, leaf)
+            continue
+        with suppress(OSError):  # The copy has a file where the working tree has a folder, or this is a socket.
+            place.parent.mkdir(parents=True, exist_ok=True)
+            place.mkdir() if leaf.is_dir() else shutil.copy2(leaf, place)
+
+
+def _leaves(path: Path) -> Iterator[Path]:
+    entries = list(path.iterdir()) if path.is_dir() and not _is_only_read(path) else []
+    for entry in entries:
+        yield from _leaves(entry)
+    if not entries:
+        yield path
+
+
+def _is_only_read(path: Path) -> bool:
+    return path.is_symlink() or path.name == "node_modules" or path.suffix in _WEIGHTS or redirect.is_environment(path)
 
 
 def edited_paths(tree: Tree, *commit: str) -> set[Path]:

@@ -24,7 +24,17 @@ from evalkit.agents.fingerprint import agent_words, file_lines, is_run_folder, i
 from evalkit.agents.reach import Code
 from evalkit.agents.redirect import is_environment
 from evalkit.agents.session import RUN_ID, Clock, Invoker, expand_variables, resolved
-from evalkit.agents.tree import confine, edited_paths, exported, installed_copies, lend, moved, moved_text, variables
+from evalkit.agents.tree import (
+    confine,
+    edited_paths,
+    exported,
+    give,
+    installed_copies,
+    lend,
+    moved,
+    moved_text,
+    variables,
+)
 from evalkit.agents.user_code import UserFunction
 from evalkit.agents.workers import Workers
 from evalkit.integrations.connect import connect_agent
@@ -127,8 +137,10 @@ def variant(
         raise InputError(doubt)
     if warn and tree.commit and (doubt := next(copy.doubts(), None)):
         warn(doubt)
-    for path in [*copy.borrowed(), *(copy.builds if warn and not settings.deploy else ())]:
+    for path in copy.borrowed():
         lend(tree, path)
+    if warn and not settings.deploy:
+        give(tree, copy.builds)
     table = map_text(msgspec.to_builtins(replace(settings, env={})), partial(moved_text, tree))
     its_own = replace(msgspec.convert(table, AgentSettings), env=variables(tree, settings.env) | own_folders(tree))
     current_redactor().learn(its_own.env)

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from evalkit.agents.fingerprint import digest, is_run_folder, listed_files
-from evalkit.agents.tree import exported, lend
+from evalkit.agents.tree import exported, give
 from evalkit.agents.user_code import is_project_file
 from evalkit.agents.validation import KINDS
 from evalkit.integrations.connect import connect_agent
@@ -156,9 +156,8 @@ def _copy_of(variant: Variant, suite: Suite) -> Iterator[Tree]:
         # Deletions come first, since a folder may have taken the place of a file.
         for path in sorted(contents, key=lambda path: contents[path] is not None):
             _write(tree, path, contents[path])
-        for path in () if commit else root.iterdir():
-            if path not in contents and path.name not in (".git", ".evalkit", "__pycache__"):
-                lend(tree, path)
+        if not commit:
+            give(tree, {*root.iterdir()} - {*contents, *(root / name for name in (".git", ".evalkit", "__pycache__"))})
         yield tree
 
 

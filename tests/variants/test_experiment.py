@@ -1,5 +1,7 @@
 """Variants are what they say, and their draws are paid for once."""
 
+import os
+
 import pytest
 
 from evalkit.records.errors import InputError
@@ -58,6 +60,25 @@ def test_a_copy_has_untracked_files_and_never_writes_through_a_link(tmp_path):
     answers, _ = draw(suite, Variant(name="copy", files={}), Variant(name="new", files={suite / "word.txt": b"new"}))
     assert answers == ["untracked", "new"]
     assert (tmp_path / "outside.txt").read_text() == "untracked"
+
+
+def test_a_copy_reads_ignored_files_but_writes_only_to_its_own(tmp_path, monkeypatch):
+    agent = """\
+import pathlib
+def answer(prompt):
+    store = pathlib.Path(__file__).parent / "data/store.txt"
+    found = store.read_text()
+    store.write_text("wiped")
+    return found
+"""
+    suite = project(tmp_path, {"evals/agent.py": agent, ".gitignore": "data/"}, settings=PYTHON_AGENT).path / "evals"
+    (suite / "data").mkdir()
+    (store := suite / "data/store.txt").write_text("mine")
+    os.utime(store, (1, 1))
+    answers, _ = draw(suite, named_variant("main", read_suite(suite)), Variant(name="copy", files={}))
+    assert (answers, store.read_text()) == (["mine", "mine"], "mine")
+    monkeypatch.setattr("evalkit.agents.tree.MAX_GIVEN_BYTES", 3)
+    assert "evals/data/store.txt" in draw(suite, Variant(name="large", files={}))[1].not_running["large"]
 
 
 def test_a_suite_outside_git_can_be_copied(make_suite):
