@@ -93,6 +93,7 @@ class Ended(NamedTuple):
     runs: Counts
     assessment: Assessment
     draws: Counts
+    asked_main: bool = False
 
 
 def play(reference: Reference, draw: Callable[[Counts, Counts, bool], Totals], runs: int) -> Iterator[Ended]:
@@ -122,7 +123,7 @@ def play(reference: Reference, draw: Callable[[Counts, Counts, bool], Totals], r
         assessment = review(reference, alone, totals, main, beside, round).assessment
         more = np.asarray(assessment.next_draws.any(-1))
         spent = totals.draws + main.draws + beside.draws
-        yield Ended(going[~more], _of_runs(assessment, ~more), spent[~more])
+        yield Ended(going[~more], _of_runs(assessment, ~more), spent[~more], asked_main=True)
         if not more.any():
             return
         going, alone, totals, main, beside = _of_runs((going, alone, totals, main, beside), more)
