@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+from itertools import product
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -25,6 +26,7 @@ _PROSE = (".md", ".txt", ".prompt")
 _MOST_LINES_SPLIT = 20
 _LARGEST_SPLIT = 2**20
 _RELIABLE = 0.9
+_ALIKE_IF_MOVED = 0.5
 
 
 class HunkEvidence(Record, frozen=True, kw_only=True):
@@ -102,7 +104,9 @@ class Change:
         own = {(suite.folder / name).resolve() for name in (suite.settings.cases, suite.settings.labels or ".")}
         paths = [path for path in changed_paths(base.repository, base.commit) if path not in own]
         paths = [path for path in paths if path.name == SETTINGS_FILE or not is_suite_file(path)]
-        found = [pair for path in paths for pair in self._hunks_of(path)]
+        self._origins = self._moves(paths)
+        moved_away = set(self._origins.values())
+        found = [pair for path in paths if path not in moved_away for pair in self._hunks_of(path)]
         self.hunks = [hunk for hunk, _ in found]
         self._edits = [edit for _, edit in found]
 
@@ -113,7 +117,11 @@ class Change:
         for index, edit in reversed(list(enumerate(self._edits))):
             if index in applied:
                 continue
-            if edit.old is None:
+            if edit.old is None and (origin := self._origins.get(edit.path)):
+                # A move comes before its file's edits, so those have been undone by now.
+                content, before = b"".join(lines[edit.path]), self._before(origin)
+                files |= {edit.path: None, origin: before if content == before.read_bytes() else content}
+            elif edit.old is None:
                 files[edit.path] = before if _is_file(before := self._before(edit.path)) else None
             else:
                 lines[edit.path][edit.start : edit.stop] = edit.old
@@ -124,8 +132,31 @@ class Change:
     def _before(self, path: Path) -> Path:
         return self._base.root / path.relative_to(self._base.repository)
 
+    def _name(self, path: Path) -> str:
+        return printable(str(path.relative_to(self._base.repository)))
+
+    def _moves(self, paths: list[Path]) -> dict[Path, Path]:
+        """Where each moved text file came from. Git would not say, for one that is untracked."""
+        gone = {path: _words(self._before(path)) for path in paths if not _is_file(path)}
+        added = {path: _words(path) for path in paths if gone and not _is_file(self._before(path))}
+        pairs = [
+            (share, path.name == origin.name, path, origin)
+            for (path, new), (origin, old) in product(added.items(), gone.items())
+            if new and (share := 2 * len(new & old) / (len(new) + len(old))) >= _ALIKE_IF_MOVED
+        ]
+        origins: dict[Path, Path] = {}
+        for *_, path, origin in sorted(pairs, reverse=True):
+            is_same_mode = os.access(self._before(origin), os.X_OK) == os.access(path, os.X_OK)
+            if is_same_mode and path not in origins and origin in gone:
+                origins[path] = origin
+                del gone[origin]
+        return origins
+
     def _hunks_of(self, path: Path) -> Iterator[tuple[Hunk, _Edit]]:
-        name, before = printable(str(path.relative_to(self._base.repository))), self._before(path)
+        origin = self._origins.get(path, path)
+        name, before = self._name(path), self._before(origin)
+        if origin != path:
+            yield Hunk(file=name, line=1, text=f"The file was moved from {self._name(origin)}."), _Edit(path)
         old, new = _text_lines(before), _text_lines(path)
         if old is None or new is None or os.access(before, os.X_OK) != os.access(path, os.X_OK):
             if _content(before) != _content(path):
@@ -158,6 +189,10 @@ def _text_lines(path: Path) -> list[bytes] | None:
         return None
     content = path.read_bytes()
     return None if b"\0" in content else content.splitlines(keepends=True)
+
+
+def _words(path: Path) -> set[bytes]:
+    return set(b"".join(_text_lines(path) or []).split())
 
 
 def _pieces(removed: list[bytes], added: list[bytes], is_prose: bool) -> list[tuple[list[bytes], list[bytes]]]:

@@ -100,6 +100,7 @@ class Search:
 
     Attributes:
         seen: For each case, what each partial change did.
+        not_running: For each case, the partial changes that gave no score, or failed only for lack of other hunks.
         causes: The cause of each case that has been explained.
         suspects: For each case that regressed and was not explained, the hunks that could not be ruled out.
     """
@@ -173,12 +174,32 @@ class Search:
                 continue
             self._spent[case] += count
             self._draws_left -= count
+            self._set_aside_incomplete(case)
+
+    def _set_aside_incomplete(self, case: str) -> None:
+        """Half of a rename may fail with no error. What shows it is that the case passes with more of the change."""
+        seen = self.seen[case]
+        passing = [applied for applied, (passes, fails) in seen.items() if passes > fails]
+        for part in [applied for applied, (passes, fails) in seen.items() if applied and fails > passes]:
+            if any(part < more and _does_worse(seen, part, more) for more in passing):
+                del seen[part]
+                self.not_running[case].add(part)
 
     def _next(self, case: str, posterior: _Posterior) -> Applied | None:
         """The partial change to draw next, or None if the case is done with."""
         seen, broken, best = self.seen[case], self.not_running[case], posterior.best
         contrasts = self.contrasts(case, best)
-        doubted = [each for each in contrasts if not _is_confirmed(seen, each)]
+        # A hunk may fail only for lack of one that both sides undo, so it must also fail with more of the change.
+        sides = [(each.kept, each.undone) for each in contrasts]
+        fuller = [
+            (more, undone)
+            for kept, undone in sides
+            for other in sorted(self.whole - kept)
+            for more in (kept | {other}, self.whole - {other})
+        ]
+        doubted = [pair for pair in sides + fuller if pair[0] not in broken and not _does_worse(seen, *pair)]
+        # Where hunks need each other most partial changes fail, so one lucky step would point at any hunk.
+        doubted += [(kept, undone) for kept, undone in sides if broken and sum(seen.get(undone, ())) <= _STEP]
         self.suspects.pop(case, None)
         chances = posterior.of_hunks(self._count)
         # If a guilty hunk cannot run without another, no draw can rule out that the other has a part in the cause.
@@ -204,7 +225,7 @@ class Search:
         if contrasts and (
             (doubted and share >= _WORTH_CONFIRMING) or (share > _NEARLY_SURE and posterior.no_cause > 1 - _SURE)
         ):
-            return least_drawn(*(side for each in doubted or contrasts for side in (each.kept, each.undone)))
+            return least_drawn(*(side for pair in doubted or sides for side in pair))
         if posterior.no_cause > 0.3:
             return least_drawn(self.whole, frozenset())
         return self._most_telling(case, posterior)
@@ -299,6 +320,6 @@ def _log_likelihood(without: Floats, with_cause: Floats, prior: Floats) -> Float
     return total
 
 
-def _is_confirmed(seen: Mapping[Applied, Seen], contrast: Contrast) -> bool:
-    sides = np.array(seen.get(contrast.undone, Seen())), np.array(seen.get(contrast.kept, Seen()))
+def _does_worse(seen: Mapping[Applied, Seen], applied: Applied, other: Applied) -> bool:
+    sides = np.array(seen.get(other, Seen())), np.array(seen.get(applied, Seen()))
     return bool(_log_likelihood(*sides, _DIFFERENT) - _log_likelihood(*sides, _ALIKE) >= np.log(_CONFIRMED))

@@ -23,6 +23,7 @@ class Scenario(NamedTuple):
     bad: tuple = (0.0, 0.2)
     dependencies: int = 0
     after_gate: bool = True
+    renamed: int = 0  # so many innocent hunks fail, with no error, unless all or none of them are kept
 
 
 SCENARIOS = {
@@ -32,6 +33,7 @@ SCENARIOS = {
     "one, with four regressed cases": Scenario(regressed=4),
     "one, where 0.8 falls to 0.3": Scenario(good=(0.8, 0.8), bad=(0.3, 0.3)),
     "one, and three hunks that need another to run": Scenario(dependencies=3),
+    "one, and a rename whose two halves fail apart": Scenario(renamed=2),
     "one, and no gate to name the cases": Scenario(after_gate=False),
     "two that each break it": Scenario(guilty=2, together=False),
     "three that only break together": Scenario(guilty=3),
@@ -50,6 +52,11 @@ def simulate(scenario, seed):
     good = {case: 0.98 if rng.random() < 0.7 else rng.uniform(0.4, 0.9) for case in cases}
     good |= {case: rng.uniform(*scenario.good) for case in regressed}
     bad = good | {case: rng.uniform(*scenario.bad) for case in regressed}
+    rename = (
+        set(rng.permutation(sorted({*range(scenario.hunks)} - guilty))[: scenario.renamed].tolist())
+        if scenario.renamed
+        else set()
+    )
     draws = 0
 
     async def draw(applied, counts):
@@ -58,6 +65,7 @@ def simulate(scenario, seed):
         if any(hunk in applied and needed not in applied for hunk, needed in needs):
             return {}
         is_broken = guilty and (guilty <= applied if scenario.together else guilty & applied)
+        is_broken = is_broken or 0 < len(rename & applied) < len(rename)
         passes = {case: int(rng.binomial(count, (bad if is_broken else good)[case])) for case, count in counts.items()}
         return {case: Seen(passes[case], count - passes[case]) for case, count in counts.items()}
 

@@ -92,6 +92,33 @@ def test_a_partial_change_that_does_not_run_is_no_evidence(tmp_path, use):
     assert places(blamed(repository, cases=["a"])) == [("evals/prompt.md:5", ["a"])]
 
 
+def test_a_rename_whose_halves_fail_apart_is_not_named(tmp_path):
+    repository = changed(tmp_path, "'new rule 5' in rules or 'old rule 1' not in rules")
+    agent = AGENT.format(condition="'new rule 5' in rules or 'new rule 1' not in rules")
+    rules = RULES.replace("old rule 1", "new rule 1").replace("old rule 5", "new rule 5")
+    repository.write({"evals/agent.py": agent, "evals/prompt.md": rules})
+    assert places(blamed(repository, cases=["a"])) == [("evals/prompt.md:5", ["a"])]
+
+
+@pytest.mark.parametrize(
+    ("is_staged", "condition", "texts"),
+    [
+        (True, "'new rule 5' in rules", ["-old rule 5.\n+new rule 5."]),
+        (False, "'new rule 5' in rules", ["-old rule 5.\n+new rule 5."]),
+        (True, "not (HERE / 'prompt.md').exists()", []),
+    ],
+)
+def test_the_edits_of_a_moved_file_are_hunks_apart_from_the_move(tmp_path, is_staged, condition, texts):
+    repository = changed(tmp_path, condition)
+    agent = AGENT.format(condition=condition).replace('"prompt.md"', '"system.md"')
+    rules = RULES.replace("old rule 2", "new rule 2").replace("old rule 5", "new rule 5")
+    repository.write({"evals/agent.py": agent, "evals/prompt.md": None, "evals/system.md": rules})
+    if is_staged:
+        repository.git("add", "--all")
+    result = blamed(repository, cases=["a"])
+    assert (result.searched, [hunk.text for hunk in result.hunks]) == (4, texts)
+
+
 def test_a_hunk_that_makes_the_agent_crash_is_named(tmp_path):
     assert places(blamed(changed(tmp_path, "'new rule 4' in rules and 1 / 0"))) == [("evals/prompt.md:4", ["a"])]
 
@@ -137,6 +164,13 @@ def test_a_blocked_gate_names_the_command_and_a_setting_runs_it(tmp_path, run_ev
 @pytest.mark.parametrize("scenario", [Scenario(), Scenario(guilty=2), Scenario(guilty=2, together=False)])
 def test_the_search_finds_the_guilty_hunks_through_noise(scenario):
     assert sum(guilty == named for guilty, named, _ in (simulate(scenario, seed) for seed in range(10))) >= 9
+
+
+@pytest.mark.parametrize(("hunks", "renamed"), [(3, 2), (4, 3), (16, 2)])
+def test_the_search_names_no_part_of_a_rename(hunks, renamed):
+    runs = [simulate(Scenario(hunks=hunks, renamed=renamed), seed) for seed in range(10)]
+    assert all(named <= guilty for guilty, named, _ in runs)
+    assert sum(named == guilty for guilty, named, _ in runs) >= 8
 
 
 def test_flaky_cases_get_no_hunk_named():
