@@ -15,6 +15,7 @@ from evalkit.records.errors import InputError
 from evalkit.records.policy import Policy
 from evalkit.records.settings import Suite
 from evalkit.records.verdict import Result, Status, Verdict
+from evalkit.records.wording import because
 from evalkit.running.canary import canary_calls
 from evalkit.running.saved import restated
 from evalkit.running.setup import RunOptions
@@ -82,7 +83,7 @@ class Tuning:
             self.sources.append(self._folder / read_settings(self._folder / SETTINGS_FILE).cases)
             self._take_suite(read_suite(self._folder), RunFolder(result.out or ""))
         except InputError as error:
-            self.caveat = f"{error.problems[0]}. What is shown is the run on the cases and baseline that it had."
+            self.caveat = because("This is the run on the cases and baseline that it had", error.problems[0])
             self.is_stale = True
 
     def verdict(self) -> Verdict:

@@ -34,8 +34,7 @@ def picture_tuner(page):
     """A floor a little higher than the suite's own, against a drop that is hard to catch."""
     for _ in range(8):
         page.locator(".ek-floor .noUi-handle").press("ArrowRight")
-    for _ in range(6):
-        page.locator(".ek-slider", has_text="Fall by").locator(".noUi-handle").press("ArrowLeft")
+    page.get_by_label("Fall by").fill("70%")
     page.get_by_text("loses 70% of its passes").wait_for()
     page.wait_for_function("!document.querySelector('.ek-stale')")
     page.evaluate("document.activeElement.blur()")
