@@ -112,7 +112,7 @@ def test_move_a_floor_until_the_verdict_flips_then_save_and_run_again(lab, suite
     expect(page.locator("header.ek-verdict h1")).to_contain_text("Pass")
     button(page, "Run again").click()
     expect(page.locator("header.ek-verdict h1")).to_contain_text("Blocked")
-    expect(banner).to_contain_text("passed 0 of")
+    expect(banner).to_contain_text("on main and 0 of")
     expect(button(page, "Run again")).to_be_enabled()
     assert_text_is_text(page)
 
