@@ -13,10 +13,7 @@ from evalkit.authoring.form import table_of
 from evalkit.authoring.suggestions import Suggestion
 from evalkit.authoring.trial import Tried, draw_once, try_checks, try_judges
 from evalkit.authoring.workbench import Authoring, Sample, user_turns
-from evalkit.records.errors import InputError
-from evalkit.store.redaction import redacting
-from evalkit.views.html import render
-from evalkit.views.widgets import (
+from evalkit.integrations.jupyter.widgets import (
     Inputs,
     Notice,
     SaveBar,
@@ -32,6 +29,9 @@ from evalkit.views.widgets import (
     stamps,
     watch,
 )
+from evalkit.records.errors import InputError
+from evalkit.store.redaction import redacting
+from evalkit.views.html import render
 
 MOST_LISTED = 500
 

@@ -7,7 +7,7 @@ from typing import Any
 import ipywidgets as w
 
 from evalkit.authoring.form import FIELDS, REST, TURN_FIELDS, TURNS, Form, turn_form
-from evalkit.views.widgets import Inputs, Notice, column, html, row, set_shown, with_look
+from evalkit.integrations.jupyter.widgets import Inputs, Notice, column, html, row, set_shown, with_look
 
 _MATCHES = [("In this order", "in_order"), ("In any order", "any_order"), ("Exactly these", "exact")]
 _BLANKS = {name: field.blank for name, field in (FIELDS | TURN_FIELDS).items()} | {REST: ""}

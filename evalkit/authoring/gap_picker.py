@@ -8,8 +8,7 @@ from evalkit.authoring.editor import CaseEditor
 from evalkit.authoring.gaps import DRAWS, MOST_DRAFTS, DraftedCase, Gap, draft_cases, kept_drafts
 from evalkit.authoring.marked_rules import MarkedRules
 from evalkit.authoring.suggestions import tool_coverage
-from evalkit.views.html import render
-from evalkit.views.widgets import (
+from evalkit.integrations.jupyter.widgets import (
     Inputs,
     Notice,
     Work,
@@ -22,6 +21,7 @@ from evalkit.views.widgets import (
     set_shown,
     watch,
 )
+from evalkit.views.html import render
 
 
 class GapPicker:

@@ -1,4 +1,4 @@
-"""This module runs one notebook through papermill."""
+"""Running one notebook through papermill."""
 
 import logging
 from collections.abc import Mapping, Sequence

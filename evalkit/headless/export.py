@@ -1,4 +1,4 @@
-"""This module writes an executed notebook without secrets, and its outputs as one HTML file that needs no network."""
+"""An executed notebook written without secrets, and its outputs as one HTML file that needs no network."""
 
 import json
 import threading

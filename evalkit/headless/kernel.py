@@ -21,7 +21,7 @@ _LAUNCH = "import sys; sys.path[:] = {!r}; from evalkit.headless.launcher import
 
 
 class Kernel:
-    """This is the Jupyter kernel that runs the gate's notebook.
+    """The Jupyter kernel that runs the gate's notebook.
 
     While it is open, Ctrl-C and SIGTERM interrupt the running cell, which then has time to tear the agent down.
     """

@@ -6,6 +6,7 @@ from functools import partial
 
 import ipywidgets as w
 
+from evalkit.integrations.jupyter.widgets import Inputs, Notice, column, html, option, panel, row, set_shown
 from evalkit.noise.agreement import keep_labelled, study_agreement
 from evalkit.noise.labels import Label, LabelEntry, labels_path, read_entries, write_entry
 from evalkit.noise.study import Agreement, StudiedTrace
@@ -14,7 +15,6 @@ from evalkit.records.case import RUBRIC_JUDGE
 from evalkit.scoring.judges.rubric import read_rubric, rubric_files
 from evalkit.store.redaction import redacting
 from evalkit.views.html import render
-from evalkit.views.widgets import Inputs, Notice, column, html, option, panel, row, set_shown
 
 _WRAPPED_LINE = re.compile(r"\n(?=[a-z])")
 

@@ -7,6 +7,19 @@ from pathlib import Path
 import ipywidgets as w
 from IPython.display import display
 
+from evalkit.integrations.jupyter.settings_edits import PolicyEdit, with_rule
+from evalkit.integrations.jupyter.widgets import (
+    Notice,
+    NumberField,
+    SaveBar,
+    Work,
+    changing,
+    html,
+    panel,
+    row,
+    set_shown,
+    watch,
+)
 from evalkit.noise.labeller import Labeller, Labelling
 from evalkit.noise.labels import labels_path
 from evalkit.noise.measure import last_study, measure_noise, planned_calls, recorded_study
@@ -16,10 +29,8 @@ from evalkit.records.errors import EvalkitError, InputError
 from evalkit.records.wording import counted
 from evalkit.store.redaction import redacting
 from evalkit.store.settings import SETTINGS_FILE, read_settings
-from evalkit.store.settings_edits import PolicyEdit, with_rule
 from evalkit.store.suite import FROZEN_FILE, RUBRICS_FOLDER, read_suite
 from evalkit.views.figures import figure_output
-from evalkit.views.widgets import Notice, NumberField, SaveBar, Work, changing, html, panel, row, set_shown, watch
 
 
 class StudyPage(NoiseStudy):

@@ -70,7 +70,7 @@ class LiveTrends(Trends):
     def __init__(self, *paths: Path) -> None:
         import ipywidgets as w
 
-        from evalkit.views.widgets import Notice, html, panel, watch
+        from evalkit.integrations.jupyter.widgets import Notice, html, panel, watch
 
         self._paths = paths
         self.problem, self._signals, self._table, self._charts = Notice(), html(), html(), w.Output()

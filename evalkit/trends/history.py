@@ -1,4 +1,4 @@
-"""A history is a file with a line for each run on main. This module reads it, and lays it out as runs by cases."""
+"""The history, a file with a line for each run on main, read and laid out as runs by cases."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -28,7 +28,7 @@ WINDOW = 30
 
 
 class CaseEntry(Record, frozen=True, kw_only=True, gc=False):
-    """This is one case in one run of a history.
+    """One case in one run of a history.
 
     Counts and means cover the first round, because later draws go to cases that looked bad. `toolless` is the share
     with no tool call among the draws that every judge passed. `first_round` has those draws one by one, and `regressed`
@@ -50,7 +50,7 @@ class CaseEntry(Record, frozen=True, kw_only=True, gc=False):
 
 
 class Entry(Record, frozen=True, kw_only=True):
-    """An entry is one run, as a line of `history.jsonl`. `judges` and the simulated `user` are fingerprints.
+    """One run, as a line of `history.jsonl`. `judges` and the simulated `user` are fingerprints.
 
     `baseline` is when the run's baseline was recorded. Older lines have none.
     """
@@ -121,7 +121,7 @@ def add_entry(path: Path, entry: Entry) -> bool:
 
 
 class Grid(NamedTuple):
-    """A grid is one quantity as an array of runs by cases.
+    """One quantity as an array of runs by cases.
 
     An edited case, or one under another judge, gets a new column, since its values no longer compare.
     """
@@ -140,7 +140,7 @@ class Grid(NamedTuple):
 
 
 class Timeline:
-    """A timeline is the last `entries` of a history as arrays. `runs` are the entries that got as far as a case.
+    """The last `entries` of a history as arrays. `runs` are the entries that got as far as a case.
 
     Runs of one tier are left out where there are others, or a busy week's merges would crowd out the month's nights.
     """

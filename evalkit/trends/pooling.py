@@ -41,7 +41,7 @@ _LEAST_SCORE_SD = 0.05
 
 
 class _Row(NamedTuple):
-    """A row is what the baseline, or one run, has of each case."""
+    """What the baseline, or one run, has of each case."""
 
     entries: list[BaselineEntry | None]
     blamed: list[bool]
@@ -194,7 +194,7 @@ def _sized(values: list[float | None], size: int) -> list[float | None]:
 
 
 class _Series:
-    """A series is the rows as sums, by [row, case], in which to look for changes.
+    """The rows as sums, by [row, case], in which to look for changes.
 
     Passes are binomial under Jeffreys' prior. Each judge's scores of the draws that passed are normal.
     """

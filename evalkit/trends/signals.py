@@ -33,7 +33,7 @@ _COST_NAMES = {
 
 
 class Signal(Record, frozen=True, kw_only=True, omit_defaults=False):
-    """A signal is one way in which a gate misleads. It is `unchecked` when the history lacks what it needs."""
+    """One way in which a gate misleads. It is `unchecked` when the history lacks what it needs."""
 
     name: str = ""
     title: str = ""

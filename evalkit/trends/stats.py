@@ -1,4 +1,4 @@
-"""This module finds changes in arrays of runs by cases, with the oldest run first and NaN for a missing value."""
+"""The search for changes in arrays of runs by cases, with the oldest run first and NaN for a missing value."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,7 @@ class Rise(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A step is a change between `run` and the one before it. `changes` has a value for each case that both scored.
+    """A change between `run` and the one before it. `changes` has a value for each case that both scored.
 
     The runs around a large step all have a tiny `chance`; `sharpness` is highest at the step itself.
     """
@@ -45,7 +45,7 @@ class Step(NamedTuple):
 
 
 class Burst(NamedTuple):
-    """A burst is a passing rise, in the runs from `start` to before `stop`."""
+    """A passing rise, in the runs from `start` to before `stop`."""
 
     chance: float
     start: int

@@ -1,4 +1,4 @@
-"""This module shows a history's signals as text, Markdown, HTML and figures, and its runs as a table."""
+"""A history's signals as text, Markdown, HTML and figures, and its runs as a table."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -14,14 +14,7 @@ import traitlets
 from plotly.offline import get_plotlyjs
 
 from evalkit.agents.workers import Workers
-from evalkit.policy import Drop, ErrorRates
-from evalkit.records.case import named_judges
-from evalkit.records.errors import InputError
-from evalkit.records.policy import Policy
-from evalkit.tuning.session import Simulation
-from evalkit.views.figures import AMBER, BLUE, CONFIG, INK, Figure, figure
-from evalkit.views.html import render, static
-from evalkit.views.widgets import (
+from evalkit.integrations.jupyter.widgets import (
     Inputs,
     Notice,
     NumberField,
@@ -34,6 +27,13 @@ from evalkit.views.widgets import (
     set_stale,
     with_look,
 )
+from evalkit.policy import Drop, ErrorRates
+from evalkit.records.case import named_judges
+from evalkit.records.errors import InputError
+from evalkit.records.policy import Policy
+from evalkit.tuning.session import Simulation
+from evalkit.views.figures import AMBER, BLUE, CONFIG, INK, Figure, figure
+from evalkit.views.html import render, static
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ _TICKS = (0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 1)
 
 
 class Chart(anywidget.AnyWidget):
-    """A chart is a figure that is redrawn in place when `figure` is set.
+    """A figure that is redrawn in place when `figure` is set.
 
     One chart on the page must bring plotly.js, which the others then share. plotly's own FigureWidget would send its
     5 MB for each chart, and validate every change.
@@ -60,7 +60,7 @@ class Chart(anywidget.AnyWidget):
 
 
 class Dial:
-    """A dial is a slider with a field beside it, in which any number from `low` to `high` may be typed.
+    """A slider with a field beside it, in which any number from `low` to `high` may be typed.
 
     The slider only counts hundredths of `top`, so the browser never rounds or clips the value itself. `on_change` gets
     each number that the user sets, or None if the field's text is not one.
@@ -108,7 +108,7 @@ class Dial:
 
 
 class Forecast:
-    """This widget simulates the rules as they change. `is_current` says if it has caught up.
+    """The widget that simulates the rules as they change. `is_current` says if it has caught up.
 
     That takes up to seconds, so it waits for a pause. It runs in a process of its own and at a low priority, because
     a thread would take the interpreter from the sliders.

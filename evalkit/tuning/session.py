@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from evalkit.integrations.jupyter.settings_edits import PolicyEdit
 from evalkit.leakage.signs import cases_to_run
 from evalkit.policy import Drop, ErrorRates, decide, error_rates, suggest, trade_off
 from evalkit.records.baseline import Baseline
@@ -23,14 +24,13 @@ from evalkit.store.documents import read_document
 from evalkit.store.redaction import redacting
 from evalkit.store.run_folder import RunFolder, SavedRun, is_ours
 from evalkit.store.settings import SETTINGS_FILE, read_settings
-from evalkit.store.settings_edits import PolicyEdit
 from evalkit.store.suite import ADDITIONS_FOLDER, BASELINE_FILE, FROZEN_FILE, RUBRICS_FOLDER, read_frozen, read_suite
 
 MOST_SOURCES = 500
 
 
 class Simulation(NamedTuple):
-    """This is all that the long-run figures of a policy depend on. It can be sent to another process."""
+    """All that the long-run figures of a policy depend on. It can be sent to another process."""
 
     cases: list[Case]
     baseline: Baseline | None
@@ -54,7 +54,7 @@ class Simulation(NamedTuple):
 
 
 class Tuning:
-    """This is a run as `evalkit gate --from` would decide it, on the suite as it is now and under unsaved rules.
+    """A run as `evalkit gate --from` would decide it, on the suite as it is now and under unsaved rules.
 
     Attributes:
         edit: The rules that are being tried.

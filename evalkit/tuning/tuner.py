@@ -8,17 +8,29 @@ from typing import Any
 
 import ipywidgets as w
 
+from evalkit.integrations.jupyter.settings_edits import PolicyEdit
+from evalkit.integrations.jupyter.widgets import (
+    Inputs,
+    Notice,
+    SaveBar,
+    Work,
+    changing,
+    column,
+    html,
+    option,
+    panel,
+    row,
+    set_shown,
+)
 from evalkit.records.errors import InputError
 from evalkit.records.policy import HARD_JUDGES, USAGE, Rule
 from evalkit.records.score import CHECKS, FORBIDDEN_TOOLS
 from evalkit.records.verdict import RuleResult
-from evalkit.store.settings_edits import PolicyEdit
 from evalkit.tuning.forecast import Chart, Dial, Forecast
 from evalkit.tuning.session import Simulation, Tuning
 from evalkit.views.figures import distribution_figure
 from evalkit.views.html import render
 from evalkit.views.text import caveats
-from evalkit.views.widgets import Inputs, Notice, SaveBar, Work, changing, column, html, option, panel, row, set_shown
 
 _SIGNS = {"held": "✓", "missed": "✕", "warned": "!", "error": "?", "not compared": "·"}
 _RATES = (0.005, 0.01, 0.02, 0.05, 0.1)
@@ -26,7 +38,7 @@ _DRAWS = (1, 2, 3, 5, 10, 20)
 
 
 class Tuner:
-    """This is the tuner's widget. Each control changes `tuning`, and `draw` sets every control from it."""
+    """The tuner's widget. Each control changes `tuning`, and `draw` sets every control from it."""
 
     def __init__(self, tuning: Tuning) -> None:
         self.tuning = tuning
@@ -151,7 +163,7 @@ def _percent(rate: float) -> str:
 
 
 class RuleControls:
-    """These are the controls of one evaluator's rule.
+    """The controls of one evaluator's rule.
 
     `on_change` gets the fields that the user changed, with None for a threshold whose box was cleared.
     """

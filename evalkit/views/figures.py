@@ -1,4 +1,4 @@
-"""This module has the style that all figures share, and the figure of one evaluator's scores.
+"""The style that all figures share, and the figure of one evaluator's scores.
 
 A figure is plotly's JSON as a plain dict. `plotly.graph_objects.Figure(figure)` accepts it, and drawing it costs the
 kernel no import.

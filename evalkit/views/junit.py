@@ -1,4 +1,4 @@
-"""This module writes a result as JUnit XML, with one test for each case and one for the verdict."""
+"""A result as JUnit XML, with one test for each case and one for the verdict."""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""This module writes a result as GitHub's Markdown, for `summary.md`, the job summary and the pull-request comment."""
+"""A result as GitHub's Markdown, for `summary.md`, the job summary and the pull-request comment."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence

@@ -47,7 +47,7 @@ _WORST_FIRST = ("fail", "crash", "error", "pass")
 
 @dataclass(frozen=True)
 class Section:
-    """A section is a list of notebook outputs. One with nothing to say has none."""
+    """A list of notebook outputs. One with nothing to say has none."""
 
     outputs: list[dict[str, Any]]
 
@@ -163,7 +163,7 @@ class Example:
 
 @dataclass
 class CaseExamples:
-    """These are the draws worth reading in a case: one for each way it failed, or else its weakest pass."""
+    """The draws worth reading in a case: one for each way it failed, or else its weakest pass."""
 
     examples: list[Example] = field(default_factory=list)
     other_failures: int = 0

@@ -1,4 +1,4 @@
-"""This module gives a run's scores as a pandas DataFrame."""
+"""A run's scores as a pandas DataFrame."""
 
 import pandas as pd
 
@@ -10,7 +10,7 @@ _SCORE_COLUMNS = ["case_id", "draw", "evaluator", "repeat", "status", "value", "
 
 
 class LiteralFrame(pd.DataFrame):
-    """This is a DataFrame whose text a notebook shows whole and literally. pandas would clip it at 50 characters."""
+    """A DataFrame whose text a notebook shows whole and literally. pandas would clip it at 50 characters."""
 
     @property
     def _constructor(self) -> type["LiteralFrame"]:

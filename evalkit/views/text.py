@@ -1,4 +1,4 @@
-"""This module has the words that every view shares, and the lines that end a command in the terminal."""
+"""The words that every view shares, and the lines that end a command in the terminal."""
 
 import re
 from collections.abc import Iterator

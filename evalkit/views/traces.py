@@ -14,7 +14,7 @@ from evalkit.records.trace import Message, Missing, ModelCall, ToolCall, Trace
 
 
 class Argument(NamedTuple):
-    """This is one argument of a call, by its dotted path. It is `marked` if a miss names it."""
+    """One argument of a call, by its dotted path. It is `marked` if a miss names it."""
 
     path: str
     value: str
@@ -22,7 +22,7 @@ class Argument(NamedTuple):
 
 
 class ShownCall(NamedTuple):
-    """This is a tool call as text. `number` counts the trace's calls from 1."""
+    """A tool call as text. `number` counts the trace's calls from 1."""
 
     number: int
     name: str

@@ -1,4 +1,4 @@
-"""This module has the cells of author_cases.ipynb."""
+"""The cells of author_cases.ipynb."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,7 @@ _editors: "dict[Path, CaseEditor]" = {}
 
 
 class AuthorPage:
-    """This is the page for writing cases. Headless, it shows the cases and their coverage, and loads no widget.
+    """The page for writing cases. Headless, it shows the cases and their coverage, and loads no widget.
 
     Args:
         suite: The suite's folder. None is the suite in the working directory, or else the example.
@@ -73,7 +73,7 @@ class AuthorPage:
             )
             return None
         from evalkit.authoring.gap_picker import gap_picker
-        from evalkit.views.widgets import html, panel
+        from evalkit.integrations.jupyter.widgets import html, panel
 
         view = html(self._coverage_html())
         self._editor.listeners.append(lambda: view.set_trait("value", self._coverage_html()))
@@ -87,7 +87,7 @@ class AuthorPage:
 
 def _editor_of(folder: Path, given: dict[str, Any]) -> "CaseEditor":
     from evalkit.authoring.editor import CaseEditor
-    from evalkit.views.widgets import changing
+    from evalkit.integrations.jupyter.widgets import changing
 
     with changing:
         if editor := _editors.get(folder):

@@ -1,4 +1,4 @@
-"""This is the page of compare.ipynb. Headless, it loads no widget."""
+"""The page of compare.ipynb. Headless, it loads no widget."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import ipywidgets as w
 
+from evalkit.integrations.jupyter.widgets import Notice, Work, changing, html, panel, row, watch, with_look
 from evalkit.pipeline.compare import compare, describe, last_comparison, last_comparison_html
 from evalkit.records.errors import InputError
 from evalkit.running.setup import RunOptions
 from evalkit.store.suite import read_suite
 from evalkit.variants.pairs import DRAWS_A_CASE
 from evalkit.variants.variant import WORKING_TREE
-from evalkit.views.widgets import Notice, Work, changing, html, panel, row, watch, with_look
 
 _WAITING = "Comparing. Interrupt the kernel to stop; what is paid for is kept."
 

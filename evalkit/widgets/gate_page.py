@@ -1,4 +1,4 @@
-"""This module has the cells of gate.ipynb."""
+"""The cells of gate.ipynb."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class GatePage:
-    """This is the page that shows one run. Headless, its cells are the sections of the report, and load no widget.
+    """The page that shows one run. Headless, its cells are the sections of the report, and load no widget.
 
     Args:
         options: What Run again passes to the gate.

@@ -1,4 +1,4 @@
-"""These are the cells of judge_noise.ipynb that take input. Headless, they load no widget."""
+"""The cells of judge_noise.ipynb that take input. Headless, they load no widget."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""This module has the gate notebook as JupyterLab shows it: one run's folder, and the suite's files as they are now."""
+"""The gate notebook as JupyterLab shows it: one run's folder, and the suite's files as they are now."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -7,17 +7,7 @@ from pathlib import Path
 import ipywidgets as w
 import msgspec
 
-from evalkit.pipeline.gate_notebook import read_folder, run_age, run_apart, unused_parameters
-from evalkit.pipeline.result import GateResult
-from evalkit.records.verdict import Result
-from evalkit.records.wording import listed
-from evalkit.running.setup import RunOptions
-from evalkit.store.redaction import redact, redacting
-from evalkit.tuning.session import Tuning
-from evalkit.tuning.tuner import Tuner
-from evalkit.views import report
-from evalkit.views.html import render
-from evalkit.views.widgets import (
+from evalkit.integrations.jupyter.widgets import (
     Notice,
     Work,
     changing,
@@ -30,6 +20,16 @@ from evalkit.views.widgets import (
     stamps,
     watch,
 )
+from evalkit.pipeline.gate_notebook import read_folder, run_age, run_apart, unused_parameters
+from evalkit.pipeline.result import GateResult
+from evalkit.records.verdict import Result
+from evalkit.records.wording import listed
+from evalkit.running.setup import RunOptions
+from evalkit.store.redaction import redact, redacting
+from evalkit.tuning.session import Tuning
+from evalkit.tuning.tuner import Tuner
+from evalkit.views import report
+from evalkit.views.html import render
 
 Section = Callable[[Result], report.Section]
 
@@ -40,7 +40,7 @@ _FINISH = "Everything paid for is saved: press Finish the run."
 
 
 class RunPage:
-    """This is the run in one folder, with the widgets that show it, tune its rules and replace it.
+    """The run in one folder, with the widgets that show it, tune its rules and replace it.
 
     Attributes:
         contents: What the folder held when it was last read.

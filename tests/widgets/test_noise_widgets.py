@@ -2,13 +2,13 @@ import dataclasses
 
 import pytest
 
+from evalkit.integrations.jupyter.widgets import NumberField
 from evalkit.noise.labeller import Labeller, Labelling
 from evalkit.noise.labels import read_labels
 from evalkit.noise.measure import measure_noise
 from evalkit.noise.page import StudyPage
 from evalkit.records.errors import InputError
 from evalkit.store.suite import read_suite
-from evalkit.views.widgets import NumberField
 from tests.fakes.widgets import click_and_wait, text_of
 
 

@@ -1,1 +1,1 @@
-"""What the notebooks need of Jupyter and papermill."""
+"""What the notebooks share: their parameters, the parts of their widgets, and their edits to the settings."""

@@ -1,4 +1,4 @@
-// The browser's half of `panel` in views/widgets.py: what a panel needs in order to be safe under real hands.
+// The browser's half of `panel` in integrations/jupyter/widgets.py: what a panel needs in order to be safe under real hands.
 const PATIENCE_MS = 4000;
 
 function render({ model, el }) {

@@ -1,4 +1,4 @@
-"""This module changes the policy in `evalkit.toml`, and keeps the file's comments and layout."""
+"""Edits to the policy in `evalkit.toml` that keep the file's comments and layout."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,7 +20,7 @@ _TABLES = {"ratchet": "gate", "false_block_rate": "gate", "draws": "run"}
 
 
 class PolicyEdit:
-    """This is a settings file with unsaved changes to its policy.
+    """A settings file with unsaved changes to its policy.
 
     Args:
         path: The file.

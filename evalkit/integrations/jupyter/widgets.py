@@ -1,4 +1,4 @@
-"""These are the parts that every widget is built from. Their look is in static/widgets.css.
+"""The parts that every widget is built from. Their look is in views/static/widgets.css.
 
 A page keeps one state in the kernel, and has one method that draws all of it. Each control changes the state and then
 calls that method, and so does `watch` when a file changes. So a page comes back whole after the browser is reloaded.
@@ -35,7 +35,7 @@ changing = threading.RLock()
 
 
 class _PanelScript(anywidget.AnyWidget):
-    """This is the part of a panel that runs in the browser. It carries the style, and has its messages echoed."""
+    """The part of a panel that runs in the browser. It carries the style, and has its messages echoed."""
 
     _esm = static("case_list.js") + static("panel.js")  # A script inside an HTML widget is never run.
     value = traitlets.Unicode(f"<style>{static('evalkit.css')}{static('widgets.css')}</style>").tag(sync=True)
@@ -121,7 +121,7 @@ def option(text: str, limit: int = 80) -> str:
 
 
 class Inputs:
-    """This is a set of named controls that reports the user's changes, but not those made by `fill` or `offer`."""
+    """A set of named controls that reports the user's changes, but not those made by `fill` or `offer`."""
 
     def __init__(self, controls: Mapping[str, w.ValueWidget], on_change: Callable[[str, Any], None]) -> None:
         self.controls = controls
@@ -274,7 +274,7 @@ class Notice:
 
 
 class _Progress(io.StringIO):
-    """This stream passes on the lines of a progress bar, which outside a cell have nowhere to go."""
+    """A stream that passes on the lines of a progress bar, which outside a cell have nowhere to go."""
 
     def __init__(self, show: Callable[[str], None]) -> None:
         super().__init__()
@@ -287,7 +287,7 @@ class _Progress(io.StringIO):
 
 
 class Edits(Protocol):
-    """These are the unsaved changes to one file."""
+    """The unsaved changes to one file."""
 
     file: EditedFile
 

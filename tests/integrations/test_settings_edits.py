@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from evalkit.integrations.jupyter.settings_edits import PolicyEdit, edit_policy, with_rule
 from evalkit.records.policy import Policy, Rule
 from evalkit.store.settings import parse_settings
-from evalkit.store.settings_edits import PolicyEdit, edit_policy, with_rule
 
 COMMENTED = """\
 # Our gate.
