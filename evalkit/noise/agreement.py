@@ -13,6 +13,7 @@ from evalkit.records.policy import Rule, reaches
 from evalkit.records.run import Finding
 from evalkit.records.settings import Suite
 from evalkit.records.trace import FrozenTrace
+from evalkit.records.wording import listed
 from evalkit.running.canary import current_frozen
 from evalkit.stats.estimates import wilson_interval
 from evalkit.store.documents import read_lines, write_lines
@@ -188,6 +189,7 @@ def _agreement(name: str, traces: Iterable[StudiedTrace], labels: Iterable[Label
         true_negative_rate=negatives.value,
         true_negative_interval=negatives.interval,
         unmatched=len(own) - len(matched),
+        unmatched_cases=sorted({label.case_id for label in own if label.case_id and not scores[label.trace]}),
         disagreements=[each for each, (label, judge) in zip(matched, verdicts, strict=True) if label != judge],
     )
 
@@ -196,11 +198,14 @@ def _findings(name: str, agreement: Agreement, rule: Rule) -> Iterable[Finding]:
     if agreement.unmatched:
         total = agreement.unmatched + agreement.labels
         message = f"{agreement.unmatched} of the {total} labels for {name} match no scored trace, and were left out."
+        message += f" They are of {listed(agreement.unmatched_cases)}." if agreement.unmatched_cases else ""
         yield Finding(
             code="labels_unmatched",
             level="warning",
             message=message,
-            remedy="A label goes by the `trace` id in to-label.csv.",
+            remedy="A label goes by the `trace` id in to-label.csv, which changes when the case's prompt, rubric or "
+            "reference is edited. Undo the edit, or label the new traces.",
+            case_ids=agreement.unmatched_cases,
         )
     if rule.min_kappa is None:
         return

@@ -63,7 +63,7 @@ class Labelling:
         shown = (self.judge, self.trace.id) if self.traces else None
         self.judge = next((each for each in (judge, self.judge, *self.judges) if each in self.judges), "")
         # In the order of their hashes, since the study's own order has the passing ones first.
-        distinct = {each.id: each for each in self.study.saved.traces if each.scores.get(self.judge)}
+        distinct = {each.id: each for each in self.study.traces_to_label if each.scores.get(self.judge)}
         self.traces = [distinct[key] for key in sorted(distinct)]
         keys = [(self.judge, each.id) for each in self.traces]
         self.place = keys.index(shown) if shown in keys else 0
@@ -144,7 +144,10 @@ class Labeller:
 
     def refresh(self) -> None:
         """Read the study and the labels again, and show them."""
+        was_unread = bool(self._unread.widget.value)
         self._unread.run(self._redraw)
+        if was_unread and not self._unread.widget.value:
+            self.notice.run(self.labelling.save_note)
 
     def _button(self, label: str, work: Callable[[], str | None], *, look: str = "") -> w.Button:
         def press() -> str | None:

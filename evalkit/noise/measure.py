@@ -78,7 +78,10 @@ def last_study(folder: Path, out: Path | str | None = None) -> NoiseStudy:
             judge = connect_judge(suite.settings.judge, suite.folder, lambda: stack.enter_context(Workers()))
             today = judge.identity(set(saved.judges) & set(judge_names(suite.cases))).fingerprints
     changed = [name for name in saved.judges if today.get(name) != saved.judge.fingerprints.get(name)]
-    return NoiseStudy(saved, path, suite, changed)
+    with redacting(suite) as redactor:
+        cases = {case.id: redactor.record(case) for case in suite.cases}
+    ids = {trace_id(case, each.trace) for each in saved.traces if (case := cases.get(each.trace.case_id))}
+    return NoiseStudy(saved, path, suite, changed, frozenset(each.id for each in saved.traces) - ids)
 
 
 def planned_calls(suite: Suite, traces: Iterable[Path | str]) -> tuple[int, int]:

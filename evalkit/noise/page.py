@@ -90,7 +90,7 @@ class StudyPage(NoiseStudy):
         display(self._top)
 
     def _take(self, study: NoiseStudy) -> None:
-        super().__init__(study.saved, study.path, study.suite, study.changed_judges)
+        super().__init__(study.saved, study.path, study.suite, study.changed_judges, study.stale_traces)
 
     def _sources(self) -> list[Path]:
         folder = self._folder

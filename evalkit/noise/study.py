@@ -75,6 +75,7 @@ class Agreement(Record, frozen=True, kw_only=True, omit_defaults=False):
     true_negative_interval: Interval | None
     unmatched: int
     disagreements: list[LabelledScore]
+    unmatched_cases: list[str] = []
 
     @property
     def labels(self) -> int:

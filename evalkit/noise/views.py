@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from evalkit.noise.agreement import label_findings, study_agreement
 from evalkit.noise.labels import Label, suite_labels
@@ -50,12 +50,14 @@ class NoiseStudy:
         path: The file.
         suite: None for the example that ships with evalkit, which is not the user's judge.
         changed_judges: Those that are no longer the judges that were studied.
+        stale_traces: The ids of those whose case was edited or removed since. No label on them counts.
     """
 
     saved: SavedStudy
     path: Path
     suite: Suite | None
     changed_judges: Sequence[str] = ()
+    stale_traces: frozenset[str] = frozenset()
 
     @property
     def current(self) -> SavedStudy:
@@ -68,10 +70,14 @@ class NoiseStudy:
         return suite_labels(self.suite) if self.suite else []
 
     @property
+    def traces_to_label(self) -> list[StudiedTrace]:
+        return [each for each in self.saved.traces if each.id not in self.stale_traces]
+
+    @property
     def agreement(self) -> dict[str, Agreement]:
         if not (labels := self.labels):
             return {}
-        return study_agreement(self.current, labels)
+        return study_agreement(replace(self.current, traces=self.traces_to_label), labels)
 
     @property
     def findings(self) -> list[Finding]:
@@ -79,6 +85,10 @@ class NoiseStudy:
         if self.changed_judges:
             message = f"{listed(self.changed_judges)} changed since this study, so these figures are of another judge."
             findings.append(Finding(code="study_stale", level="warning", message=message, remedy="Measure it again."))
+        if edited := sorted({each.trace.case_id for each in self.saved.traces if each.id in self.stale_traces}):
+            message = f"{listed(edited)} changed since this study, so no label on those traces is asked for or counted."
+            remedy = "Measure the judge again."
+            findings.append(Finding(code="cases_edited", level="warning", message=message, remedy=remedy))
         try:
             if self.suite and (labels := self.labels):
                 findings += label_findings(self.suite, labels, self.agreement)

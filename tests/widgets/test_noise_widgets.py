@@ -1,4 +1,5 @@
 import dataclasses
+import json
 
 import pytest
 
@@ -137,3 +138,32 @@ def test_a_broken_file_is_named_on_the_page(study, support, name, text):
     (support / name).write_text(text)
     page = opened(support)
     assert f"{name}:" in text_of(page.problem.widget) + text_of(page.summary)
+
+
+def test_the_traces_of_an_edited_case_are_neither_offered_nor_counted(study, support):
+    page, path = opened(support), support / "cases.jsonl"
+    state, before = page.labeller.labelling, path.read_text()
+    edited, offered = state.trace.trace.case_id, {each.trace.case_id for each in state.traces}
+    page.labeller.passes.click()
+    cases = [json.loads(line) for line in before.splitlines()]
+    path.write_text("\n".join(json.dumps(c | {"reference": "Decline."} if c["id"] == edited else c) for c in cases))
+    page.load()
+    assert {each.trace.case_id for each in state.traces} == offered - {edited}
+    assert (state.labelled, page.agreement[state.judge].labels) == (set(), 0)
+    assert [(each.code, edited in each.message) for each in page.findings] == [
+        ("cases_edited", True),
+        ("labels_unmatched", True),
+    ]
+    path.write_text(before)
+    page.load()
+    assert (page.findings, page.agreement[state.judge].labels) == ([], 1)
+
+
+def test_once_the_labels_file_is_repaired_its_error_goes_and_the_typed_note_is_saved(study, support):
+    labeller, path = Labeller(Labelling(study)), support / "labels.jsonl"
+    path.write_text("{")
+    labeller.refresh()
+    labeller.note.value = "rude"
+    path.write_text("")
+    labeller.refresh()
+    assert (text_of(labeller.notice.widget), json.loads(path.read_text())["note"]) == ("", "rude")
