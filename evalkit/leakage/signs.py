@@ -151,9 +151,10 @@ def held_out_findings(suite: Suite, run: Run, policy: Policy) -> Iterator[Findin
     elif run.info.tier == PULL_REQUEST_TIER:
         message = (
             f"Held out this month and not run: {len(held):,} of {counted(len(run.cases) + len(held), 'case')} "
-            f"(gate.held_out = {share:g}). A regression in those alone shows only in a run of every tier."
+            f"(gate.held_out = {share:g})."
         )
-        yield Finding(code="held_out_not_run", level="note", message=message)
+        remedy = "Run every tier to see a regression in those alone."
+        yield Finding(code="held_out_not_run", level="note", message=message, remedy=remedy)
 
 
 def _eligible_ids(suite: Suite) -> list[str]:
