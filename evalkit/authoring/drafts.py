@@ -47,11 +47,11 @@ def merged(base: Any, mine: Any, theirs: Any, settle: Callable[[Conflict], Any],
             if value is not None or merged(name in base, name in mine, name in theirs, settle):
                 table[name] = value
         return table
+    if key == ".turns" and base and mine and theirs and _are_same_turns(*(sides := _as_tables(base, mine, theirs))):
+        tables = [merged(b, m, t, settle, f".turn {n}") for n, (b, m, t) in enumerate(zip(*sides, strict=False), 1)]
+        tables += max(sides, key=len)[len(tables) :]
+        return [each["input"] if each == {"input": str(each["input"])} else each for each in tables]
     if isinstance(mine, list) and isinstance(theirs, list) and isinstance(base or [], list):
-        if key == ".turns" and _are_same_turns(base or [], mine, theirs):
-            turns = zip(*map(_as_tables, (base, mine, theirs)), strict=True)
-            tables = [merged(b, m, t, settle, f".turn {number}") for number, (b, m, t) in enumerate(turns, 1)]
-            return [each["input"] if each == {"input": str(each["input"])} else each for each in tables]
         is_rewritten = any(item not in mine and item not in theirs for item in base or [])
         if not is_rewritten and set(key.split(".")).isdisjoint(_ORDERED_LISTS):
             kept = [item for item in mine if item in theirs or item not in (base or [])]
@@ -59,17 +59,33 @@ def merged(base: Any, mine: Any, theirs: Any, settle: Callable[[Conflict], Any],
     return settle(Conflict(key.removeprefix("."), mine, theirs))
 
 
-def _are_same_turns(base: list[Any], *sides: list[Any]) -> bool:
-    """Whether no turn was added, removed or moved, so that a place means the same turn on each side."""
-    before, *after = ([turn.get("input") for turn in _as_tables(side)] for side in (base, *sides))
-    return all(
-        len(side) == len(before) and all(new == old or new not in before for old, new in zip(before, side, strict=True))
-        for side in after
+def _merged_case(sides: list[CaseKeys | None], settle: Callable[[Conflict], Any]) -> Any:
+    """`input` and `turns` are two spellings of one thing, so they merge as one key, where `input` is not a list."""
+    if not any(TURNS in side for side in sides if side):
+        return merged(sides[0], sides[1], sides[2], settle)
+    base, mine, theirs = (side and _renamed(side, "input", TURNS) for side in sides)
+    table = merged(base, mine, theirs, settle)
+    return _renamed(table, TURNS, "input") if table and not isinstance(table.get(TURNS), list) else table
+
+
+def _renamed(table: CaseKeys, old: str, new: str) -> CaseKeys:
+    return table if new in table else {new if key == old else key: value for key, value in table.items()}
+
+
+def _are_same_turns(*sides: list[CaseKeys]) -> bool:
+    """Whether a place means the same turn on each side. None was removed or moved, and one side at most added any."""
+    before, *after = ([turn.get("input") for turn in side] for side in sides)
+    edited = [side for side in after if len(side) == len(before)]
+    return (
+        bool(edited)
+        and all(side in edited or side[: len(before)] == before for side in after)
+        and all(new == old or new not in before for side in edited for old, new in zip(before, side, strict=True))
     )
 
 
-def _as_tables(turns: list[Any]) -> list[CaseKeys]:
-    return [turn if isinstance(turn, dict) else {"input": turn} for turn in turns]
+def _as_tables(*sides: Any) -> list[list[CaseKeys]]:
+    lists = (side if isinstance(side, list) else [{"input": side}] for side in sides)
+    return [[turn if isinstance(turn, dict) else {"input": turn} for turn in turns] for turns in lists]
 
 
 class EditedCase:
@@ -149,7 +165,7 @@ class EditedCase:
             self.conflicts += [] if side else [conflict]
             return getattr(conflict, side or "mine")
 
-        table = merged(_table(self.base), None if self.is_deleted else table, _table(self.saved), choose)
+        table = _merged_case([_table(self.base), None if self.is_deleted else table, _table(self.saved)], choose)
         if not self.conflicts:
             self.base, self.is_deleted = self.saved, table is None
             self._form = form_of(table or _table(self.saved) or {})

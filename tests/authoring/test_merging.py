@@ -86,3 +86,30 @@ def test_a_half_typed_field_is_kept_and_merged_once_it_can_be_read(both_edit):
     assert book.drafts[0].form["rest"] == '{"limits": '
     book.drafts[0].edit(rest='{"limits": {"steps": 5}}')
     assert saved(book) == [BASE | {"min_spans": 3, "limits": {"steps": 5}}]
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+@pytest.mark.parametrize(
+    ("base", "one", "other", "merged"),
+    [
+        ("Hi", ["Hi", "Thanks"], "Hello", ["Hello", "Thanks"]),
+        ({"a": 1}, [{"input": {"a": 1}}, "Thanks"], {"a": 2}, [{"input": {"a": 2}}, "Thanks"]),
+        (["Hi", "A-1"], ["Hi", "A-1", "Thanks"], ["Hi", "A-2"], ["Hi", "A-2", "Thanks"]),
+        ("Hi", ["Wait", "Hi"], "Hello", None),
+        ("Hi", ["Hi", "Thanks"], ["Hi", "Bye"], None),
+        (["Hi", "A-1"], "Hi", ["Hi", "A-2"], None),
+    ],
+)
+def test_input_and_turns_merge_as_one_thing(tmp_path, base, one, other, merged, is_swapped):
+    def case(said):
+        return {"id": "a", "turns" if isinstance(said, list) else "input": said, "expected_trajectory": []}
+
+    mine, theirs = (other, one) if is_swapped else (one, other)
+    write(path := tmp_path / "cases.jsonl", case(base))
+    book = CaseBook(path, lambda _: (), restore=False)
+    book.drafts[0].edit(**form_of(case(mine)))
+    write(path, case(theirs))
+    book.reload()
+    assert book.drafts[0].conflicts == ([] if merged else [("turns", mine, theirs)])
+    book.drafts[0].settle("mine")
+    assert saved(book) == [case(merged or mine)]
