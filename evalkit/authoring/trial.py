@@ -23,6 +23,8 @@ from evalkit.store.settings import SETTINGS_FILE, read_settings
 
 Went = Literal["pass", "fail", "unknown", "skipped"]
 
+_NO_TURN_STATE = "a turn's state is kept only if the turn has such a check at the time; run the agent again"
+
 
 class Tried(NamedTuple):
     """How one check or judge went. `miss` points to the call and the argument at fault."""
@@ -56,13 +58,18 @@ def listed_checks(case: Case, trace: Trace, scores: list[Score]) -> list[Tried]:
     """How each code check went, given the trace's scores on them all."""
     if trace.error is not None or trace.unavailable:
         return [Tried("agent", "an answer", "unknown" if trace.unavailable else "fail", "there was none")]
-    if errors := [score for score in scores if score.status == "error"]:
-        unknown = [Tried(score.evaluator, "a complete trace", "unknown", score.reason) for score in errors]
-        return unknown + [_missed(miss) for score in scores for miss in score.misses]
     misses = {(miss.check, miss.expected): _missed(miss) for score in scores for miss in score.misses}
     python = [outcome_key(n, each) for n, part in case.parts.items() if part.asserts for each in part.asserts.python]
     checks = Checker(case).checks(dict.fromkeys(python, Outcome(value=True)))
-    return [misses.get((check.name, check.expected)) or _not_missed(check, trace) for check in checks]
+    tried = [misses.get((check.name, check.expected)) or _not_missed(check, trace) for check in checks]
+    # An error that no row accounts for, such as lost spans, leaves every pass in doubt.
+    named = tuple(f"{each.name} (" for each in tried if each.outcome == "unknown")
+    if errors := [score for score in scores if score.status == "error" and not score.reason.startswith(named)]:
+        unknown = [Tried(score.evaluator, "a complete trace", "unknown", score.reason) for score in errors]
+        return unknown + [_missed(miss) for score in scores for miss in score.misses]
+    # An error names only the first check with no answer, so a Python check may have had none either.
+    has_error = any(score.status == "error" for score in scores)
+    return [each for each in tried if not (has_error and each.name == "python" and each.outcome == "pass")]
 
 
 def try_judges(folder: Path, case: Case, trace: Trace) -> list[Tried]:
@@ -96,7 +103,8 @@ def _not_missed(check: Check, trace: Trace) -> Tried:
     try:
         check.find_miss(trace)
     except CannotCheck as error:
-        return Tried(check.name, check.expected, "unknown", str(error))
+        is_older = check.name == "state" and trace.state is not None and bool(trace.turn_ends)
+        return Tried(check.name, check.expected, "unknown", _NO_TURN_STATE if is_older else str(error))
     return Tried(check.name, check.expected, "pass")
 
 

@@ -22,14 +22,15 @@ from evalkit.authoring.suggestions import (
 from evalkit.discover.finds import FINDS_FILE, Find
 from evalkit.discover.symptoms import Check, Examiner, gravest_check
 from evalkit.integrations.traces import iter_traces
-from evalkit.records.base import written
+from evalkit.records.base import Record, written
 from evalkit.records.case import Case
 from evalkit.records.errors import InputError
 from evalkit.records.settings import Settings, Suite
 from evalkit.records.trace import NO_BOOKKEEPING, Bookkeeping, FrozenTrace, Message, SavedTrace, Trace
 from evalkit.running.recording import prompt_key
 from evalkit.scoring.judges.rubric import rubric_files
-from evalkit.store.documents import read_lines
+from evalkit.store.documents import append_lines, read_lines, whole_lines
+from evalkit.store.files import packaged, scratch_folder
 from evalkit.store.parsing import did_you_mean, is_typo
 from evalkit.store.redaction import current_redactor, redacting
 from evalkit.store.run_folder import RunFolder, default_out
@@ -48,6 +49,15 @@ class Sample(NamedTuple):
     trace: Trace
     bookkeeping: Bookkeeping = NO_BOOKKEEPING
     fault: Check | None = None
+
+
+class _Drawn(Record, frozen=True, kw_only=True):
+    """A draw that was paid for, as it is noted so that it outlives the kernel."""
+
+    script: str
+    origin: str
+    trace: Trace
+    bookkeeping: Bookkeeping
 
 
 def script_of(case: Case) -> str:
@@ -84,6 +94,9 @@ class Authoring:
         self.settings: Settings = read_settings(folder / SETTINGS_FILE)
         self.book = CaseBook(folder / self.settings.cases, self.doubts, restore=restore)
         self._drawn: dict[str, list[Sample]] = defaultdict(list)
+        self._drawn_at = self.folder / ".evalkit" / "drawn.jsonl"
+        for each in whole_lines(self._drawn_at, _Drawn) if restore else ():
+            self._note_drawn(each)
         self._versions: dict[str, Case] = {}
         self.use(traces=traces, finds=finds, tools=tools)
 
@@ -145,10 +158,14 @@ class Authoring:
         return []
 
     def add_drawn(self, case: Case, saved: SavedTrace) -> Sample:
-        sample = Sample(f"the agent at {datetime.now():%H:%M:%S}", *saved)
-        self._drawn[script_of(case)].insert(0, sample)
+        drawn = _Drawn(script=script_of(case), origin=f"the agent on {datetime.now():%d %b at %X}", **saved._asdict())
+        sample = self._note_drawn(drawn)
         self._given_tools.update(call.name for call in sample.trace.known_calls if call.name)
         self.tools |= self._given_tools
+        if not self.folder.resolve().is_relative_to(packaged("")):
+            scratch_folder(self.folder)
+            with redacting(self.folder):
+                append_lines(self._drawn_at, [drawn])
         return sample
 
     def suggestions(self, draft: EditedCase, sample: Sample, *, is_good: bool) -> list[Suggestion]:
@@ -161,7 +178,17 @@ class Authoring:
         else:
             good = [each for each in others if isinstance(each, FrozenTrace) and each.passed]
             found = checks_it_fails(prompt, trace, good, sorted(self.tools), sample.fault or self._fault_in(trace))
-        return [each for each in found if draft.case is None or _is_news(each, draft.case)]
+        return [each for each in found if draft.case is None or self._adds_to(draft.case, each)]
+
+    def _adds_to(self, case: Case, suggestion: Suggestion) -> bool:
+        """Whether the check is new to the case, and contradicts none that it has."""
+        if "expected_trajectory" in suggestion.keys and case.expected_trajectory is not None:
+            return False
+        draft = EditedCase(case)
+        draft.add_checks([suggestion.keys])
+        if draft.case is None or (case.expected_trajectory == [] and {*needed_tools(draft.case)}):
+            return False
+        return case_table(draft.case) != case_table(case) and {*self.doubts(draft.case)} <= {*self.doubts(case)}
 
     def case_from(self, find: Find, *, is_good: bool) -> EditedCase:
         """A weighted case with all of the trace's user turns. A bad trace gives it a check if its fault is known."""
@@ -226,6 +253,10 @@ class Authoring:
         except InputError as error:
             self._unread += map(current_redactor().text, error.problems)
 
+    def _note_drawn(self, drawn: _Drawn) -> Sample:
+        self._drawn[drawn.script].insert(0, sample := Sample(drawn.origin, drawn.trace, drawn.bookkeeping))
+        return sample
+
     def _fault_in(self, trace: Trace) -> Check | None:
         cases, frozen = (
             [draft.saved for draft in self.book.drafts if draft.saved],
@@ -270,14 +301,6 @@ class Authoring:
 
 def _tools_of(trace: Trace) -> set[str]:
     return {call.name for call in trace.known_calls}
-
-
-def _is_news(suggestion: Suggestion, case: Case) -> bool:
-    if "expected_trajectory" in suggestion.keys:
-        return case.expected_trajectory is None
-    draft = EditedCase(case)
-    draft.add_checks([suggestion.keys])
-    return draft.case is not None and case_table(draft.case) != case_table(case)
 
 
 def case_fields(case: Case) -> dict[str, str]:

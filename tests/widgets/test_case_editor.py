@@ -359,3 +359,39 @@ def test_a_broken_case_file_is_named_never_written_over_and_read_once_it_is_fixe
     path.write_text(json.dumps(HELLO))
     editor.read_cases()
     assert ([line["input"] for line in saved_lines(editor)], text_of(editor.files.widget)) == (["Hi", "Bye"], "")
+
+
+def test_a_draw_that_was_paid_for_outlives_the_kernel(shop):
+    type_in(shop, input="Refund A-1", must_call="refund")
+    click_and_wait(shop.trial.draw)
+    later = CaseEditor(Authoring(shop.authoring.folder, restore=True))
+    assert later.authoring.samples(later.draft) == shop.authoring.samples(shop.draft)
+    assert "This trace passes the case" in text_of(later.trial.results)
+
+
+def test_a_state_check_added_to_a_turn_asks_for_a_new_draw_and_leaves_the_other_rows(shop):
+    shop.open(shop.book.add({"turns": ["A-1", "A-1 again"], "assert": {"must_call": ["refund"]}}))
+    click_and_wait(shop.trial.draw)
+    shop.fields.turns[0].checks.click()
+    shop.fields.turn_checks["state"].value = '{"refunds": ["A-1"]}'
+    shown = text_of(shop.trial.results)
+    assert ("run the agent again" in shown, "✓ pass must_call" in shown) == (True, True)
+    click_and_wait(shop.trial.draw)
+    assert "This trace passes the case" in text_of(shop.trial.results)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"turns": ["Hi", "A-1"], "expected_trajectory": ["refund"]},
+        {"turns": ["Hi", {"input": "A-1", "assert": {"must_call": ["refund"]}}]},
+        {"input": "Hi", "forbidden_tools": ["refund"]},
+        {"input": "Hi", "expected_trajectory": []},
+    ],
+)
+def test_no_suggestion_contradicts_the_checks_that_the_case_has(shop, keys):
+    shop.authoring.use(traces=[], finds=None, tools=["refund"])
+    shop.open(shop.book.add(keys))
+    click_and_wait(shop.trial.draw)
+    offered = shop.authoring.suggestions(shop.draft, shop.authoring.samples(shop.draft)[0], is_good=False)
+    assert [list(each.keys["assert"]) for each in offered] == [["must_not_match"]]
