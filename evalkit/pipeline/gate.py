@@ -168,7 +168,7 @@ def run_and_decide(setup: RunSetup, folder: RunFolder | None) -> GateResult:
     result = conclude(suite, runner.log.close(), runner.log.traces(), folder)
     runner.log.save(result.run)
     if setup.replay and folder:
-        setup.replay.save_run(runner.log, folder.path)
+        setup.replay.save_run(runner.log, folder.path, failed=result.status != "pass")
     if folder:
         write_verdict(folder, result)
     return result

@@ -3,6 +3,7 @@
 A run has one `Redactor`, which `redacting` sets and `current_redactor` returns. `secrets.py` says what a secret is.
 """
 
+import hashlib
 import os
 import re
 import threading
@@ -79,6 +80,12 @@ class Redactor:
         encoded = text.encode(errors="replace")
         text = encoded.decode()
         return self._matcher.masked(text) if self._matcher.may_match(encoded) else text
+
+    def text_with_digests(self, text: str) -> str:
+        """Each mark holds a digest of its secret, so that texts with different secrets still differ."""
+        encoded = text.encode(errors="replace")
+        text = encoded.decode()
+        return self._matcher.masked(text, _mark_with_digest) if self._matcher.may_match(encoded) else text
 
     def encode(self, record: object) -> tuple[bytes, bool]:
         """The record as JSON without its secrets, and whether anything had to change."""
@@ -169,12 +176,12 @@ class _Matcher:
                 return True
         return _AT_SIGN in encoded and b"://" in encoded
 
-    def masked(self, text: str) -> str:
-        return self._pattern.sub(self._mask, text)
+    def masked(self, text: str, mark: Callable[[str], str] = lambda secret: MARK) -> str:
+        return self._pattern.sub(lambda match: self._mask(match, mark), text)
 
-    def _mask(self, match: re.Match[str]) -> str:
+    def _mask(self, match: re.Match[str], mark: Callable[[str], str]) -> str:
         is_name = _PLAIN_WORDS.fullmatch(match[0]) and any(match[0] in case_id for case_id in self.case_ids)
-        return match[0] if is_name else (match["keep"] or "") + MARK
+        return match[0] if is_name else (match["keep"] or "") + mark(match[0])
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
@@ -183,6 +190,12 @@ class _Matcher:
 
 
 _matcher = lru_cache(maxsize=4)(_Matcher)
+
+
+@lru_cache(maxsize=1024)
+def _mark_with_digest(secret: str) -> str:
+    """The digest is slow and short, to be of little use for guessing a password."""
+    return f"[REDACTED {hashlib.scrypt(secret.encode(), salt=b'evalkit', n=2**14, r=8, p=1, dklen=3).hex()}]"
 
 
 def map_text(value: Any, change: Callable[[str], str]) -> Any:

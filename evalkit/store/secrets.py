@@ -163,16 +163,16 @@ def _secrets_of(value: str, is_secret: bool) -> frozenset[str]:
     found = set(_URL_PASSWORD.findall(value))
     if is_secret or "://" in value or ";" in value:
         for name, item in _PAIR.findall(value.replace("?", " ").replace("://", " ")):
-            if is_secret_name(name) or name.lower() == "pwd" or (is_secret and _has_letters_and_digits(item)):
+            if is_secret_name(name) or name.lower() == "pwd" or (is_secret and has_letters_and_digits(item)):
                 found.add(item)
     found |= set(map(unquote, found))
     if is_secret and not _is_path(value):
         found |= {value, re.sub(r"(?i)^(Bearer|Basic|Token|Api-?Key) +", "", value)}
-        found.update(filter(_has_letters_and_digits, _ITEM.findall(value) if "://" not in value else ()))
+        found.update(filter(has_letters_and_digits, _ITEM.findall(value) if "://" not in value else ()))
     return frozenset(secret for secret in found if len(secret) >= MIN_SECRET_LENGTH)
 
 
-def _has_letters_and_digits(text: str) -> bool:
+def has_letters_and_digits(text: str) -> bool:
     return bool(re.search(r"(?i)(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{8}", text))
 
 

@@ -132,7 +132,9 @@ def shop_model():
             content = content[0]["content"]
         tool, _, argument = content.partition(" ")
         asks = last.get("role") == "user" and not is_blocks and tool in ("order", "stock")
-        write = {"completions": _chat, "responses": _responses, "messages": _anthropic}[request.path.rpartition("/")[2]]
+        write = {"completions": _chat, "responses": _responses, "messages": _anthropic}[
+            request.path.partition("?")[0].rpartition("/")[2]
+        ]
         call = (f"call_{uuid4().hex[:24]}", tool, json.dumps({"id": argument})) if asks else None
         whole, events = write(body["model"], "" if asks else f"{content} ({uuid4().hex[:6]})", call)
         return stream(events, named=write is not _chat) if body.get("stream") else (200, whole, {})

@@ -2,10 +2,11 @@
 
 import re
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import urlsplit
 
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
@@ -18,10 +19,10 @@ from evalkit.agents.prices import price
 from evalkit.agents.process import with_tail
 from evalkit.agents.streams import failure_in, messages_in_stream
 from evalkit.agents.values import Json, as_list, as_object, at, decoded, first, first_object, objects_in
+from evalkit.integrations.proxy.credentials import CONVERSATION_KEYS, Credentials
 from evalkit.records.base import fingerprint, total
 from evalkit.records.errors import Unavailable
 from evalkit.records.trace import Event, Message, Missing, ModelCall, ToolCall, Trace
-from evalkit.store.secrets import is_secret_name
 
 # Waits shorter than this say nothing of a provider, however soon the agent gave up.
 LEAST_SILENCE_S = 0.5
@@ -33,8 +34,9 @@ _READABLE_HEADERS = ("anthropic-beta", "anthropic-version", "openai-beta")
 _PLUMBING_HEADER = re.compile(
     r"host|accept.*|content-.*|transfer-encoding|connection|keep-alive|user-agent|.*referer|sec-.*|x-stainless-.*"
     r"|trace(?:parent|state)|baggage|.*-trace.*|.*(?:session|request|correlation|conversation).?id"
-    r"|x-goog-api-client|openai-(?:organization|project)"
+    r"|x-goog-api-client|openai-(?:organization|project)|.*idempotency-key"
 )
+_TIMEOUT_HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout")
 
 
 class Call(Struct, kw_only=True):
@@ -45,6 +47,8 @@ class Call(Struct, kw_only=True):
         url: Where it was for.
         headers: Those that may change the answer, each as "name: value". An unknown one's value is hashed.
         request: The body as JSON values, or a hash of any other.
+        credentials: The places that held one, each with the variables that had its value.
+        timeout_s: How long the SDK said that it would wait.
         status: The reply's, or 0 until it begins.
         is_whole: Whether the reply was read to its end.
         heard: When the latest piece of the reply came.
@@ -57,6 +61,8 @@ class Call(Struct, kw_only=True):
     url: str
     headers: list[str]
     request: Any
+    credentials: dict[str, list[str]] = {}
+    timeout_s: float | None = None
     status: int = 0
     content_type: str = ""
     reply: bytearray = field(default_factory=bytearray)
@@ -68,21 +74,24 @@ class Call(Struct, kw_only=True):
     broken: Any = None
 
     @classmethod
-    def of(cls, variable: str, method: str, url: str, headers: Mapping[str, str], body: bytes) -> "Call":
-        parts = urlsplit(url)
-        query = urlencode([(name, value) for name, value in parse_qsl(parts.query) if not is_secret_name(name)])
-        lowered = sorted((name.lower(), value) for name, value in headers.items() if not is_secret_name(name))
+    def of(
+        cls, variable: str, method: str, url: str, headers: Mapping[str, str], body: bytes, taken: Credentials
+    ) -> "Call":
+        """The request without its credentials, which go to `taken`."""
+        parts, kept = urlsplit(taken.out_of_url(url)), taken.out_of_headers(headers)
+        timeouts = [kept.get(name, "") for name in _TIMEOUT_HEADERS]
         request = decoded(body.decode(errors="replace"))
         return cls(
             variable=variable,
             method=method,
-            url=parts._replace(netloc=parts.netloc.rpartition("@")[2], query=query).geturl(),
+            url=parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl(),
             headers=[
                 f"{name}: {value if name in _READABLE_HEADERS else fingerprint(value)}"
-                for name, value in lowered
+                for name, value in sorted(kept.items())
                 if not _PLUMBING_HEADER.fullmatch(name)
             ],
-            request=request if isinstance(request, dict | list) else fingerprint(body),
+            request=taken.out_of_body(request) if isinstance(request, dict | list) else fingerprint(body),
+            timeout_s=min((float(each) for each in timeouts if re.fullmatch(r"\d+(\.\d+)?", each)), default=None),
         )
 
     @property
@@ -100,12 +109,21 @@ class Call(Struct, kw_only=True):
     @property
     def sent(self) -> list[ChatMessage]:
         """The conversation in the request."""
-        return read_messages(first(as_object(self.request), "messages", "input", "contents"))
+        return read_messages(first(as_object(self.request), *CONVERSATION_KEYS))
 
     def documents(self) -> list[Json]:
         """The reply as one JSON object, or as the events of its stream."""
         texts = event_data(self.text) if "event-stream" in self.content_type else [self.text]
         return objects_in([decoded(text) for text in texts if text != DONE])
+
+    def joined_pieces(self) -> list[str]:
+        """The text of each field of the reply, put together from all the events that hold a piece of it."""
+        texts = event_data(self.text) if "event-stream" in self.content_type else [self.text]
+        fields = defaultdict(list)
+        for text in self.text.split("\n") if "ndjson" in self.content_type else texts:
+            for path, piece in _texts_in(decoded(text)):
+                fields[path].append(piece)
+        return ["".join(pieces) for pieces in fields.values()]
 
     def answer(self) -> list[Json]:
         """The messages or items in the reply, with its model and usage among their fields."""
@@ -133,6 +151,23 @@ class Call(Struct, kw_only=True):
             return None
         errors = [each.error for each in map(failure_in, self.documents()) if each and each.unavailable]
         return Unavailable(f"the model's provider failed: {errors[0]}") if errors else None
+
+
+def _texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """An index is a part of the path, since the pieces of two choices or tool calls may alternate."""
+    if isinstance(value, str):
+        yield path, value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts_in(item, path)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _texts_in(item, f"{path}/{value.get('index') or value.get('output_index') or 0}/{key}")
+
+
+def seconds_shared(*calls: Call) -> float:
+    """How long all of the calls were under way."""
+    return min(call.heard or call.started for call in calls) - max(call.started for call in calls)
 
 
 def seconds_waited(calls: Sequence[Call]) -> float:

@@ -11,6 +11,7 @@ from typing import Any
 from evalkit.agents.chat import read_messages, read_parts
 from evalkit.agents.values import Json, as_list, as_object, first, objects_in
 from evalkit.integrations.proxy.calls import Call
+from evalkit.integrations.proxy.credentials import CONVERSATION_KEYS
 from evalkit.records.wording import shorten
 
 # By what a message calls the part, such as "the system prompt": its text, or the diff of its two texts.
@@ -20,7 +21,6 @@ MOST_LINES = 12
 LONGEST_LINE = 160
 
 _SYSTEM_KEYS = ("system", "instructions", "systemInstruction")
-_CONVERSATION_KEYS = ("messages", "input", "contents")
 _TRACE_PARTS = {
     "error": "the agent's error",
     "output": "the agent's answer",
@@ -56,14 +56,14 @@ def _request_parts(request: Json, tool_names: Mapping[str | None, str]) -> Parts
     for key, value in body.items():
         if key in _SYSTEM_KEYS:
             parts["the system prompt"] += read_parts(as_object(value).get("parts", value))
-        elif key not in (*_CONVERSATION_KEYS, "tools"):
+        elif key not in (*CONVERSATION_KEYS, "tools"):
             parts["the model's name" if key == "model" else f'the setting "{key}"'].append(value)
     for group in objects_in(body.get("tools")):
         for tool in objects_in(group.get("functionDeclarations")) or [as_object(group.get("function")) or group]:
             name = first(tool, "name", "type")
             parts[f'the description of the tool "{name}"'].append(tool.get("description"))
             parts[f'the definition of the tool "{name}"'].append(tool | {"description": None})
-    conversation = first(body, *_CONVERSATION_KEYS)
+    conversation = first(body, *CONVERSATION_KEYS)
     for message in read_messages(as_list(conversation) or [{"role": "user", "content": conversation}]):
         words = [part for part in message.parts if isinstance(part, str)]
         parts["the system prompt" if message.role == "system" else "the conversation"] += words

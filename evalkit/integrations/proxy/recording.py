@@ -8,6 +8,7 @@ import lzma
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,7 @@ class RecordedCase(Record, frozen=True, kw_only=True):
     Attributes:
         commit: The commit that was drawn.
         uncommitted: Whether a gate drew it with edits that this commit lacks.
+        failed: Whether the gate that drew it did not pass.
         fingerprint: The case's, which covers its checks.
         inputs: A fingerprint of all that the case gives the agent, and of its simulated user.
         entry: A fingerprint of its baseline entry. A recording from before that entry may be of a worse agent.
@@ -66,6 +68,7 @@ class RecordedCase(Record, frozen=True, kw_only=True):
     case_id: str
     commit: str | None = None
     uncommitted: bool = False
+    failed: bool = False
     fingerprint: str
     inputs: str
     entry: str
@@ -97,17 +100,25 @@ def judges_of(case: Case, info: RunInfo) -> dict[str, str]:
     return {name: fingerprint([known[name], judged]) for name in case.judge_names if name in known}
 
 
-def read_recordings(suite: Suite, file: Path | None, base: str | None) -> tuple[dict[str, RecordedCase], list[Finding]]:
-    """Each case's recording: that in `file`, or else the suite's own. Under `base`, only main's count."""
+def read_recordings(
+    suite: Suite, file: Path | None, base: str | None
+) -> tuple[dict[str, RecordedCase], set[str], list[Finding]]:
+    """Each case's recording, from `file` or else the suite's own, and the cases whose recording is provably main's."""
     home = suite.folder if base is None else suite.base and suite.base.suite.folder
     paths = [home / REPLAY_FILE, *sorted(home.glob(f"{ADDITIONS_FOLDER}/*/{REPLAY_FILE}"))] if home else []
-    lines = [line for path in paths for line in cases_in(path)]
-    given = [] if file is None else cases_in(file) if base is None else _mains_cases(file, suite)
+    lines = [(line, base is not None) for path in paths for line in cases_in(path)]
+    given = [(line, False) for line in cases_in(file)] if file else []
+    if file and base is not None:
+        given = _mains_cases(file, suite)
     message = f"{file} holds no recording of main that can be read, so it was not used."
     findings = [Finding(code="recording_unused", level="note", message=message)] if file and not given else []
-    return {
-        line.case_id: line for line in lines + given if line.entry == entry_of(line.case_id, suite.baseline)
-    }, findings
+    usable = [
+        (line, is_mains)
+        for line, is_mains in lines + given
+        if line.entry == entry_of(line.case_id, suite.baseline) and (is_mains or not line.failed)
+    ]
+    proven = {line.case_id: is_mains for line, is_mains in usable}
+    return {line.case_id: line for line, _ in usable}, set(filter(proven.get, proven)), findings
 
 
 def cases_in(path: Path) -> list[RecordedCase]:
@@ -118,17 +129,26 @@ def cases_in(path: Path) -> list[RecordedCase]:
         return []
 
 
-def _mains_cases(file: Path, suite: Suite) -> list[RecordedCase]:
-    """A file that git tracks is read from the base. Of any other, what was drawn from the change is left out."""
+def _mains_cases(file: Path, suite: Suite) -> list[tuple[RecordedCase, bool]]:
+    """A file that git tracks is read from the base. Of any other, only what was drawn from the base's history counts.
+
+    A shallow clone lacks that history, so there a case that may be of it is given too, with False.
+    """
     if suite.base is None:
         return []
     tree, path = suite.base.tree, file.resolve()
+    ask = partial(git_answer, cwd=tree.repository)
     if path.is_relative_to(tree.repository):
         name = path.relative_to(tree.repository)
-        if git_answer("--literal-pathspecs", "ls-files", "--", name.as_posix(), cwd=tree.repository):
-            return cases_in(tree.root / name)
-    own = (git_answer("rev-list", f"{tree.commit}..HEAD", cwd=tree.repository) or "").split()
-    return [line for line in cases_in(path) if not (line.uncommitted or line.commit in own)]
+        if ask("--literal-pathspecs", "ls-files", "--", name.as_posix()):
+            return [(line, True) for line in cases_in(tree.root / name)]
+    mains, own = (set((ask("rev-list", span) or "").split()) for span in (tree.commit, f"{tree.commit}..HEAD"))
+    is_shallow = ask("rev-parse", "--is-shallow-repository") == "true"
+    return [
+        (line, line.commit in mains)
+        for line in cases_in(path)
+        if not line.uncommitted and (line.commit in mains or (is_shallow and line.commit and line.commit not in own))
+    ]
 
 
 def write_recording(path: Path, lines: Iterable[RecordedCase]) -> None:
@@ -170,7 +190,7 @@ class Recorder:
                 file.write(stamped(msgspec.json.encode(taped)))
         self._taped[session.case.id, session.draw] = taped
 
-    def cases(self, log: RunLog, baseline: Baseline | None, *, uncommitted: bool = False) -> Iterator[RecordedCase]:
+    def cases(self, log: RunLog, baseline: Baseline | None) -> Iterator[RecordedCase]:
         """Those whose every live draw can be replayed, and that used the proxy."""
         run, scores, keys = log.run(), defaultdict(list), defaultdict(list)
         for score in run.scores:
@@ -185,7 +205,6 @@ class Recorder:
                 yield RecordedCase(
                     case_id=case.id,
                     commit=run.info.commit,
-                    uncommitted=uncommitted,
                     fingerprint=run.fingerprint(case),
                     inputs=inputs_of(case, run.info),
                     entry=entry_of(case.id, baseline),
@@ -213,5 +232,5 @@ class Recorder:
         answer = call.answer()
         is_whole = call.is_whole or ("stream" in call.content_type and bool(answer) and not any(map(cut_off, answer)))
         words = ["".join(part for part in each.parts if isinstance(part, str)) for each in read_messages(answer)]
-        has_secret = self._matching.redactor.encode([call.text, answer, words])[1]
+        has_secret = self._matching.redactor.encode([call.text, answer, words, call.joined_pieces()])[1]
         return is_whole and not has_secret and not 300 <= call.status < 400

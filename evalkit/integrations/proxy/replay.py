@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from math import sqrt
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from msgspec.structs import replace
 
 from evalkit.agents.session import Invoker, Session
 from evalkit.agents.values import Json
+from evalkit.integrations.proxy.calls import seconds_shared
 from evalkit.integrations.proxy.differences import Parts, request_differences, trace_differences
 from evalkit.integrations.proxy.recording import (
     RecordedCase,
@@ -30,10 +32,10 @@ from evalkit.integrations.proxy.recording import (
 )
 from evalkit.integrations.proxy.server import Proxy
 from evalkit.integrations.proxy.tape import Matching, Replaying
-from evalkit.policy import draw_outcomes
+from evalkit.policy import baseline_entries, draw_outcomes
 from evalkit.policy.rules import Rules, rules_of_run
 from evalkit.policy.score_table import RunScores
-from evalkit.records.baseline import Baseline
+from evalkit.records.baseline import Baseline, BaselineEntry
 from evalkit.records.case import Case
 from evalkit.records.errors import Unavailable
 from evalkit.records.policy import LATENCY
@@ -54,6 +56,8 @@ from evalkit.store.suite import REPLAY_FILE
 GRACE_S = 2.0
 # Under a rule on latency, a case whose own code got slower by more than this share, and these seconds, is drawn live.
 SLOWER_SHARE, SLOWER_S = 0.05, 0.05
+# A recording that is not provably main's is not trusted if it is this many standard errors below the reference.
+WORSE_ERRORS = 2
 MOST_DIFFS = 4
 
 _IGNORE_HINT = "If a date or a random id is all that differs, add a regex for it to `ignore` in [agent.proxy]."
@@ -95,7 +99,8 @@ class Replay:
         self._matching = Matching(self._ignore, current_redactor())
         self._recorder: Recorder | None = None
         file = Path(options.replay) if options.replay else None
-        self._lines, self._findings = read_recordings(suite, file, options.base) if reads else ({}, [])
+        found = read_recordings(suite, file, options.base) if reads else ({}, set(), [])
+        self._lines, self._mains, self._findings = found
         self.has_recording = bool(self._lines)
         proxy.stand_in_for_keys({name for line in self._lines.values() for name in line.variables})
 
@@ -105,12 +110,13 @@ class Replay:
             self._recorder = Recorder(self._matching, folder, resume=self._setup.options.resume)
             self._proxy.finished = self._recorder.add
 
-    def save_run(self, log: RunLog, folder: Path) -> None:
+    def save_run(self, log: RunLog, folder: Path, *, failed: bool) -> None:
         """Write what a gate drew live, and for every other case the recording that still holds."""
         recorded: list[RecordedCase] = []
         if self._recorder:
             is_edited = bool(git_answer("status", "--porcelain", "-uno", cwd=self._setup.suite.agent_folder))
-            recorded += self._recorder.cases(log, self._baseline, uncommitted=is_edited)
+            lines = self._recorder.cases(log, self._baseline)
+            recorded += (replace(line, uncommitted=is_edited, failed=failed) for line in lines)
         self._write(folder, self._lines.values() if self._recorder else (), recorded)
 
     def save_baseline(self, log: RunLog, baseline: Baseline, folder: Path) -> None:
@@ -175,9 +181,18 @@ class Replay:
     async def _replay_draw(self, invoke: Invoker, each: _Case, number: int) -> None:
         agent, recorded = self._setup.agent, each.draws[number]
         assert agent is not None
+        settings = self._setup.suite.settings
+        assert settings.agent is not None
+        limits = [part.limits for part in each.case.parts.values() if part.limits]
+        is_timed = (
+            LATENCY in settings.policy.rules
+            or any(limit.latency_s is not None for limit in limits)
+            or sum(map(seconds_shared, recorded.calls)) > settings.agent.timeout_s
+        )
         async with agent.lease() as host:
             session = Session(each.case, number, host)
-            tape = self._proxy.tapes[session.id] = Replaying(recorded.calls, self._matching, session.id)
+            tape = Replaying(recorded.calls, self._matching, session.id, is_timed=is_timed)
+            self._proxy.tapes[session.id] = tape
 
             async def draw() -> CheckedTrace | None:
                 with suppress(Unavailable):
@@ -193,7 +208,10 @@ class Replay:
             each.differences = each.differences or found or {"the way that the draw ends": ""}
             return
         differences = self._trace_differences(recorded, checked, tape, session.id)
-        each.differences = each.differences or differences
+        turns_s = [end.latency_s for end in checked.trace.turn_ends] or [checked.trace.latency_s]
+        if max(seconds or 0 for seconds in turns_s) > settings.agent.timeout_s:
+            tape.doubt = "the time allowed for a turn"
+        each.differences = each.differences or differences or ({tape.doubt: ""} if tape.doubt else {})
         own = {score.evaluator for score in checked.scores}
         passed = {score.evaluator for score in recorded.scores if score.value}
         is_judged = not differences and judges_of(each.case, self._setup.run.info).items() <= each.line.judges.items()
@@ -237,6 +255,8 @@ class Replay:
             each.differences = each.differences or {"the outcome of a check": ""}
         if LATENCY in policy.rules and _is_slower(each.played):
             each.differences = each.differences or {"the time that the agent's own code takes": ""}
+        if entry and has_entry and case.id not in self._mains and _is_worse(baseline_entries(run).get(case.id), entry):
+            each.differences = each.differences or {"how well the recorded draws do": ""}
         is_known = "error" not in outcomes.values() and (has_entry or violates or set(outcomes.values()) == {"pass"})
         return is_known and not each.differences
 
@@ -268,6 +288,14 @@ def _in_any_order(trace: Json) -> Json:
     """Calls that are made together reach the proxy in any order. The checks still see the order that they had."""
     lists = {name: trace[name] for name in ("events", "tool_calls") if trace.get(name)}
     return trace | {name: sorted(json.dumps(item | {"step": None}) for item in lists[name]) for name in lists}
+
+
+def _is_worse(replayed: BaselineEntry | None, reference: BaselineEntry) -> bool:
+    if replayed is None:
+        return False
+    now, before = len(replayed.checks), len(reference.checks) or 1
+    mean = (replayed.merit * now + reference.merit * before) / (now + before)
+    return reference.merit - replayed.merit > WORSE_ERRORS * sqrt(mean * (1 - mean) * (1 / now + 1 / before))
 
 
 def _is_slower(played: list[_Played]) -> bool:

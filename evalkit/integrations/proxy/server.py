@@ -20,12 +20,15 @@ from yarl import URL
 from evalkit.agents.http_client import connection_faults, open_client
 from evalkit.agents.session import Invoker, Session
 from evalkit.integrations.proxy.calls import Call, outage_among, seconds_waited, with_calls
+from evalkit.integrations.proxy.credentials import Credentials
 from evalkit.integrations.proxy.tape import Replaying, Tape
 from evalkit.integrations.proxy.upstreams import PLACEHOLDER_KEY, find_upstreams, placeholder_keys
 from evalkit.records.errors import Unavailable
 from evalkit.records.run import Finding
 from evalkit.records.trace import Trace
 from evalkit.records.wording import counted
+from evalkit.store.redaction import current_redactor
+from evalkit.store.secrets import is_secret_name
 
 # The lane of processes that serve several draws at once, whose calls must name their draw in a header.
 SHARED = "shared"
@@ -59,6 +62,8 @@ class Proxy:
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         self.upstreams = find_upstreams(variables)
+        self._keys = {name: value for name, value in variables.items() if is_secret_name(name)}
+        self._redactor = current_redactor()
         self.model_calls = 0
         self.is_replaying = False
         self.tapes: dict[str, Tape] = {}
@@ -170,9 +175,14 @@ class Proxy:
             return _refusal(426, "evalkit's proxy carries no WebSocket; use HTTP")
         body = await request.content.read()
         url = self.upstreams[variable].address("/".join(["", *path]), query)
-        call = Call.of(variable, request.method, url, request.headers, body)
+        call = Call.of(variable, request.method, url, request.headers, body, taken := Credentials())
+        call.credentials = taken.sources(self._keys)
+        for secret in taken.secrets:
+            self._redactor.learn({"SECRET": secret})
         tape = self._tape_of(lane, request.headers, call)
-        if isinstance(tape, Replaying) and (old := tape.play(call)):
+        if isinstance(tape, Replaying) and (old := await tape.play(call)):
+            if self._lost_a_credential(old, call):
+                tape.doubt = "the credential that is sent"
             return web.Response(status=old.status, body=bytes(old.reply), headers={"Content-Type": old.content_type})
         if isinstance(tape, Replaying) or tape is _REPLAYED or (tape is None and lane == SHARED and self.is_replaying):
             return _refusal(400, "evalkit is replaying, and has no recording of this request")
@@ -182,6 +192,16 @@ class Proxy:
             return await self._forward(request, url, body, call)
         finally:
             call.ended = time.monotonic()
+
+    def _lost_a_credential(self, old: Call, call: Call) -> bool:
+        """A key that is set must still be sent. Where none is, as in a fork, nothing can be asked."""
+        for place, names in old.credentials.items():
+            if are_set := self._keys.keys() & names:
+                if are_set.isdisjoint(call.credentials.get(place, [])):
+                    return True
+            elif self.upstreams[call.variable].has_key and place not in call.credentials:
+                return True
+        return False
 
     def _tape_of(self, lane: str, headers: Mapping[str, str], call: Call) -> Tape | None:
         """A worker between draws is importing the agent, so only a shared process's call can be some unknown draw's."""

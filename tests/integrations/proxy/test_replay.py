@@ -1,11 +1,13 @@
 import json
 import shutil
 import subprocess
+import time
 
 import pytest
 
 from evalkit.agents import calls
 from evalkit.integrations.proxy import replay
+from evalkit.integrations.proxy.calls import Call
 from evalkit.integrations.proxy.recording import cases_in
 from evalkit.integrations.proxy.upstreams import PROVIDERS, Upstream
 from evalkit.pipeline.baseline import update_baseline
@@ -381,6 +383,131 @@ def test_a_secret_is_kept_out_of_the_recording(recorded, model, monkeypatch):
     assert [line.case_id for line in lines] == ALL[:4]
     assert secret not in repr([line.unpacked() for line in lines])
     assert gate(suite).verdict.untouched == ALL[:4]
+
+
+def everything_stored(suite):
+    unpacked = [line.unpacked() for path in suite.rglob("replay.jsonl") for line in cases_in(path)]
+    files = [path for path in suite.rglob("*") if path.is_file() and path.suffix not in (".py", ".pyc")]
+    return repr(unpacked) + "".join(path.read_text(errors="replace") for path in files)
+
+
+@pytest.mark.parametrize(
+    ("field", "rotates_freely"),
+    [
+        ('"mcp_servers": [{"authorization_token": T}]', True),
+        ('"extra": [{"authorization": T, "headers": {"X-Api-Key": "Bearer " + T}}], "api_key": T', True),
+        ('"server_url": "https://crm.invalid/mcp?code=" + T', True),
+        ('"extra": {"headers": {"X-Crm": T}, "virtual_key": T}', False),
+    ],
+)
+def test_a_credential_in_a_request_is_never_stored(recorded, field, rotates_freely):
+    old, new = "Zq81LmXw03RtYv55AbCd", "Hn42PkQs97UvWx11EfGh"
+    code = PLAIN_AGENT.replace('"tools": tools', f'"tools": tools, {field}') + f"T = '{old}'"
+    suite = recorded(code.replace('/completions"', f'/completions?code={old}"'), count=1)
+    edit(suite, old, new)
+    assert bool(gate(suite).verdict.untouched) == rotates_freely
+    edit(suite, "return text", "return text + ' ' + T")
+    assert "[REDACTED" in diffs(gate(suite))
+    assert [token for token in (old, new) if token in everything_stored(suite)] == []
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        lambda piece: [{"choices": [{"delta": {"reasoning_content": piece}}]}],
+        lambda piece: [{"index": 0, "delta": {"thinking": piece}}],
+        lambda piece: [{"type": "response.reasoning_summary_text.delta", "delta": piece}],
+        lambda piece: [
+            {"choices": [{"delta": {"tool_calls": [{"index": index, "function": {"arguments": text}}]}}]}
+            for index, text in enumerate([piece, "other"])
+        ],
+    ],
+)
+def test_the_pieces_of_any_streamed_field_are_put_together(events):
+    reply = "".join(f"data: {json.dumps(event)}\n\n" for piece in ("Zq81", "LmXw", "03Rt") for event in events(piece))
+    sent = {"variable": "", "method": "POST", "url": "", "headers": [], "request": {}}
+    assert "Zq81LmXw03Rt" in Call(**sent, content_type="text/event-stream", reply=reply.encode()).joined_pieces()
+
+
+def test_two_secrets_are_two_requests(recorded, monkeypatch):
+    monkeypatch.setenv("STYLE_KEY", "careful-large-1")
+    suite = recorded(PLAIN_AGENT + "SYSTEM += os.environ['STYLE_KEY']", count=1)
+    assert gate(suite).verdict.untouched == ["order-0"]
+    monkeypatch.setenv("STYLE_KEY", "sloppy-mini-1")
+    assert (gate(suite).verdict.untouched, "sloppy-mini-1" in everything_stored(suite)) == ([], False)
+
+
+@pytest.mark.parametrize(
+    ("header", "untouched"), [("x-routing-key", []), ("x-portkey-virtual-key", []), ("x-api-key", ["order-0"])]
+)
+def test_only_a_header_that_authenticates_may_change(recorded, header, untouched):
+    suite = recorded(PLAIN_AGENT + f"HEADERS['{header}'] = 'large-route-1'", count=1)
+    edit(suite, "large-route", "small-route")
+    assert (gate(suite).verdict.untouched, "-route-1" in everything_stored(suite)) == (untouched, False)
+
+
+@pytest.mark.parametrize("sent", ['""', '"sk-dummy-1234"', 'os.environ["OTHER_KEY"]'])
+def test_a_key_that_is_set_must_still_be_sent(recorded, monkeypatch, sent):
+    suite = recorded(count=1)
+    monkeypatch.setenv("OPENAI_API_KEY", "rotated-key-1234")
+    monkeypatch.setenv("OTHER_KEY", "another-key-1234")
+    assert gate(suite).verdict.untouched == ["order-0"]
+    edit(suite, 'os.environ["OPENAI_API_KEY"]', sent)
+    assert gate(suite).verdict.untouched == []
+
+
+def test_a_timeout_below_the_recorded_time_is_drawn_live(recorded, model):
+    model.fault = lambda request: time.sleep(0.4)
+    code = PLAIN_AGENT + "HEADERS['x-stainless-read-timeout'] = '30'"
+    suite = recorded(code, count=1, agent='python = "bot.py:agent"\ntimeout_s = 60')
+    model.fault = lambda request: None
+    for timeout, untouched in (("'0.3'", []), ("'20'", ["order-0"])):
+        (suite / "bot.py").write_text(code.replace("'30'", timeout))
+        assert gate(suite).verdict.untouched == untouched
+    edit(suite, "timeout_s = 60", "timeout_s = 0.7", "evalkit.toml")
+    assert gate(suite).verdict.untouched == []
+
+
+@pytest.mark.parametrize(
+    ("options", "untouched"),
+    [({"toml": "[rules.latency]\nceiling = 9"}, []), ({"each": {"limits": {"latency_s": 9}}}, []), ({}, ["order-0"])],
+)
+def test_calls_made_serial_are_drawn_live_if_latency_counts(recorded, model, monkeypatch, options, untouched):
+    monkeypatch.setattr(replay, "SLOWER_S", 60)
+    ending = """
+from concurrent.futures import ThreadPoolExecutor
+one = agent
+def agent(prompt): return " ".join(ThreadPoolExecutor(2).map(one, [prompt, "stock B"]))
+"""
+    model.fault = lambda request: time.sleep(0.3)
+    suite = recorded(PLAIN_AGENT + ending, count=1, **options)
+    model.fault = lambda request: None
+    assert gate(suite).verdict.untouched == ["order-0"]
+    edit(suite, "Executor(2)", "Executor(1)")
+    assert gate(suite).verdict.untouched == untouched
+
+
+def test_the_recording_of_a_blocked_gate_cannot_pass_it(recorded, tmp_path):
+    suite = recorded(draws=10)
+    edit(suite, '"plenty {id}"', '"none"')
+    file = gate(suite, out=tmp_path / "first").out / "replay.jsonl"
+    assert [line.failed for line in cases_in(file)] == [False] * 4 + [True]
+    for text in (file.read_text(), file.read_text().replace('"failed":true,', "")):
+        file.write_text(text)
+        result = gate(suite, replay=file)
+        assert (result.status, result.verdict.untouched) == ("blocked", ALL[:4])
+
+
+def test_only_the_bases_history_is_mains_where_a_clone_can_tell(recorded, tmp_path):
+    suite = recorded(count=1)
+    commit(suite, "init", "-qb", "main")
+    edit(suite, "Be brief.", "Be warm.")
+    commit(suite, "checkout", "-qb", "change")
+    file = gate(suite, out=tmp_path / "first").out / "replay.jsonl"
+    git(suite, "commit", "-q", "--amend", "-m", "amended")
+    assert gate(suite, base="main", replay=file).verdict.untouched == []
+    git(suite, "clone", "-q", "--depth=1", suite.as_uri(), tmp_path / "shallow")
+    assert gate(tmp_path / "shallow", base="HEAD", replay=file).verdict.untouched == ["order-0"]
 
 
 def test_a_resumed_baseline_records_the_draws_that_it_reuses(shop, model, monkeypatch):
