@@ -233,7 +233,7 @@ def test_a_loss_on_main_opens_no_issue_at_the_merge_but_the_night_still_holds_th
     assert empty.night({}).exit_codes["Gate"] == 1
     job = empty.branch().push({"agent.py": BAD_AGENT + "# tidied\n"})
     assert job.is_green, job.log
-    assert "lost_on_main" in codes(job)
+    assert "failing_on_main" in codes(job)
 
 
 def test_a_run_whose_push_is_refused_once_is_still_added(empty):
