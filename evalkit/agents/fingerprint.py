@@ -210,8 +210,9 @@ def _is_plain_name(name: str) -> bool:
 def _imported_files(settings: AgentSettings, folder: Path, files: Iterable[Path]) -> set[Path]:
     """The packages that these files import, and those import in turn, unless they are installed copies."""
     roots = [folder / entry for entry in settings.env.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    # Where a script is likely to add to its own import path, which cannot be seen from here.
+    # Where a script is likely to add to its own import path, or says that it does.
     roots += [folder.parent, *((folder / path).parent for path in _named_files(settings, folder))]
+    roots += [root for path in files for root in _added_to_path(path)]
     waiting = {name for path in files for name in _imports_in(path)}
     waiting |= {re.split("[.:]", word)[0] for word in agent_words(settings)}
     seen = {"evalkit", "__main__", *sys.stdlib_module_names}
@@ -227,9 +228,19 @@ def _imported_files(settings: AgentSettings, folder: Path, files: Iterable[Path]
 
 
 def _imports_in(path: Path) -> Iterator[str]:
-    with suppress(OSError):
-        for names in _IMPORT.findall(path.read_text(errors="replace")) if path.suffix == ".py" else ():
-            yield from (name.strip().partition(".")[0] for name in names.split(","))
+    for names in _IMPORT.findall(_source(path)):
+        yield from (name.strip().partition(".")[0] for name in names.split(","))
+
+
+def _added_to_path(path: Path) -> Iterator[Path]:
+    """The folders that a file's lines about `sys.path` may mean, read from the strings in them."""
+    for line in re.findall(r"sys\.path\b.*", _source(path)):
+        parts = re.findall(r"""["']([\w./ -]{1,200})["']""", line)
+        yield from (start.joinpath(*parts) for start in path.parents[:3])
+
+
+def _source(path: Path) -> str:
+    return "\n".join(file_lines(path)) if path.suffix == ".py" else ""
 
 
 def _places_of(module: str, roots: list[Path]) -> list[Path]:

@@ -253,7 +253,8 @@ def _import(source: str, folder: Path) -> ModuleType:
     root = _import_root(path, folder)
     first = list(dict.fromkeys(map(str, [path.parent, folder, root])))
     # A package in the working directory or at the top of the repository needs no installing.
-    last = [str(Path.cwd()), *(str(top) for top in (folder, *folder.parents) if (top / ".git").exists())]
+    tops = [top for top in (folder, *folder.parents) if (top / ".git").exists()] or [folder.parent]
+    last = map(str, [Path.cwd(), *tops])
     sys.path[:] = dict.fromkeys([*first, *sys.path, *last])
     if not source.endswith(".py"):
         return importlib.import_module(source)

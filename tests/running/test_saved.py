@@ -100,6 +100,19 @@ def test_recorded_traces_outlive_the_agent_but_not_the_checks_data_or_the_judges
     assert [case.passes for case in gate(suite, traces=traces, out=out).verdict.cases] == [1, 0]
 
 
+@pytest.mark.parametrize(
+    ("module", "line"), [("lib/brain.py", "sys.path.insert(0, str(HERE.parent / 'lib'))"), ("brain.py", "")]
+)
+def test_code_outside_the_suite_is_found_and_watched_without_git(tmp_path, module, line):
+    agent = f"import pathlib, sys\nHERE = pathlib.Path(__file__).parent\n{line}\nfrom brain import answer"
+    repository = project(tmp_path, {"evals/agent.py": agent, module: "def answer(p): return 'good'"})
+    shutil.rmtree(repository.path / ".git")
+    first = gate(suite := repository.path / "evals")
+    assert statuses(suite, first.out) == ("pass", "pass")
+    repository.write({module: "def answer(p): return 'bad'"})
+    assert statuses(suite, first.out) == ("error", "error")
+
+
 def without_snapshot(out):
     """The run as the previous release stored it."""
     saved = json.loads((out / "run.json").read_text())
