@@ -86,6 +86,7 @@ class Comparison(Record, frozen=True, kw_only=True, omit_defaults=False):
     caveats: list[str]
     findings: list[Finding]
     differences: list[CaseDifference]
+    most_draws: int | None = None
 
 
 def compared(trial: Experiment, variants: Sequence[Variant], *, margin: float, draws: int) -> Comparison:
@@ -116,6 +117,7 @@ def compared(trial: Experiment, variants: Sequence[Variant], *, margin: float, d
         started=trial.setup.run.info.started,
         conclusion=conclusion(results, pairs),
         margin=margin,
+        most_draws=draws,
         cases=len(cases),
         variants=results,
         pairs=pairs,

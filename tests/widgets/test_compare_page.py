@@ -7,9 +7,13 @@ import papermill
 import pytest
 from playwright.sync_api import expect
 
+from evalkit.pipeline.compare import last_comparison
+from evalkit.running.setup import RunOptions
 from evalkit.store.files import packaged
+from evalkit.variants.experiment import Experiment
+from evalkit.widgets.compare_panel import ComparePanel
 from tests.fakes.jupyter_lab import PATIENCE_MS, jupyter_lab
-from tests.fakes.widgets import AWKWARD
+from tests.fakes.widgets import AWKWARD, click_and_wait, text_of
 
 AGENT = f"""\
 import os
@@ -76,9 +80,44 @@ def test_only_a_button_spends_and_only_once(suite, tmp_path, page):
         press("Compare")
         expect(notice).to_contain_text("press Draw afresh")
         assert calls() == 20
-        page.get_by_label("Draws a case, at most").fill("1")
+        page.get_by_label("Mean draws, at most").fill("1")
         page.keyboard.press("Tab")
         press("Draw afresh")
         expect(banner).to_contain_text("unclear")
         expect(page.get_by_role("button", name="Draw afresh")).to_be_enabled()
         assert (calls(), page.outside_requests) == (40, [])
+
+
+def test_the_boxes_come_back_as_the_last_comparison_had_them(suite):
+    panel = ComparePanel(RunOptions(suite=suite), [], 0.05)
+    panel.margin.value, panel.draws.value = 15, 6
+    click_and_wait(panel.compare)
+    again = ComparePanel(RunOptions(suite=suite), [], 0.05)
+    assert (again.margin.value, again.draws.value) == (15, 6)
+    assert ComparePanel(RunOptions(suite=suite), [], 0.1).margin.value == 10
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_comparison_stays_until_a_fresh_one_is_complete(suite, tmp_path, monkeypatch, is_edited):
+    def calls_after(button):
+        click_and_wait(button)
+        return len((tmp_path / "calls").read_text())
+
+    async def interrupted(*arguments):
+        await draw(*arguments)
+        raise KeyboardInterrupt
+
+    options, draw = RunOptions(suite=suite), Experiment.draw
+    panel = ComparePanel(options, [], 0.05)
+    assert calls_after(panel.compare) == 20
+    first = last_comparison(options)
+    with monkeypatch.context() as patch:
+        patch.setattr(Experiment, "draw", interrupted)
+        assert calls_after(panel.afresh) == 30
+    assert (last_comparison(options), "press Draw afresh again" in text_of(panel.notice.widget)) == (first, True)
+    assert calls_after(panel.compare) == 30
+    if is_edited:
+        (suite / "agent.py").write_text(AGENT.replace("0.01", "0.02"))
+    assert calls_after(panel.afresh) == calls_after(panel.compare) == 40 + 10 * is_edited
+    assert text_of(panel.notice.widget) == ""
+    assert last_comparison(options).cost.agent_usd == pytest.approx(0.4 if is_edited else 0.2)
