@@ -1,7 +1,7 @@
 """The credentials in a request say who sends it. They are taken out before it is compared, shown or stored."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
@@ -24,12 +24,16 @@ _SCHEME = re.compile(r"^(?:Bearer|Basic|Token|Api-?Key)(?: +|$)", re.IGNORECASE)
 class Credentials:
     """What was taken out of one request.
 
+    Args:
+        session_ids: Those of the draws under way. They are no secrets, and no digest may depend on them.
+
     Attributes:
         sent: Each credential by its place, such as "header authorization".
         secrets: These and other values under a secret's name, except those that could be ordinary words.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, session_ids: Sequence[str]) -> None:
+        self._session_ids = session_ids
         self.sent: dict[str, str] = {}
         self.secrets: set[str] = set()
 
@@ -37,7 +41,7 @@ class Credentials:
         kept = {}
         for name, value in headers.items():
             if not _CREDENTIAL.fullmatch(name):
-                kept[name.lower()] = value
+                kept[name.lower()] = self._for_any_draw(value)
             elif name.lower() != "cookie":  # A provider sets cookies, and a replay does not.
                 self._take(f"header {name.lower()}", value)
         return kept
@@ -73,12 +77,15 @@ class Credentials:
         found = {place: [name for name in variables if variables[name] == sent] for place, sent in self.sent.items()}
         return {place: names for place, names in found.items() if names or self.sent[place] in self.secrets}
 
+    def _for_any_draw(self, value: str) -> str:
+        return next((value.replace(each, "{session_id}") for each in self._session_ids if each in value), value)
+
     def _take(self, place: str, value: str) -> None:
-        value = self.sent[place] = _SCHEME.sub("", value.strip())
+        value = self.sent[place] = _SCHEME.sub("", self._for_any_draw(value).strip())
         if re.search(r"\d|[a-z][A-Z]|[A-Za-z]{20}", value):
             self.secrets.add(value)
 
     def _digest(self, value: str) -> str:
-        if has_letters_and_digits(value):
+        if has_letters_and_digits(value := self._for_any_draw(value)):
             self.secrets.add(value)
         return f"[REDACTED {fingerprint(value)}]"

@@ -175,7 +175,7 @@ class Proxy:
             return _refusal(426, "evalkit's proxy carries no WebSocket; use HTTP")
         body = await request.content.read()
         url = self.upstreams[variable].address("/".join(["", *path]), query)
-        call = Call.of(variable, request.method, url, request.headers, body, taken := Credentials())
+        call = Call.of(variable, request.method, url, request.headers, body, taken := Credentials(list(self.tapes)))
         call.credentials = taken.sources(self._keys)
         for secret in taken.secrets:
             self._redactor.learn({"SECRET": secret})

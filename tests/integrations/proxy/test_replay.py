@@ -429,6 +429,17 @@ def test_the_pieces_of_any_streamed_field_are_put_together(events):
     assert "Zq81LmXw03Rt" in Call(**sent, content_type="text/event-stream", reply=reply.encode()).joined_pieces()
 
 
+def test_a_session_id_under_a_secrets_name_is_still_ignored(recorded):
+    ending = """
+one = agent
+def agent(prompt, session):
+    global ID
+    return one(prompt, {"x-routing-key": (ID := session.id)})
+"""
+    code = PLAIN_AGENT.replace('"tools": tools', '"tools": tools, "mcp": {"headers": {"X-Draw": ID}}') + ending
+    assert gate(recorded(code, count=1)).verdict.untouched == ["order-0"]
+
+
 def test_two_secrets_are_two_requests(recorded, monkeypatch):
     monkeypatch.setenv("STYLE_KEY", "careful-large-1")
     suite = recorded(PLAIN_AGENT + "SYSTEM += os.environ['STYLE_KEY']", count=1)
