@@ -13,7 +13,6 @@ from evalkit.integrations.jupyter.widgets import Notice, Work, changing, html, p
 from evalkit.pipeline.compare import compare, describe, last_comparison, last_comparison_html
 from evalkit.records.errors import InputError
 from evalkit.running.setup import RunOptions
-from evalkit.store.git import top_level
 from evalkit.store.parsing import raise_problems
 from evalkit.store.run_folder import REPORT, RunFolder, claimed
 from evalkit.store.suite import read_suite
@@ -22,7 +21,6 @@ from evalkit.variants.pairs import DRAWS_A_CASE, MARGIN
 from evalkit.variants.variant import WORKING_TREE
 
 _WAITING = "Comparing. Interrupt the kernel to stop; what is paid for is kept."
-_NO_GIT = "This project is not in git, so an edit outside the suite's folder may go unseen. After one, draw afresh."
 _START_AFRESH = "run without --resume to start afresh"
 _RESULT, _AFRESH = "compare.json", ".afresh"
 
@@ -51,7 +49,6 @@ class ComparePanel:
         self.widget = panel(
             row(self.names, with_look(self.margin, "ek-narrow"), with_look(self.draws, "ek-narrow")),
             row(with_look(self.compare, "ek-primary"), self.plan, self.afresh),
-            *([] if top_level(Path(options.name).resolve()) else [html(_NO_GIT, look="ek-hint")]),
             self.notice.widget,
             with_look(self.result, "ek-section"),
         )
