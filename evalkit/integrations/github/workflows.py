@@ -98,6 +98,7 @@ def remaining_steps(suite_folder: Path) -> list[str]:
             f"Replace {UNKNOWN_OWNER} in {owners.relative_to(repository)} with a user or a team that has write access. "
             "Until then, no review guards the gate."
         )
+    steps.append(f"Add a ruleset that lets only the workflow push to the branch {name}-history.")
     return [*steps, f"Create the label {ACCEPT_LABEL}, and make {name} a required status check."]
 
 
