@@ -43,6 +43,42 @@ def test_papermill_compares_only_when_variants_are_named(suite, tmp_path):
     assert "is better than weak by 100 points" in json.dumps(json.loads((tmp_path / "out.ipynb").read_text()))
 
 
+def test_the_boxes_come_back_as_the_last_comparison_had_them(suite):
+    panel = ComparePanel(RunOptions(suite=suite), [], 0.05)
+    panel.margin.value, panel.draws.value = 15, 6
+    click_and_wait(panel.compare)
+    again = ComparePanel(RunOptions(suite=suite), [], 0.05)
+    assert (again.margin.value, again.draws.value) == (15, 6)
+    assert ComparePanel(RunOptions(suite=suite), [], 0.1).margin.value == 10
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_comparison_stays_until_a_fresh_one_is_complete(suite, tmp_path, monkeypatch, is_edited):
+    def calls_after(button):
+        click_and_wait(button)
+        return len((tmp_path / "calls").read_text())
+
+    async def interrupted(*arguments):
+        await draw(*arguments)
+        raise KeyboardInterrupt
+
+    options, draw = RunOptions(suite=suite), Experiment.draw
+    panel = ComparePanel(options, [], 0.05)
+    assert calls_after(panel.compare) == 20
+    first = last_comparison(options)
+    with monkeypatch.context() as patch:
+        patch.setattr(Experiment, "draw", interrupted)
+        assert calls_after(panel.afresh) == 30
+    assert (last_comparison(options), "press Draw afresh again" in text_of(panel.notice.widget)) == (first, True)
+    assert calls_after(panel.compare) == 30
+    if is_edited:
+        (suite / "agent.py").write_text(AGENT.replace("0.01", "0.02"))
+    assert calls_after(panel.afresh) == calls_after(panel.compare) == 40 + 10 * is_edited
+    assert text_of(panel.notice.widget) == ""
+    assert last_comparison(options).cost.agent_usd == pytest.approx(0.4 if is_edited else 0.2)
+
+
+# This comes last, since the browser's event loop holds the main thread until the module ends.
 def test_only_a_button_spends_and_only_once(suite, tmp_path, page):
     def calls():
         return len((tmp_path / "calls").read_text())
@@ -86,38 +122,3 @@ def test_only_a_button_spends_and_only_once(suite, tmp_path, page):
         expect(banner).to_contain_text("unclear")
         expect(page.get_by_role("button", name="Draw afresh")).to_be_enabled()
         assert (calls(), page.outside_requests) == (40, [])
-
-
-def test_the_boxes_come_back_as_the_last_comparison_had_them(suite):
-    panel = ComparePanel(RunOptions(suite=suite), [], 0.05)
-    panel.margin.value, panel.draws.value = 15, 6
-    click_and_wait(panel.compare)
-    again = ComparePanel(RunOptions(suite=suite), [], 0.05)
-    assert (again.margin.value, again.draws.value) == (15, 6)
-    assert ComparePanel(RunOptions(suite=suite), [], 0.1).margin.value == 10
-
-
-@pytest.mark.parametrize("is_edited", [False, True])
-def test_a_comparison_stays_until_a_fresh_one_is_complete(suite, tmp_path, monkeypatch, is_edited):
-    def calls_after(button):
-        click_and_wait(button)
-        return len((tmp_path / "calls").read_text())
-
-    async def interrupted(*arguments):
-        await draw(*arguments)
-        raise KeyboardInterrupt
-
-    options, draw = RunOptions(suite=suite), Experiment.draw
-    panel = ComparePanel(options, [], 0.05)
-    assert calls_after(panel.compare) == 20
-    first = last_comparison(options)
-    with monkeypatch.context() as patch:
-        patch.setattr(Experiment, "draw", interrupted)
-        assert calls_after(panel.afresh) == 30
-    assert (last_comparison(options), "press Draw afresh again" in text_of(panel.notice.widget)) == (first, True)
-    assert calls_after(panel.compare) == 30
-    if is_edited:
-        (suite / "agent.py").write_text(AGENT.replace("0.01", "0.02"))
-    assert calls_after(panel.afresh) == calls_after(panel.compare) == 40 + 10 * is_edited
-    assert text_of(panel.notice.widget) == ""
-    assert last_comparison(options).cost.agent_usd == pytest.approx(0.4 if is_edited else 0.2)
